@@ -1,0 +1,1 @@
+"""What every layer shares: the batch, masks, protocols, seeds, errors and the run folder."""

@@ -1,0 +1,49 @@
+"""The one batch."""
+
+from dataclasses import dataclass, field, fields, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The rows of one forward pass. Tensors are [rows, length] unless said otherwise."""
+
+    tokens: Tensor
+    targets: Tensor
+    """Already shifted: `targets[r, t]` is predicted from `tokens[r, :t + 1]`."""
+    loss_weights: Tensor
+    positions: Tensor
+    row_ids: Tensor
+    """[rows]: each row's number in the whole run, the same under every layout."""
+    segment_ids: Tensor | None = None
+    """Attention stays within a run of equal ids. None lets it span the row."""
+    branch_ids: Tensor | None = None
+    """Branch 0 is a prefix that all branches see. The others do not see each other."""
+    extras: dict[str, Tensor] = field(default_factory=dict)
+    """What only some objectives read."""
+    scored: Tensor | None = None
+    """[n]: flat indices of the weighted positions. `to` finds them before leaving the host."""
+
+    def to(self, device: torch.device) -> Self:
+        def move(tensor: Tensor) -> Tensor:
+            pin = device.type == "cuda" and tensor.is_cpu
+            return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=pin)
+
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        values["scored"] = self._find_scored()
+        return replace(
+            self,
+            extras={name: move(tensor) for name, tensor in self.extras.items()},
+            **{name: move(value) for name, value in values.items() if isinstance(value, Tensor)},
+        )
+
+    def select(self, values: Tensor) -> Tensor:
+        """[rows, length, ...] -> [n, ...]: the positions where the loss has weight."""
+        scored = self._find_scored() if self.scored is None else self.scored
+        return values.flatten(0, 1).index_select(0, scored)
+
+    def _find_scored(self) -> Tensor:
+        return self.loss_weights.flatten().nonzero().squeeze(1)

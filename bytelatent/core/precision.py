@@ -1,0 +1,20 @@
+"""Compute precision."""
+
+import torch
+
+from bytelatent.core.schema import Precision
+
+DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+def compute_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
+    """Casts fp32 masters for each matmul, as FSDP does when it gathers them."""
+    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+
+
+def to_compute_dtype(tensor: torch.Tensor) -> torch.Tensor:
+    """For the operations that autocast leaves alone."""
+    kind = tensor.device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor

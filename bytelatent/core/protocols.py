@@ -1,0 +1,60 @@
+"""The seams of the training loop. A feature is a component behind one of them."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from bytelatent.core.batch import Batch
+
+
+class BatchSource(Protocol):
+    def next_update(self) -> list[Batch]:
+        """This rank's microbatches of the next update, on the host."""
+
+    def state(self) -> dict[str, Any]:
+        """This rank's share of what has been consumed, as JSON. No key may depend on the rank."""
+
+    def statistics(self) -> dict[str, float]:
+        """Running totals for the log, which the loop sums over the ranks."""
+
+    def close(self) -> None: ...
+
+
+class Head(Protocol):
+    """Reads predictions off hidden states [n, dim], without holding all n rows of logits."""
+
+    def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
+        """The weighted sum of the targets' negative log-probabilities."""
+
+    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """[n]: each target's log-probability. Its backward pass computes the logits again."""
+
+
+class Objective(Protocol):
+    """Turns a batch into named sums. It calls neither backward nor a collective.
+
+    The loop divides each sum by the count of the same name over the whole global batch, so the
+    result does not depend on how rows are split among ranks and microbatches.
+    """
+
+    @property
+    def weights(self) -> Mapping[str, float]:
+        """Each term's weight in the loss. Terms that are not named here are only logged."""
+
+    def prepare(self, batch: Batch) -> Batch:
+        """Readies a batch on the host, before it is counted."""
+        return batch
+
+    def counts(self, batch: Batch) -> dict[str, float]:
+        """This batch's share of each term's denominator."""
+
+    def sums(self, batch: Batch, head: Head, hidden: Tensor) -> dict[str, Tensor]:
+        """Each term's numerator, from the final hidden states [rows, length, dim]."""
+
+
+class Executor(Protocol):
+    def accumulate_gradients(
+        self, batches: Sequence[Batch], counts: Mapping[str, float]
+    ) -> dict[str, Tensor]:
+        """Runs forward and backward. Returns this rank's share of `loss` and of each term."""

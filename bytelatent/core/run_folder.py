@@ -1,0 +1,72 @@
+"""The layout of a run folder."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from bytelatent.core.files import Row, read_rows, write_rows
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @property
+    def config(self) -> Path:
+        return self.path / "config.yaml"
+
+    @property
+    def environment(self) -> Path:
+        return self.path / "environment.json"
+
+    @property
+    def metrics(self) -> Path:
+        return self.path / "metrics.jsonl"
+
+    @property
+    def evals(self) -> Path:
+        return self.path / "evals.jsonl"
+
+    @property
+    def samples(self) -> Path:
+        return self.path / "samples.jsonl"
+
+    @property
+    def probes(self) -> Path:
+        return self.path / "probes.jsonl"
+
+    @property
+    def changes(self) -> Path:
+        return self.path / "changes.jsonl"
+
+    @property
+    def checkpoints(self) -> Path:
+        return self.path / "checkpoints"
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def profiling(self) -> Path:
+        return self.path / "profiling"
+
+    def rewind(self, step: int) -> None:
+        """Forgets the steps after `step`, which are about to be trained again."""
+        with self._results_lock():
+            for table in (self.metrics, self.probes, self.evals, self.samples, self.changes):
+                if table.exists():
+                    write_rows(table, [row for row in read_rows(table) if row["step"] <= step])
+
+    def record(self, table: Path, rows: list[Row], identity: tuple[str, ...]) -> None:
+        """Adds rows in order of step, replacing those that agree with one of them on `identity`."""
+        if not rows:
+            return
+        with self._results_lock():
+            merged = {tuple(map(row.get, identity)): row for row in read_rows(table) + rows}
+            write_rows(table, sorted(merged.values(), key=lambda row: row["step"]))
+
+    def _results_lock(self) -> FileLock:
+        """Evaluation jobs write beside the trainer and beside each other."""
+        return FileLock(self.path / ".results.lock")

@@ -1,0 +1,19 @@
+"""The base of every config section."""
+
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict
+
+Precision = Literal["bf16", "fp32"]
+
+
+class Section(BaseModel):
+    """The only home of a component's types, defaults and help text (a docstring below each key)."""
+
+    model_config = ConfigDict(
+        frozen=True,
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,  # YAML reads `name: 7` as a number
+        use_attribute_docstrings=True,
+    )

@@ -1,0 +1,52 @@
+"""The key and value cache of generation."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bytelatent.core.masks import MaskSpec
+from bytelatent.models.kernels import Attend, Sdpa
+
+
+class KVCache:
+    """Attention over everything fed so far, for rows that are padded on the left."""
+
+    def __init__(self, padding: Tensor, capacity: int) -> None:
+        """`padding` [rows] counts each row's leading filler; `capacity` includes it."""
+        slots = torch.arange(capacity, device=padding.device) - padding[:, None]
+        self._positions = slots.clamp(min=0)
+        self._is_real = slots >= 0
+        self._stored: dict[int, Tensor] = {}  # layer -> [2, rows, heads, capacity, head width]
+        self._kernels: dict[int | None, Sdpa] = {}
+        self._start = self._stop = 0
+
+    def advance(self, length: int) -> Tensor:
+        """Makes room for `length` more tokens in each row. Returns their positions."""
+        self._start, self._stop = self._stop, self._stop + length
+        self._kernels.clear()
+        return self._positions[:, self._start : self._stop]
+
+    def keep(self, rows: Tensor) -> None:
+        """Drops all other rows, which have finished."""
+        self._positions, self._is_real = self._positions[rows], self._is_real[rows]
+        for layer, stored in self._stored.items():
+            self._stored[layer] = stored[:, rows]
+
+    def attend(self, layer: int, window: int | None) -> Attend:
+        if window not in self._kernels:
+            # Filler is a segment of its own, so that no query is left without a key.
+            seen = slice(self._stop)
+            spec = MaskSpec(self._positions[:, seen], self._is_real[:, seen], window=window)
+            self._kernels[window] = Sdpa(spec.dense(first_query=self._start))
+        return partial(self._store_and_attend, layer, self._kernels[window])
+
+    def _store_and_attend(
+        self, layer: int, kernel: Sdpa, query: Tensor, key: Tensor, value: Tensor
+    ) -> Tensor:
+        if layer not in self._stored:
+            rows, capacity = self._positions.shape
+            self._stored[layer] = key.new_empty(2, rows, key.shape[2], capacity, key.shape[3])
+        keys, values = self._stored[layer].transpose(2, 3)[:, :, : self._stop]
+        keys[:, self._start :], values[:, self._start :] = key, value
+        return kernel(query, keys, values)

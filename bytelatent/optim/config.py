@@ -1,0 +1,32 @@
+"""The `optim` group."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from bytelatent.core.schema import Section
+
+Beta = Annotated[float, Field(ge=0, lt=1)]
+
+
+class OptimConfig(Section):
+    lr: NonNegativeFloat = 3e-4
+    """Peak learning rate of AdamW."""
+    weight_decay: NonNegativeFloat = 0.1
+    """Applies to every parameter, norms and embeddings too."""
+    beta1: Beta = 0.9
+    """Decay of the gradient's running mean."""
+    beta2: Beta = 0.95
+    """Decay of the squared gradient's running mean."""
+    epsilon: PositiveFloat = 1e-8
+    """Added to the root of the second moment."""
+    clip: PositiveFloat | None = 1.0
+    """Largest norm of an update's whole gradient. null turns clipping off."""
+    scheduler: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    """The rate after the warm-up. wsd holds the peak, then decays linearly."""
+    warmup: NonNegativeInt = 2000
+    """Updates over which the rate rises from 0."""
+    lr_min_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
+    """Final rate, as a share of the peak."""
+    decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
+    """Share of all steps over which wsd decays."""
