@@ -1,0 +1,86 @@
+"""The batch source of pretraining."""
+
+from collections.abc import Generator
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bytelatent.core.batch import Batch
+from bytelatent.data.config import DataConfig
+from bytelatent.data.lanes import Mixture
+from bytelatent.data.position import starting_position
+from bytelatent.data.workers import Rows, Worker, pack
+
+
+class PackedText:
+    """Rows from the lanes whose number equals this rank, modulo the ranks."""
+
+    def __init__(
+        self, mixture: Mixture, rank: int = 0, ranks: int = 1, saved: dict[str, Any] | None = None
+    ) -> None:
+        self._mixture, self._config = mixture, mixture.config
+        self._position = starting_position(mixture, saved)
+        self._position.lanes = dict(sorted(self._position.lanes.items())[rank::ranks])
+        self._packers: list[Worker | Generator[Rows, None, None]] = []
+
+    def next_update(self) -> list[Batch]:
+        rows: Rows = {}
+        try:
+            self._packers = self._packers or self._start_packers()
+            for packer in self._packers:
+                rows |= next(packer)
+        except BaseException:
+            self.close()  # they start again from what was consumed
+            raise
+        position = self._position
+        packed = torch.from_numpy(np.stack([rows[lane][0] for lane in position.lanes])).long()
+        row_ids = position.rows + torch.tensor(list(position.lanes))
+        position.lanes = {lane: rows[lane][1] for lane in position.lanes}
+        position.rows += self._config.rows_per_update
+        parts = (tensor.split(self._config.batch_size) for tensor in (packed, row_ids))
+        return [_to_batch(self._config, *part) for part in zip(*parts, strict=True)]
+
+    def _start_packers(self) -> list[Worker | Generator[Rows, None, None]]:
+        config, lanes = self._config, list(self._position.lanes.items())
+        if not config.load_async:
+            return [pack(self._mixture, dict(lanes))]
+        count = min(config.num_workers, len(lanes))
+        ahead = max(1, config.prefetch_size * config.batch_size // len(lanes))
+        return [Worker(self._mixture, dict(lanes[i::count]), ahead) for i in range(count)]
+
+    def state(self) -> dict[str, Any]:
+        return self._position.to_json()
+
+    def statistics(self) -> dict[str, float]:
+        lanes, totals = self._position.lanes.values(), {}
+        stride = self._config.rows_per_update
+        for source, documents in self._mixture.documents.items():
+            # The mean of all lanes' cursors starts at (stride - 1) / 2.
+            opened = sum(lane.cursors[source] - (stride - 1) / 2 for lane in lanes) / stride
+            totals[f"tokens/{source}"] = float(sum(lane.tokens[source] for lane in lanes))
+            totals[f"passes/{source}"] = opened / len(documents)
+        return totals
+
+    def close(self) -> None:
+        while self._packers:
+            self._packers.pop().close()
+
+
+def _to_batch(config: DataConfig, packed: Tensor, row_ids: Tensor) -> Batch:
+    """`packed` is [rows, 2, seq_len + n_views - 1]."""
+    views = packed[:, 0].unfold(1, config.seq_len, 1)  # [rows, n_views, seq_len]
+    starts = packed[:, 1, : config.seq_len + 1]
+    tokens = views[:, 0].contiguous()
+    positions = torch.arange(config.seq_len).expand_as(tokens)
+    weights, segment_ids = torch.ones(tokens.shape), None
+    if config.doc_masking:
+        segment_ids = starts[:, :-1].cumsum(1)
+        positions = positions - (positions * starts[:, :-1]).cummax(1).values
+        weights -= starts[:, 1:]  # nothing in a document predicts the next one
+    extras = {"later_targets": views[:, 2:].contiguous()} if config.n_views > 2 else {}
+    targets = views[:, 1].contiguous()
+    return Batch(
+        tokens, targets, weights, positions.contiguous(), row_ids, segment_ids, extras=extras
+    )

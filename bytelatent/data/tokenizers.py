@@ -1,0 +1,227 @@
+"""Tokenizers. In all of them, text that looks like a special token stays text."""
+
+import base64
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, ClassVar
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import write_file
+from bytelatent.data.config import TokenizerName
+
+# How Llama 3 and Lingua cut text before merging. A tiktoken file does not record it.
+TIKTOKEN_PATTERN = (
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
+    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+)
+MODEL_FILE = "tokenizer.model"
+HF_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json")
+
+
+class Tokenizer(ABC):
+    """Built from its files' contents, so workers and checkpoints get what the run started with."""
+
+    name: ClassVar[TokenizerName]
+    vocab_size: int
+    bos_id: int | None
+    eos_id: int
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        self.files = files
+
+    @abstractmethod
+    def encode(self, text: str) -> list[int]:
+        """Adds no special tokens."""
+
+    @abstractmethod
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Leaves out special tokens."""
+
+    def encode_document(self, text: str, add_bos: bool, add_eos: bool) -> list[int]:
+        tokens = self.encode(text)
+        if add_bos and self.bos_id is not None:
+            tokens.insert(0, self.bos_id)
+        if add_eos:
+            tokens.append(self.eos_id)
+        return tokens
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Equal for tokenizers that give the same ids, wherever their files lie."""
+        vocabulary = self.files.get(MODEL_FILE) or self.files.get(HF_FILES[0], b"")
+        facts = f"{self.name} {self.bos_id} {self.eos_id} ".encode()
+        return hashlib.sha256(facts + vocabulary).hexdigest()
+
+    def save(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        for name, content in self.files.items():
+            write_file(folder / name, content)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.files,)
+
+
+class ByteTokenizer(Tokenizer):
+    """The Byte Latent Transformer's vocabulary: four special ids, then the 256 bytes."""
+
+    name = "bytes"
+    _FIRST_BYTE = 4
+    vocab_size, bos_id, eos_id = _FIRST_BYTE + 256, 1, 2
+
+    def encode(self, text: str) -> list[int]:
+        return [byte + self._FIRST_BYTE for byte in text.encode()]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        ordinary = (t - self._FIRST_BYTE for t in tokens if self._FIRST_BYTE <= t < self.vocab_size)
+        return bytes(ordinary).decode(errors="replace")
+
+
+class TiktokenTokenizer(Tokenizer):
+    """A file of ranks, followed by 256 special ids of which the first two are BOS and EOS."""
+
+    name = "tiktoken"
+    _SLICE_CHARACTERS = 400_000  # the pattern's engine overflows its stack on much longer runs
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        import tiktoken
+
+        super().__init__(files)
+        lines = files[MODEL_FILE].decode("utf-8-sig").splitlines()
+        pairs = (line.split() for line in lines if line.strip())
+        self.ranks = {base64.b64decode(token, validate=True): int(rank) for token, rank in pairs}
+        if sorted(self.ranks.values()) != list(range(len(self.ranks))):
+            raise ValueError("its ranks do not count up from 0")
+        if any(bytes([byte]) not in self.ranks for byte in range(256)):
+            raise ValueError("it lacks some of the 256 single bytes")
+        self.bos_id, self.eos_id = len(self.ranks), len(self.ranks) + 1
+        self.vocab_size = len(self.ranks) + 256
+        self._encoding = tiktoken.Encoding(
+            self.name, pat_str=TIKTOKEN_PATTERN, mergeable_ranks=self.ranks, special_tokens={}
+        )
+
+    def encode(self, text: str) -> list[int]:
+        tokens = []
+        for start in range(0, len(text), self._SLICE_CHARACTERS):
+            tokens += self._encoding.encode_ordinary(text[start : start + self._SLICE_CHARACTERS])
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._encoding.decode([token for token in tokens if token < len(self.ranks)])
+
+
+class SentencePieceTokenizer(Tokenizer):
+    name = "sentencepiece"
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        from sentencepiece import SentencePieceProcessor
+
+        super().__init__(files)
+        self._model = SentencePieceProcessor(model_proto=files[MODEL_FILE])
+        self.vocab_size, self.eos_id = self._model.vocab_size(), self._model.eos_id()
+        self.bos_id = self._model.bos_id() if self._model.bos_id() >= 0 else None
+        if self.eos_id < 0:
+            raise ValueError("it has no end-of-text token")
+
+    def encode(self, text: str) -> list[int]:
+        return self._model.encode(text)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._model.decode([token for token in tokens if token < self.vocab_size])
+
+
+class HuggingFaceTokenizer(Tokenizer):
+    name = "hf"
+
+    def __init__(self, files: dict[str, bytes]) -> None:
+        import tokenizers
+
+        super().__init__(files)
+        self._model = tokenizers.Tokenizer.from_str(files[HF_FILES[0]].decode("utf-8-sig"))
+        self._model.no_truncation()
+        self._model.no_padding()
+        self._model.encode_special_tokens = True
+        self.vocab_size = max(self._model.get_vocab().values()) + 1
+        self.bos_id, eos_id = self._special_id("bos"), self._special_id("eos")
+        if eos_id is None:
+            raise ValueError("no tokenizer_config.json beside it names an eos_token")
+        self.eos_id = eos_id
+        added = self._model.get_added_tokens_decoder()
+        self._specials = {id_: token.content for id_, token in added.items() if token.special}
+
+    def _special_id(self, role: str) -> int | None:
+        for name in HF_FILES[1:]:
+            settings = json.loads(self.files.get(name, b"{}"))
+            if f"{role}_token" in settings:
+                token = settings[f"{role}_token"]
+                text = token["content"] if isinstance(token, dict) else token
+                return None if text is None else self._model.token_to_id(text)
+            if (ids := settings.get(f"{role}_token_id")) is not None:
+                return ids[0] if isinstance(ids, list) else ids
+        return None
+
+    def encode(self, text: str) -> list[int]:
+        tokens = self._model.encode(text, add_special_tokens=False).ids
+        # Unigram models hold special tokens as ordinary pieces too: cut through them.
+        for special in self._specials.keys() & tokens:
+            spelling = self._specials[special]
+            if len(spelling) > 1 and spelling in text:
+                first, *others = text.split(spelling)
+                parts = [first, *(spelling[1:] + part for part in others)]
+                parts = [*(part + spelling[0] for part in parts[:-1]), parts[-1]]
+                return [token for part in parts for token in self.encode(part)]
+        return tokens
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return self._model.decode(list(tokens))
+
+
+_KINDS: dict[TokenizerName, type[Tokenizer]] = {
+    kind.name: kind
+    for kind in (ByteTokenizer, TiktokenTokenizer, SentencePieceTokenizer, HuggingFaceTokenizer)
+}
+
+
+def load_tokenizer(name: TokenizerName, path: str | Path | None = None) -> Tokenizer:
+    """`path` is the tokenizer's file or its folder. For `hf` it may be a hub name."""
+    if name == "bytes" or path is None:
+        return ByteTokenizer({})
+    files = _find_files(name, Path(path).expanduser())
+    try:
+        return _KINDS[name]({key: file.read_bytes() for key, file in files.items()})
+    except Exception as error:  # the libraries raise anything, down to a bare Exception
+        cause = str(error).partition("\n")[0][:200]
+        raise UserError(
+            f"Cannot read {path} as a {name} tokenizer: {cause}. "
+            "Check data.tokenizer.path, and that data.tokenizer.name is the right kind "
+            "(Llama 3's tokenizer.model is tiktoken; Llama 2's is sentencepiece)."
+        ) from None
+
+
+def _find_files(name: TokenizerName, path: Path) -> dict[str, Path]:
+    if name == "hf" and not path.exists() and len(path.parts) <= 2 and path.suffix != ".json":
+        path = _download(str(path))
+    main_name = HF_FILES[0] if name == "hf" else MODEL_FILE
+    main = path / main_name if path.is_dir() else path
+    if not main.is_file():
+        raise UserError(
+            f"The {name} tokenizer file {main.absolute()} does not exist. "
+            "Put it there, or set data.tokenizer.path."
+        )
+    beside = {key: main.with_name(key) for key in HF_FILES[1:] if name == "hf"}
+    return {main_name: main} | {key: file for key, file in beside.items() if file.is_file()}
+
+
+def _download(repository: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(repository, allow_patterns=list(HF_FILES)))
+    except Exception as error:
+        raise UserError(
+            f"data.tokenizer.path={repository} is not a file or folder here, and the Hugging Face "
+            f"hub did not supply it ({type(error).__name__}). Check the name, or give a folder."
+        ) from None

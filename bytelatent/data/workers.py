@@ -1,0 +1,95 @@
+"""Packs lanes in a background process.
+
+It is a plain subprocess rather than one of multiprocessing's, so it imports neither torch nor the
+user's script, needs no `__main__` guard, and ends when its pipe closes, also after a SIGKILL.
+"""
+
+import os
+import pickle
+import queue
+import signal
+import subprocess
+import sys
+import threading
+import traceback
+from collections.abc import Generator, Mapping
+from contextlib import suppress
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.host import python_path
+from bytelatent.data.lanes import Lane, LaneState, Mixture, Packed
+
+# For one update: lane -> its row, and its state after that row.
+Rows = dict[int, tuple[Packed, LaneState]]
+
+
+def pack(mixture: Mixture, states: Mapping[int, LaneState]) -> Generator[Rows, None, None]:
+    lanes = {number: Lane(mixture, state) for number, state in states.items()}
+    while True:
+        yield {number: (lane.next_row(), lane.state) for number, lane in lanes.items()}
+
+
+class Worker:
+    """Yields what `pack` does, up to `ahead` updates early."""
+
+    def __init__(self, mixture: Mixture, states: Mapping[int, LaneState], ahead: int) -> None:
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-m", __name__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env=os.environ | {"PYTHONPATH": python_path(), "OPENBLAS_NUM_THREADS": "1"},
+            process_group=0,  # Ctrl-C is the trainer's to handle
+        )
+        assert self._process.stdin and self._process.stdout
+        self._output = self._process.stdout
+        with suppress(BrokenPipeError), self._process.stdin as job:  # `next` reports an early death
+            pickle.dump((mixture, states, ahead), job)
+
+    def __next__(self) -> Rows:
+        try:
+            rows = pickle.load(self._output)
+        except (EOFError, pickle.UnpicklingError):
+            raise UserError(
+                f"A data worker ended with status {self._process.wait()}, perhaps for lack of "
+                "memory. Run the command again to resume; data.prefetch_size lowers its needs."
+            ) from None
+        if isinstance(rows, Exception):
+            raise rows
+        return rows
+
+    def close(self) -> None:
+        self._process.kill()
+        self._process.wait()
+        self._output.close()
+
+
+def _serve() -> None:
+    parent = os.getppid()
+    # A scheduler signals every process of a job, and the trainer needs rows until it has stopped.
+    for number in (signal.SIGTERM, signal.SIGUSR2):
+        signal.signal(number, signal.SIG_IGN)
+    output = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a stray print must not enter the pipe
+    mixture, states, ahead = pickle.load(sys.stdin.buffer)
+    ready: queue.Queue[bytes] = queue.Queue(ahead)
+
+    def produce() -> None:
+        try:
+            for rows in pack(mixture, states):
+                ready.put(pickle.dumps(rows))
+        except UserError as error:
+            ready.put(pickle.dumps(error))
+        except BaseException:  # a panic in a tokenizer is not an Exception
+            ready.put(pickle.dumps(RuntimeError(f"In a data worker:\n{traceback.format_exc()}")))
+
+    threading.Thread(target=produce, daemon=True).start()
+    with suppress(BrokenPipeError):
+        while os.getppid() == parent:
+            with suppress(queue.Empty):
+                output.write(ready.get(timeout=1))
+                output.flush()
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    _serve()
