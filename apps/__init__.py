@@ -1,0 +1,1 @@
+"""The commands. They handle arguments, and leave the work to the library."""

@@ -1,0 +1,38 @@
+"""What all commands share."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+
+from bytelatent.config.keys import describe_keys
+from bytelatent.core.errors import UserError
+from bytelatent.core.schema import Section
+
+
+def parser_for(
+    name: str, description: str | None, schema: type[Section]
+) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"python -m apps.{name}",
+        description=description,
+        epilog="\n".join(["keys, with their defaults:", *describe_keys(schema)]).replace("%", "%%"),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    return parser
+
+
+def run(main: Callable[[], None]) -> None:
+    """A user's mistake ends in a few lines and status 2. Any other error keeps its traceback."""
+    try:
+        main()
+    except UserError as error:
+        # In one write, or the lines of several ranks would mix.
+        sys.stderr.write(f"error: {error}\n")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except BrokenPipeError:  # the output went to `head`, say
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)

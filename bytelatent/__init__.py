@@ -1,0 +1,55 @@
+"""A research codebase for training language models.
+
+The names in `__all__` are public. They load on first use, so importing this is instant.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bytelatent.api.language_model import LanguageModel, load
+    from bytelatent.api.trainer import Trainer
+    from bytelatent.config.compose import load_config
+    from bytelatent.config.schema import RunConfig
+    from bytelatent.core.batch import Batch
+    from bytelatent.core.errors import UserError
+    from bytelatent.core.protocols import Objective
+    from bytelatent.reporting.run import Run
+    from bytelatent.train.loop import Callback
+
+__version__ = "0.1.0"
+__all__ = [
+    "Batch",
+    "Callback",
+    "LanguageModel",
+    "Objective",
+    "Run",
+    "RunConfig",
+    "Trainer",
+    "UserError",
+    "load",
+    "load_config",
+]
+
+_HOMES = {
+    "Batch": "core.batch",
+    "Callback": "train.loop",
+    "LanguageModel": "api.language_model",
+    "Objective": "core.protocols",
+    "Run": "reporting.run",
+    "RunConfig": "config.schema",
+    "Trainer": "api.trainer",
+    "UserError": "core.errors",
+    "load": "api.language_model",
+    "load_config": "config.compose",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""Wiring: builds the components that a config describes."""

@@ -1,0 +1,118 @@
+"""Builds the loop and its callbacks from a config."""
+
+import logging
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from rich.console import Console
+
+from bytelatent.api.preflight import Preflight
+from bytelatent.checkpoint.saver import Saver
+from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.checkpoint.tensors import named_tensors, read_tensors
+from bytelatent.core.precision import DTYPES
+from bytelatent.core.protocols import Objective
+from bytelatent.data.lanes import Mixture
+from bytelatent.data.loader import PackedText
+from bytelatent.evaluation.job import Evaluation
+from bytelatent.launch.jobs import LocalCluster, SlurmCluster
+from bytelatent.models.decoder import Decoder
+from bytelatent.models.initial_values import initial_values
+from bytelatent.models.kernels import check_trainable
+from bytelatent.optim.optimizer import Optimizer
+from bytelatent.parallel.device import peak_flops
+from bytelatent.parallel.passes import materialize, parallelize
+from bytelatent.parallel.world import World
+from bytelatent.train.callbacks.checkpoints import Checkpoints
+from bytelatent.train.callbacks.evaluations import AsyncEvaluations, Cluster, InlineEvaluations
+from bytelatent.train.callbacks.metrics import MetricsLog
+from bytelatent.train.callbacks.probes import Probes
+from bytelatent.train.callbacks.profiling import MemoryRecord, Trace
+from bytelatent.train.callbacks.stopping import PlannedStop
+from bytelatent.train.executor import PlainExecutor
+from bytelatent.train.loop import Callback, Loop
+
+logger = logging.getLogger(__name__)
+
+
+def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
+    """Everything that can refuse the run comes before anything that takes memory."""
+    config = run.config
+    check_trainable(config.model.attn_impl, world.device)
+    with world.together():
+        documents = run.corpus.training(world.rank, world.size)
+        if config.eval.validation:
+            run.corpus.validation()
+        mixture = Mixture(config.data, documents, run.corpus.tokenizer, config.seed)
+        saved = run.resumes.data_state() if run.resumes else None
+        source = PackedText(mixture, world.rank, world.size, saved)
+
+    with torch.device("meta"):
+        model = Decoder(run.manifest.model)
+    parallelize(model, config.distributed, world)
+    optimizer = Optimizer(config.optim, model, config.steps)
+    with world.together():
+        if run.resumes:
+            read_tensors(named_tensors(model, optimizer.tensors()), run.resumes)
+        else:
+            materialize(model, initial_values(model, config.seed))
+
+    dtype = DTYPES[config.distributed.model_dtype]
+    peak = world.sum_numbers({"peak": peak_flops(world.device, dtype)})["peak"]
+    return Loop(
+        model,
+        source,
+        objective,
+        PlainExecutor(model, objective, dtype),
+        optimizer,
+        world,
+        config.steps,
+        peak_tokens_per_second=peak / model.flops_per_token(config.data.seq_len),
+        step=run.manifest.step,
+        tokens=run.manifest.tokens,
+    )
+
+
+def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Callback]:
+    """In the order in which they run: a step's row is on the disk before its checkpoint."""
+    config, folder, world = run.config, run.folder, loop.world
+    yield PlannedStop(config.stop)
+    if world.is_main:
+        yield MetricsLog(config.logging, folder.metrics, console)
+    if config.probe_freq:
+        layers = loop.model.get_submodule("layers").named_children()
+        yield Probes(
+            config.probe_freq, {f"layers.{i}": layer for i, layer in layers}, folder.probes
+        )
+    if (profiling := config.profiling).run:
+        yield MemoryRecord(profiling.mem_warmup, profiling.mem_steps, folder.profiling)
+        yield Trace(profiling.profile_warmup, profiling.profile_steps, folder.profiling)
+
+    store = CheckpointStore(folder.checkpoints)
+    saver = Saver(store, config.checkpoint, run.corpus.tokenizer, world.background_group)
+    evaluation = Evaluation(config.eval, folder, _held_out(run), config.data.add_eos)
+    yield Checkpoints(saver, run.manifest, evaluation.has_work)
+    if config.async_eval_gpus is None or not evaluation.has_work:
+        yield InlineEvaluations(partial(evaluation.settle, world=world), saver, folder)
+    elif world.is_main:
+        yield AsyncEvaluations(
+            evaluation.settle, saver, folder, _cluster(run, config.async_eval_gpus)
+        )
+
+
+def _held_out(run: Preflight) -> dict[str, list[Path]]:
+    if run.config.eval.validation is None:
+        return {}
+    files = {name: source.validation for name, source in run.corpus.files.items()}
+    if without := [name for name in files if not files[name]]:
+        logger.warning("No validation loss for %s: there is no *.val.jsonl.", ", ".join(without))
+    return {name: paths for name, paths in files.items() if paths}
+
+
+def _cluster(run: Preflight, gpus: int) -> Cluster:
+    folder, minutes = run.folder.logs / "eval", run.config.eval.timeout_minutes
+    if SlurmCluster.is_reachable():
+        return SlurmCluster(folder, gpus, minutes)
+    return LocalCluster.beside_training(folder, gpus, minutes, torch.cuda.device_count())

@@ -1,0 +1,57 @@
+"""Takes a run folder for writing, and records what is about to run in it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from filelock import FileLock, Timeout
+
+from bytelatent.api.preflight import Preflight
+from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.config.compose import to_yaml
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import write_file, write_json
+from bytelatent.core.run_folder import RunFolder
+from bytelatent.reporting.environment import describe_environment
+
+
+@contextmanager
+def holding(folder: RunFolder, newest_step: int) -> Iterator[None]:
+    """Keeps other jobs out. The lock goes with the process, so a kill leaves none behind."""
+    is_ours = newest_step > 0 or folder.environment.exists()
+    if not is_ours and (folder.config.exists() or folder.metrics.exists()):
+        raise UserError(
+            f"{folder.path} has a config.yaml or metrics.jsonl that is not from a run of ours, "
+            "and would be overwritten. Choose another dump_dir."
+        )
+    lock = FileLock(folder.path / ".lock", thread_local=False)
+    try:
+        for needed in (folder.logs, folder.checkpoints):
+            needed.mkdir(parents=True, exist_ok=True)
+        lock.acquire(timeout=1)
+    except Timeout:
+        raise UserError(
+            f"Another job is writing {folder.path}. Wait for it, or give this run a new name."
+        ) from None
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the run folder {folder.path}: {error.strerror}. Choose another dump_dir."
+        ) from None
+    try:
+        if max(CheckpointStore(folder.checkpoints).steps(), default=0) != newest_step:
+            raise UserError(f"Another job has moved {folder.path} on. Start again to resume there.")
+        yield
+    finally:
+        lock.release()
+
+
+def record_start(run: Preflight, step: int, device: str, ranks: int) -> None:
+    folder = run.folder
+    is_first = step == 0 or not folder.environment.exists()
+    environment = folder.environment if is_first else folder.logs / f"environment-{step}.json"
+    write_json(environment, describe_environment(device, ranks))
+    write_file(folder.config, to_yaml(run.config))
+    CheckpointStore(folder.checkpoints).remove_unfinished()
+    folder.rewind(step)
+    # Under the first step that they affect, so that a rewind forgets them with that step.
+    changes = [{"step": run.manifest.step + 1, **change._asdict()} for change in run.changes]
+    folder.record(folder.changes, changes, ("step", "key"))

@@ -1,0 +1,183 @@
+"""`bl.Trainer`."""
+
+import logging
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Self
+
+from rich.console import Console
+from torch import nn
+
+from bytelatent.api.assembly import build_callbacks, build_loop
+from bytelatent.api.preflight import preflight
+from bytelatent.api.run_records import holding, record_start
+from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.config.schema import RunConfig
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import Row
+from bytelatent.core.protocols import Objective
+from bytelatent.objectives.next_token import NextToken
+from bytelatent.parallel.device import device_name, kernel_settings
+from bytelatent.parallel.world import World
+from bytelatent.reporting.logs import logging_to_console, logging_to_file
+from bytelatent.reporting.run import Run
+from bytelatent.train.callbacks.stopping import stopping_on_signals
+from bytelatent.train.loop import Callback
+
+logger = logging.getLogger(__name__)
+
+# Running a notebook's cell again makes a second trainer for one folder while the first is alive.
+_LATEST: "weakref.WeakValueDictionary[Path, Trainer]" = weakref.WeakValueDictionary()
+
+
+class Trainer:
+    """Trains the run that a config describes, from its newest checkpoint if it has one.
+
+    Under torchrun, every rank makes one and makes the same calls. `objective` replaces the
+    config's, and `callbacks` run after the built-in ones.
+    """
+
+    def __init__(
+        self,
+        config: RunConfig,
+        *,
+        objective: Objective | None = None,
+        callbacks: Sequence[Callback] = (),
+    ) -> None:
+        self._world = world = World.join(config.distributed.timeout_minutes)
+        self._console, self._extra_callbacks = Console(highlight=False), callbacks
+        config = world.gather(config)[0]  # ${now:} resolves differently on each rank
+        self._path = Path(config.dump_dir).expanduser().resolve()
+        if earlier := _LATEST.get(self._path):
+            earlier.close()
+        with logging_to_console(self._console, world.is_main):
+            with world.together():
+                self._run = preflight(config, world.size)
+            self.config = self._run.config
+            self._loop = build_loop(self._run, objective or NextToken(), world)
+            self._announce(config)
+        _LATEST[self._path] = self
+        self._newest_saved = self._loop.step
+        self._held = ExitStack()
+        self._is_open = False
+        weakref.finalize(self, self._held.close)
+
+    @property
+    def model(self) -> nn.Module:
+        """The live model. Under FSDP its parameters are sharded."""
+        return self._loop.model
+
+    def step(self) -> Row:
+        """Makes one update, and returns its row of metrics."""
+        if self._loop.step >= self.config.steps:
+            raise UserError(
+                f"All {self.config.steps} steps are done. "
+                "To train on, raise steps and set resume.accept_changes=true."
+            )
+        with self._working():
+            self._loop.update()
+            row = dict(self._loop.metrics())
+            if self._loop.is_over:
+                self._finish()
+        return row
+
+    def fit(self) -> Run:
+        """Trains to the last step or a planned stop, and waits for saves and local evaluations."""
+        try:
+            with self._working():
+                with stopping_on_signals(self._loop):
+                    while not self._loop.is_over:
+                        self._loop.update()
+                self._finish()
+        finally:
+            self.close()
+        return Run(self.config.dump_dir)
+
+    def close(self) -> None:
+        """Finishes any save, ends the workers and frees the run folder. It saves nothing new."""
+        if self._is_open:
+            self._is_open = False
+            self._held.close()
+            steps = CheckpointStore(self._run.folder.checkpoints).steps()
+            self._newest_saved = max((n for n in steps if n <= self._loop.step), default=0)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"<Trainer of {self.config.dump_dir} at step {self._loop.step}/{self.config.steps}>"
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Whatever is global to the process is set only for the length of a call."""
+        if _LATEST.get(self._path) is not self:
+            raise UserError(f"A newer Trainer has taken over {self._path}. Use that one.")
+        world, folder = self._world, self._run.folder
+        with ExitStack() as call:
+            call.enter_context(logging_to_console(self._console, world.is_main))
+            call.enter_context(kernel_settings(self.config.distributed, world.device))
+            was_open = self._is_open
+            if not was_open:
+                self._take_folder()
+            call.enter_context(logging_to_file(folder.logs / f"rank{world.rank}.log"))
+            if not was_open:
+                self._start_callbacks()
+            yield
+
+    def _take_folder(self) -> None:
+        world, loop = self._world, self._loop
+        with ExitStack() as taken:
+            with world.together():
+                if world.is_main:
+                    taken.enter_context(holding(self._run.folder, self._newest_saved))
+                    record_start(self._run, loop.step, device_name(world.device), world.size)
+            self._held.push(taken.pop_all())
+        self._held.callback(loop.source.close)
+        self._is_open = True
+
+    def _start_callbacks(self) -> None:
+        loop = self._loop
+        loop.stop_requested = loop.is_stopping = False
+        loop.callbacks = [*build_callbacks(self._run, loop, self._console), *self._extra_callbacks]
+        for callback in loop.callbacks:
+            self._held.callback(callback.close)
+        for callback in loop.callbacks:
+            callback.on_start(loop)
+
+    def _finish(self) -> None:
+        for callback in self._loop.callbacks:
+            callback.on_end(self._loop)
+        if self._loop.step < self.config.steps:
+            logger.info("Stopped after step %d. The same command goes on.", self._loop.step)
+        self.close()
+
+    def _announce(self, asked: RunConfig) -> None:
+        config, loop = self.config, self._loop
+        logger.info(
+            "%s: %s parameters, %d x %d tokens a step, on %d x %s",
+            self._run.folder.path,
+            f"{sum(parameter.numel() for parameter in loop.model.parameters()):,}",
+            *(config.data.rows_per_update, config.data.seq_len),
+            *(self._world.size, device_name(self._world.device)),
+        )
+        if config.data.batch_size != asked.data.batch_size:
+            logger.warning(
+                "The global batch leaves each rank %d row(s), fewer than data.batch_size=%d.",
+                *(config.data.batch_size, asked.data.batch_size),
+            )
+        if config.optim.warmup > config.steps:
+            logger.warning(
+                "optim.warmup=%d is longer than steps=%d, so the rate never reaches optim.lr.",
+                *(config.optim.warmup, config.steps),
+            )
+        if loop.step == config.steps:
+            logger.info("This run has finished. For another, give it a new name.")
+        elif loop.step:
+            logger.info("Resuming after step %d.", loop.step)
+        for change in self._run.changes:
+            logger.warning("Going on with a change:%s", change)

@@ -1,0 +1,90 @@
+"""Writes checkpoints behind training's back."""
+
+import logging
+import shutil
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from bytelatent.checkpoint.config import CheckpointConfig
+from bytelatent.checkpoint.store import CheckpointStore, Manifest
+from bytelatent.checkpoint.tensors import write_tensors
+from bytelatent.core.errors import UserError
+from bytelatent.data.tokenizers import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+
+class Saver:
+    """Every rank has one. One save runs at a time, so the host holds one copy of the shards."""
+
+    def __init__(
+        self,
+        store: CheckpointStore,
+        config: CheckpointConfig,
+        tokenizer: Tokenizer,
+        group: dist.ProcessGroup | None = None,
+    ) -> None:
+        self.store, self.config = store, config
+        self._tokenizer, self._group = tokenizer, group
+        self._is_main = group is None or group.rank() == 0
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._pending: Future[None] | None = None
+        self._pruning: Future[None] | None = None
+
+    def start(
+        self, manifest: Manifest, tensors: dict[str, Tensor], data: dict[str, Any], evaluate: bool
+    ) -> None:
+        """Returns once the tensors are copied, and training may change them again."""
+        self.wait()
+        copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+        self._pending = self._thread.submit(self._write, manifest, copies, data, evaluate)
+
+    def wait(self) -> None:
+        """Raises what the last save raised."""
+        pending, self._pending = self._pending, None
+        if pending is not None:
+            pending.result()
+
+    def check(self) -> None:
+        if self._pending is not None and self._pending.done():
+            self.wait()
+
+    def prune(self) -> None:
+        """For rank 0, once an evaluation has released its checkpoint. It follows any save."""
+        self._pruning = self._thread.submit(self._prune)
+
+    def close(self) -> None:
+        if self._pruning is not None:
+            self._pruning.result()
+        self.wait()
+
+    def _prune(self) -> None:
+        try:
+            self.store.prune(self.config)
+        except OSError as error:
+            logger.warning("Could not delete an old checkpoint: %s", error)
+
+    def _write(
+        self, manifest: Manifest, tensors: dict[str, Tensor], data: dict[str, Any], evaluate: bool
+    ) -> None:
+        draft = self.store.draft(manifest.step)
+        try:
+            write_tensors(tensors, draft.path, self._group)
+            if self._is_main:
+                draft.describe(manifest, self._tokenizer, data)
+                if evaluate:
+                    draft.evaluation_mark.touch()
+                self.store.commit(manifest.step)
+        except OSError as error:
+            if self._is_main:
+                shutil.rmtree(draft.path, ignore_errors=True)
+            raise UserError(
+                f"Could not save step {manifest.step} in {self.store.path}: {error}. Earlier "
+                "checkpoints are intact: make room or mend the disk, and run the command again."
+            ) from error
+        if self._is_main:
+            logger.info("Saved %s", self.store[manifest.step].path)
+            self._prune()

@@ -1,0 +1,124 @@
+"""Checkpoint folders, and all of their content that is not a tensor."""
+
+import os
+import shutil
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+
+from bytelatent.checkpoint.config import CheckpointConfig
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import read_json, write_file, write_json
+from bytelatent.data.config import TokenizerName
+from bytelatent.data.tokenizers import Tokenizer, load_tokenizer
+from bytelatent.models.config import ModelConfig
+
+FORMAT_VERSION = 1
+_UNFINISHED = ".unfinished"
+
+
+class Manifest(BaseModel):
+    format_version: int = FORMAT_VERSION
+    step: int
+    tokens: int
+    model: ModelConfig
+    """With the vocabulary and the context length filled in."""
+    tokenizer: TokenizerName
+    tokenizer_fingerprint: str
+    add_bos: bool
+    config: dict[str, Any]
+    """The whole run's, when this was saved."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @property
+    def manifest_file(self) -> Path:
+        return self.path / "manifest.json"
+
+    @cached_property
+    def manifest(self) -> Manifest:
+        fields = read_json(self.manifest_file)
+        version = fields.get("format_version") if isinstance(fields, dict) else None
+        if isinstance(version, int) and version > FORMAT_VERSION:
+            raise UserError(
+                f"{self.path} has format version {version}, and this release reads up to "
+                f"{FORMAT_VERSION}. Upgrade bytelatent."
+            )
+        try:
+            return Manifest.model_validate(fields)
+        except ValidationError as error:
+            problem = error.errors()[0]
+            raise self.damaged(f"manifest.json: {problem['loc']}: {problem['msg']}") from None
+
+    def damaged(self, cause: str) -> UserError:
+        return UserError(
+            f"The checkpoint {self.path} is damaged ({cause}). "
+            "Restore it, or move it out of its folder to use the one before."
+        )
+
+    def tokenizer(self) -> Tokenizer:
+        return load_tokenizer(self.manifest.tokenizer, self.path / "tokenizer")
+
+    def data_state(self) -> dict[str, Any]:
+        return read_json(self.path / "data.json")
+
+    def describe(self, manifest: Manifest, tokenizer: Tokenizer, data: dict[str, Any]) -> None:
+        tokenizer.save(self.path / "tokenizer")
+        write_json(self.path / "data.json", data)
+        write_file(self.manifest_file, manifest.model_dump_json(indent=2))
+
+    @property
+    def evaluation_mark(self) -> Path:
+        """While this file exists, an evaluation is owed and the checkpoint is not pruned."""
+        return self.path / "awaits_evaluation"
+
+
+@dataclass(frozen=True)
+class CheckpointStore:
+    """A step's folder appears by a rename and goes by one, so it is complete or absent."""
+
+    path: Path
+
+    def __getitem__(self, step: int) -> Checkpoint:
+        return Checkpoint(self.path / f"{step:010d}")
+
+    def steps(self) -> list[int]:
+        return sorted(int(folder.name) for folder in self.path.glob("[0-9]" * 10))
+
+    def newest(self) -> Checkpoint | None:
+        return self[steps[-1]] if (steps := self.steps()) else None
+
+    def awaiting_evaluation(self) -> list[int]:
+        return [step for step in self.steps() if self[step].evaluation_mark.exists()]
+
+    def draft(self, step: int) -> Checkpoint:
+        return Checkpoint(self.path / f".{step:010d}{_UNFINISHED}")
+
+    def commit(self, step: int) -> None:
+        _sync(self.draft(step).path)
+        self.draft(step).path.rename(self[step].path)
+        _sync(self.path)
+
+    def prune(self, config: CheckpointConfig) -> None:
+        steps = self.steps()
+        for step in set(steps) - config.survivors(steps) - set(self.awaiting_evaluation()):
+            shutil.rmtree(self[step].path.rename(self.draft(step).path))
+
+    def remove_unfinished(self) -> None:
+        for folder in self.path.glob(f".*{_UNFINISHED}"):
+            shutil.rmtree(folder)
+
+
+def _sync(folder: Path) -> None:
+    """Puts a folder's entries on the disk, so that a power cut cannot undo them out of order."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,1 @@
+"""The root schema, and its composition by Hydra. Nothing here imports torch."""

@@ -1,0 +1,81 @@
+"""What may change when a run goes on."""
+
+from typing import Any, NamedTuple
+
+from bytelatent.checkpoint.store import Manifest
+from bytelatent.config.keys import flatten, validate
+from bytelatent.config.schema import RunConfig
+from bytelatent.core.errors import UserError
+from bytelatent.models.config import ModelConfig
+
+# Keys, and whole sections, that leave what is learned alone. The contents of the data and of the
+# tokenizer are compared instead of their paths.
+_FREE = (
+    *("name", "dump_dir", "probe_freq", "async_eval_gpus"),
+    *("checkpoint", "eval", "logging", "profiling", "stop", "resume", "distributed"),
+    *("data.root_dir", "data.batch_size", "data.load_async", "data.num_workers"),
+    *("data.prefetch_size", "data.tokenizer", "model"),
+)
+_NOT_FREE = ("distributed.model_dtype", "model.init_base_std")
+_NOT_ARCHITECTURE = {"attn_impl", "max_seqlen", "init_base_std"}
+
+
+class Change(NamedTuple):
+    key: str
+    old: Any
+    new: Any
+
+    def __str__(self) -> str:
+        return f"  {self.key}: {self.old} -> {self.new}"
+
+
+def check_resume(saved: Manifest, new: Manifest, config: RunConfig) -> list[Change]:
+    """Refuses what may not change. Returns the changes that `resume.accept_changes` let through."""
+    where = f"{config.dump_dir} holds a run at step {saved.step}"
+    start_anew = "give this run a new name (or dump_dir)"
+    if saved.tokenizer_fingerprint != new.tokenizer_fingerprint:
+        old = saved.config["data"]["tokenizer"]
+        raise UserError(
+            f"{where} with another tokenizer: {old['name']}, {old['path'] or 'no file'}. "
+            f"Set data.tokenizer back to it (each checkpoint has a copy), or {start_anew}."
+        )
+    if reshaped := _changes(_architecture(saved.model), _architecture(new.model)):
+        raise UserError(
+            _listing(f"{where} with another model:", reshaped, f"Undo that, or {start_anew}.")
+        )
+    old_keys, new_keys = flatten(validate(RunConfig, saved.config)), flatten(config)
+    changes = [change for change in _changes(old_keys, new_keys) if not _is_free(change.key)]
+    if changes and not config.resume.accept_changes:
+        remedy = (
+            f"Either {start_anew}, or add resume.accept_changes=true to go on with the changes."
+        )
+        raise UserError(
+            _listing(f"{where}, and these keys change what it learns:", changes, remedy)
+        )
+    if config.steps < saved.step:
+        raise UserError(f"{where}, past steps={config.steps}. Raise steps, or {start_anew}.")
+    return changes
+
+
+def _architecture(model: ModelConfig) -> dict[str, Any]:
+    """With derived sizes spelled out, since two spellings of one model are the same model."""
+    values = model.model_dump(exclude=_NOT_ARCHITECTURE | {"multiple_of", "ffn_dim_multiplier"})
+    values |= {
+        "n_kv_heads": model.kv_heads,
+        "head_dim": model.head_width,
+        "ffn_dim": model.ffn_width,
+    }
+    return {f"model.{key}": value for key, value in values.items()}
+
+
+def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
+    keys = (key for key in old | new if old.get(key) != new.get(key))
+    return [Change(key, old.get(key), new.get(key)) for key in keys]
+
+
+def _is_free(key: str) -> bool:
+    return key not in _NOT_FREE and f"{key}.".startswith(tuple(f"{free}." for free in _FREE))
+
+
+def _listing(heading: str, changes: list[Change], remedy: str) -> str:
+    return "\n".join([heading, *map(str, changes), remedy])

@@ -1,0 +1,75 @@
+"""The run config, and the checks that span its sections."""
+
+from collections.abc import Callable
+from typing import Annotated, NamedTuple, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from bytelatent.checkpoint.config import CheckpointConfig
+from bytelatent.core.schema import Section
+from bytelatent.data.config import DataConfig
+from bytelatent.evaluation.config import EvalConfig
+from bytelatent.models.config import ModelConfig
+from bytelatent.objectives.config import ObjectiveConfig
+from bytelatent.optim.config import OptimConfig
+from bytelatent.parallel.config import DistributedConfig
+from bytelatent.train.config import LoggingConfig, ProfilingConfig, ResumeConfig, StopConfig
+
+Name = Annotated[str, Field(min_length=1)]
+
+
+class RunConfig(Section):
+    name: Name = "run"
+    """Names the run's folder."""
+    dump_dir: Name = "runs/${name}"
+    """The run folder. Running again resumes it."""
+    steps: PositiveInt = 1000
+    """Updates in the whole run."""
+    seed: int = 42
+    """Decides the initial weights and the order of the data."""
+    probe_freq: PositiveInt | None = None
+    """Steps between records of activation, weight and gradient sizes in probes.jsonl."""
+    async_eval_gpus: PositiveInt | None = None
+    """GPUs of the separate job that evaluates each checkpoint. Unset, training pauses for it."""
+    model: ModelConfig = ModelConfig()
+    data: DataConfig
+    optim: OptimConfig = OptimConfig()
+    objective: ObjectiveConfig = ObjectiveConfig()
+    distributed: DistributedConfig = DistributedConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    eval: EvalConfig = EvalConfig()
+    logging: LoggingConfig = LoggingConfig()
+    profiling: ProfilingConfig = ProfilingConfig()
+    stop: StopConfig = StopConfig()
+    resume: ResumeConfig = ResumeConfig()
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if broken := [rule.message for rule in REFUSED if rule.applies(self)]:
+            raise ValueError("\n".join(broken))
+        return self
+
+
+class Rule(NamedTuple):
+    applies: Callable[[RunConfig], bool]
+    message: str
+
+
+REFUSED = (
+    Rule(
+        lambda c: c.distributed.tp_size > 1,
+        "Tensor parallelism is not supported. Set distributed.tp_size=1.",
+    ),
+    Rule(
+        lambda c: c.distributed.fsdp_type == "no_shard" and c.distributed.dp_replicate > 1,
+        "no_shard copies the model to every rank. For distributed.dp_replicate, use full_shard.",
+    ),
+    Rule(
+        lambda c: (
+            c.distributed.full_activation_checkpointing
+            and c.distributed.selective_activation_checkpointing
+        ),
+        "Turn on one of distributed.full_activation_checkpointing and "
+        "distributed.selective_activation_checkpointing, not both.",
+    ),
+)

@@ -1,0 +1,1 @@
+"""Validation loss and lm-eval tasks."""

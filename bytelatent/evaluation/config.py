@@ -1,0 +1,53 @@
+"""The `eval` group."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeInt, PositiveInt, field_validator
+
+from bytelatent.core.schema import Precision, Section
+
+TaskSpec = str | dict[str, Any]
+
+
+class HarnessConfig(Section):
+    tasks: list[TaskSpec] = []
+    """lm-eval's tasks, groups or tags: names, task files, or {task: name, <settings to change>}."""
+    limit: PositiveInt | None = None
+    """Documents per task. Unset, all."""
+    num_fewshot: NonNegativeInt | None = None
+    """Examples before each question, for tasks that are not given their own number here."""
+    include_path: str | None = None
+    """A folder of your own task files, which can then be named in tasks."""
+
+    @field_validator("tasks")
+    @classmethod
+    def _check_names(cls, tasks: list[TaskSpec]) -> list[TaskSpec]:
+        for task in tasks:
+            if isinstance(task, dict) and not isinstance(task.get("task"), str):
+                raise ValueError(f"eval.harness.tasks: {task} has no name. Add task: <name> to it.")
+        return tasks
+
+
+class ValidationConfig(Section):
+    max_steps: PositiveInt | None = None
+    """Held-out documents per source, over all ranks. Unset, all."""
+
+
+class GeneratorConfig(Section):
+    max_tokens: PositiveInt = 2048
+    """Tokens in a batch or its cache, prompts and continuations together."""
+    dtype: Precision | Literal["auto"] = "auto"
+    """Of the evaluated weights and the cache. auto is bf16 on a GPU and fp32 on a CPU."""
+
+
+class EvalConfig(Section):
+    harness: HarnessConfig = HarnessConfig()
+    validation: ValidationConfig | None = ValidationConfig()
+    """Loss and bits per byte on each source's *.val.jsonl. null turns it off."""
+    generator: GeneratorConfig = GeneratorConfig()
+    data_dir: str | None = None
+    """<dir>/<task>/<split>.jsonl stands in for a task's hub data."""
+    prompts: list[str] = []
+    """Each evaluation samples a continuation of these, into samples.jsonl."""
+    timeout_minutes: PositiveInt = 240
+    """Time limit of an asynchronous evaluation."""

@@ -1,0 +1,71 @@
+"""One checkpoint's evaluation, the same inside the trainer and as a job of its own."""
+
+from contextlib import nullcontext
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.core.files import Row
+from bytelatent.core.run_folder import RunFolder
+from bytelatent.data.sources import open_documents
+from bytelatent.evaluation.config import EvalConfig
+from bytelatent.evaluation.loading import load_text_model
+from bytelatent.evaluation.validation import validate
+from bytelatent.generation.sampling import Sampling
+from bytelatent.generation.text_model import TextModel
+from bytelatent.parallel.world import World
+
+_SAMPLING = Sampling(max_new_tokens=96, temperature=0.7, top_p=0.9)
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    config: EvalConfig
+    folder: RunFolder
+    held_out: dict[str, list[Path]]
+    """Source -> its validation files."""
+    add_eos: bool
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.held_out or self.config.harness.tasks or self.config.prompts)
+
+    def settle(self, step: int, world: World | None = None) -> None:
+        """Evaluates a checkpoint of the run, if that is still owed, and lets it be pruned."""
+        world = world or World.join(self.config.timeout_minutes)
+        checkpoint = CheckpointStore(self.folder.checkpoints)[step]
+        # A job that outlived its trainer may be at work on this step.
+        with FileLock(self.folder.logs / f".eval-{step}.lock") if world.is_main else nullcontext():
+            if not world.gather(checkpoint.evaluation_mark.exists())[0]:
+                return
+            with world.together():
+                model = load_text_model(checkpoint, self.config.generator, world.device)
+            self.run(model, step, world)
+            if world.is_main:
+                checkpoint.evaluation_mark.unlink()
+
+    def run(self, model: TextModel, step: int, world: World) -> None:
+        """Records each part as it ends, so that a task that fails does not cost the others."""
+
+        def record(table: Path, rows: list[Row], *identity: str) -> None:
+            if world.is_main:
+                rows = [{"step": step, **row} for row in rows]
+                self.folder.record(table, rows, ("step", *identity))
+
+        limit = self.config.validation.max_steps if self.config.validation else None
+        for source, files in self.held_out.items():
+            rows = validate(
+                model, source, open_documents(source, files), limit, self.add_eos, world
+            )
+            record(self.folder.evals, rows, "task", "metric")
+        if (prompts := self.config.prompts) and world.is_main:
+            texts = model.generate(prompts, _SAMPLING, seeds=range(len(prompts)))
+            samples = [{"prompt": p, "text": text} for p, text in zip(prompts, texts, strict=True)]
+            record(self.folder.samples, samples, "prompt")
+        if self.config.harness.tasks:
+            from bytelatent.evaluation.harness import run_harness  # seconds to import
+
+            rows = run_harness(model, self.config, world)
+            record(self.folder.evals, rows, "task", "metric", "filter")

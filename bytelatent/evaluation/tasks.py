@@ -1,0 +1,135 @@
+"""Builds lm-eval's task objects, on the hub's rows or on local ones."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import datasets
+from lm_eval.tasks import TaskManager
+from lm_eval.tasks._factory import TaskFactory
+from lm_eval.tasks._index import Entry, Kind, TaskIndex
+
+from bytelatent.core.errors import UserError
+from bytelatent.data.jsonl import read_records
+from bytelatent.evaluation import embedded_tasks
+from bytelatent.evaluation.config import EvalConfig, TaskSpec
+from bytelatent.evaluation.task_files import find_stock, name_of, task_folders
+
+_FEWSHOT_SEED = 1234  # lm-eval's own
+_SPLIT_KEYS = ("test_split", "validation_split", "training_split")
+
+
+def load_tasks(config: EvalConfig) -> dict[str, Any]:
+    """In the form that `lm_eval.evaluate` takes."""
+    manager = _manager_for(config)
+    built = []
+    for spec in config.harness.tasks:
+        try:
+            built += _build(manager, spec, config)
+        except UserError:
+            raise
+        except Exception as error:  # from the hub, a data file or a template
+            cause = str(error).partition("\n")[0][:300]
+            raise UserError(
+                f"Cannot load the task {name_of(spec)}: {type(error).__name__}: {cause}\n"
+                "If the hub is out of reach, put its rows in <folder>/<task>/<split>.jsonl "
+                "and set eval.data_dir=<folder>."
+            ) from error
+    try:
+        loaded = manager.load(built)
+    except ValueError as error:
+        raise UserError(f"eval.harness.tasks: {error}. Name each task once.") from None
+    for task in loaded["tasks"].values():
+        task.set_fewshot_seed(_FEWSHOT_SEED)
+        if task.config.num_fewshot is None:
+            task.set_config("num_fewshot", 0)
+    return loaded
+
+
+def _manager_for(config: EvalConfig) -> TaskManager:
+    """Indexes the folders of the named tasks, then of what their groups list, and so on."""
+    folders = task_folders(config)
+    searched: set[str] = set()
+    while True:
+        manager = TaskManager(include_path=list(folders), include_defaults=False)
+        entries = [_entry(manager, name_of(spec)) for spec in config.harness.tasks]
+        missing = {name for entry in entries for name in _missing_members(manager, entry)}
+        if not (missing := missing - searched):
+            return manager
+        searched |= missing
+        folders = [folder for folder in find_stock(missing)[0] if folder not in folders] + folders
+
+
+def _entry(manager: TaskManager, name: str) -> Entry | None:
+    return manager.task_index.get(name) or TaskIndex.entry_from_path(Path(name))
+
+
+def _missing_members(manager: TaskManager, entry: Entry | None) -> Iterator[str]:
+    if entry is not None and entry.kind == Kind.GROUP:
+        for name in _member_names(entry.cfg["task"]):
+            if name in manager.task_index:
+                yield from _missing_members(manager, manager.task_index[name])
+            else:
+                yield name
+
+
+def _member_names(members: Any) -> Iterator[str]:
+    if isinstance(members, str):
+        yield members
+    elif isinstance(members, dict):
+        yield from _member_names(members.get("task", members.get("group")))
+    elif isinstance(members, list):
+        for member in members:
+            yield from _member_names(member)
+
+
+def _build(manager: TaskManager, spec: TaskSpec, config: EvalConfig) -> list[Any]:
+    """A stock task with some settings changed, which a flat dictionary would not give."""
+    changes = {} if isinstance(spec, str) else {k: v for k, v in spec.items() if k != "task"}
+    entry = _entry(manager, name_of(spec)) or Entry(name_of(spec), Kind.TASK, None, cfg=spec)
+    factory = _LocalRowsFactory(config)
+    built = factory.build(entry, overrides=changes, registry=manager.task_index)
+    return built if isinstance(built, list) else [built]
+
+
+class _LocalRowsFactory(TaskFactory):
+    """Applies the eval config to every task that is built, in groups and tags too."""
+
+    def __init__(self, config: EvalConfig) -> None:
+        super().__init__()
+        self._config = config
+
+    def _build_task(self, entry: Entry, overrides: dict[str, Any] | None) -> Any:
+        changes, shots = dict(overrides or {}), self._config.harness.num_fewshot
+        # As in lm-eval, a task that asks for no examples gets none.
+        if shots is not None and (entry.cfg or {}).get("num_fewshot") != 0:
+            changes.setdefault("num_fewshot", shots)
+        root = (
+            embedded_tasks.folder() if entry.name in embedded_tasks.NAMES else self._config.data_dir
+        )
+        if root is not None and (folder := Path(root).expanduser() / entry.name).is_dir():
+            changes |= _local_rows(folder, self._load_full_config(entry, changes))
+        return super()._build_task(entry, changes)
+
+
+def _local_rows(folder: Path, task: dict[str, Any]) -> dict[str, Any]:
+    """The settings that point a task at a folder. Only the splits that it reads must be there."""
+    needed = [task.get("test_split") or task.get("validation_split")]
+    fewshot = task.get("fewshot_config") or {}
+    if task.get("num_fewshot") and not fewshot.get("samples"):
+        preferred = (task.get(key) for key in ("fewshot_split", *reversed(_SPLIT_KEYS)))
+        needed.append(fewshot.get("split") or next(filter(None, preferred)))
+    splits = {split: _read_split(folder / f"{split}.jsonl") for split in dict.fromkeys(needed)}
+    # lm-eval opens every split that a task names, whether it reads it or not.
+    named = [*(task.get(key) for key in (*_SPLIT_KEYS, "fewshot_split")), fewshot.get("split")]
+    rows = datasets.DatasetDict(dict.fromkeys(filter(None, named), splits[needed[0]]) | splits)
+    return {"custom_dataset": lambda **_: rows}
+
+
+def _read_split(path: Path) -> datasets.Dataset:
+    if not path.is_file():
+        raise UserError(f"The task {path.parent.name} reads {path}, which does not exist. Add it.")
+    rows = list(read_records(path))
+    if not rows:
+        raise UserError(f"{path} is empty. Put one of the task's documents on each line.")
+    return datasets.Dataset.from_list(rows)

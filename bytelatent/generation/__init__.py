@@ -1,0 +1,1 @@
+"""Sampling and scoring with a trained model."""

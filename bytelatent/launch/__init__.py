@@ -1,0 +1,1 @@
+"""Jobs beside the current process, through submitit."""

@@ -1,0 +1,1 @@
+"""Ranks, and the passes that fit a model to them."""

@@ -1,0 +1,64 @@
+"""Settings and limits of the device that a rank computes on."""
+
+import os
+import timeit
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from bytelatent.core.host import keep_freed_memory, peak_resident_bytes
+from bytelatent.parallel.config import DistributedConfig
+
+# Dense bf16 rates in TFLOP/s. The first name that the device's contains counts.
+_BF16_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+
+
+@contextmanager
+def kernel_settings(config: DistributedConfig, device: torch.device) -> Iterator[None]:
+    """Sets torch's global switches for a run, and puts them back afterwards."""
+    tf32 = torch.backends.cuda.matmul.allow_tf32
+    was_deterministic = torch.are_deterministic_algorithms_enabled()
+    torch.backends.cuda.matmul.allow_tf32 = config.matmul_allow_tf32
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        torch.use_deterministic_algorithms(True)
+    if device.type == "cpu":
+        keep_freed_memory()
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_tf32 = tf32
+        if config.deterministic:
+            torch.use_deterministic_algorithms(was_deterministic)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    return f"CPU, {torch.get_num_threads()} thread(s)"
+
+
+def peak_memory_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return peak_resident_bytes()
+
+
+@cache
+def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """The denominator of MFU: the maker's rate where we know it, else the best of a few matmuls."""
+    if dtype == torch.bfloat16:
+        for name, teraflops in _BF16_PEAKS.items():
+            if name in device_name(device):
+                return teraflops * 1e12
+    size = 256
+    while (seconds := _matmul_seconds(size, device, dtype)) < 0.003:
+        size += size // 2
+    return 2 * size**3 / min(seconds, _matmul_seconds(size, device, dtype))
+
+
+def _matmul_seconds(size: int, device: torch.device, dtype: torch.dtype) -> float:
+    matrix = torch.ones(size, size, device=device, dtype=dtype)
+    return min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), repeat=3, number=1))

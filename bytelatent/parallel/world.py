@@ -1,0 +1,106 @@
+"""The ranks of a job, and the little that they tell each other outside FSDP."""
+
+import atexit
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from bytelatent.core.errors import UserError
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class World:
+    """Every method is collective. Without a process group there is one rank and nothing to do."""
+
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    host_group: dist.ProcessGroup | None = None
+    """On gloo, so that agreeing on Python values never waits for a GPU."""
+    background_group: dist.ProcessGroup | None = None
+    """For the thread that saves: sharing a group with training would mix up their messages."""
+
+    @classmethod
+    def alone(cls) -> "World":
+        has_gpu = torch.cuda.is_available()
+        return cls(torch.device(f"cuda:{torch.cuda.current_device()}" if has_gpu else "cpu"))
+
+    @classmethod
+    def join(cls, timeout_minutes: float = 30.0) -> "World":
+        """Joins the ranks that torchrun's variables describe, or a group that exists already."""
+        timeout = timedelta(minutes=timeout_minutes)
+        if not dist.is_initialized():
+            if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+                return cls.alone()
+            _start_process_group(timeout)
+        groups = _side_groups(dist.group.WORLD, timeout)
+        return cls(cls.alone().device, dist.get_rank(), dist.get_world_size(), *groups)
+
+    @property
+    def is_distributed(self) -> bool:
+        return self.host_group is not None
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self.host_group)
+        return values
+
+    def sum_numbers(self, numbers: Mapping[str, float]) -> dict[str, float]:
+        """Sums by name. Every rank must give the same names in the same order."""
+        totals = torch.tensor(list(numbers.values()), dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(totals, group=self.host_group)
+        return dict(zip(numbers, totals.tolist(), strict=True))
+
+    def sum_tensors(self, scalars: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """The same for scalars on the device, without waiting for it."""
+        totals = torch.stack([scalar.float() for scalar in scalars.values()])
+        if self.size > 1:
+            dist.all_reduce(totals)
+        return dict(zip(scalars, totals, strict=True))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """A barrier at which a `UserError` on any rank is raised on all, so that none hangs."""
+        problem = None
+        try:
+            yield
+        except UserError as error:
+            problem = error
+        if self.sum_numbers({"failed": problem is not None})["failed"]:
+            raise next(error for error in self.gather(problem) if error is not None)
+
+
+def _start_process_group(timeout: timedelta) -> None:
+    if torch.cuda.is_available():
+        local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+        # A scheduler may show each rank only its own GPU.
+        device = torch.device("cuda", local_rank % gpus)
+        torch.cuda.set_device(device)
+        dist.init_process_group("nccl", timeout=timeout, device_id=device)
+    else:
+        dist.init_process_group("gloo", timeout=timeout)
+    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+@cache
+def _side_groups(default_group: dist.ProcessGroup, timeout: timedelta) -> list[dist.ProcessGroup]:
+    """Made once for each default group, however many runs a process trains."""
+    return [dist.new_group(backend="gloo", timeout=timeout) for _ in range(2)]

@@ -1,0 +1,90 @@
+"""A run folder, as tables and a plot."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import Row, format_figure, read_rows
+from bytelatent.core.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+
+class Run:
+    """The results in a run folder. Each access reads them again, so it follows a live run."""
+
+    def __init__(self, dump_dir: str | Path) -> None:
+        self.path = Path(dump_dir).expanduser().absolute()
+        self._folder = RunFolder(self.path)
+        if not self._folder.config.exists() and not self._folder.evals.exists():
+            raise UserError(f"{self.path} is not a run folder: it has no config.yaml.")
+
+    def __repr__(self) -> str:
+        return f"Run({str(self.path)!r})"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Run) and self.path == other.path
+
+    def __hash__(self) -> int:
+        return hash(self.path)
+
+    @property
+    def metrics(self) -> "DataFrame":
+        """A row for each logged step."""
+        return to_frame(read_rows(self._folder.metrics), ["step", "loss"])
+
+    @property
+    def evals(self) -> "DataFrame":
+        """A row for each figure."""
+        return to_frame(read_rows(self._folder.evals), ["step", "task", "metric", "value"])
+
+    def plot(self) -> "Figure":
+        """Training and validation loss against steps."""
+        from matplotlib import pyplot
+
+        figure, axes = pyplot.subplots(layout="constrained")
+        metrics, evals = self.metrics, self.evals
+        axes.plot(metrics["step"], metrics["loss"], label="training")
+        for task, rows in evals[evals["metric"] == "loss"].groupby("task"):
+            axes.plot(rows["step"], rows["value"], "o-", label=str(task).replace("$", r"\$"))
+        axes.set(xlabel="step", ylabel="loss", title=self.path.name.replace("$", r"\$"))
+        axes.legend()
+        pyplot.close(figure)  # or a notebook would show it twice
+        return figure
+
+
+def to_frame(rows: list[Row], columns_if_empty: list[str]) -> "DataFrame":
+    from pandas import DataFrame
+
+    return DataFrame(rows) if rows else DataFrame(columns=columns_if_empty)
+
+
+def print_results(folder: RunFolder, console: Console) -> None:
+    """The newest evaluation, and its samples."""
+    if rows := _newest(read_rows(folder.evals)):
+        table = Table(
+            "task", "metric", "value", "stderr", title=f"Step {rows[0]['step']}", box=None
+        )
+        for row in rows:
+            metric = f"{row['metric']} ({row['filter']})" if "filter" in row else row["metric"]
+            stderr = format_figure(row["stderr"]) if "stderr" in row else ""
+            table.add_row(Text(row["task"]), Text(metric), format_figure(row["value"]), stderr)
+        console.print(table)
+    for sample in _newest(read_rows(folder.samples)):
+        text = Text.assemble((printable(sample["prompt"]), "bold"), printable(sample["text"]))
+        console.print("\nSample:", text, sep="\n", soft_wrap=True)
+
+
+def printable(text: str) -> str:
+    """A model can write anything, the codes that control a terminal included."""
+    return "".join(c if c.isprintable() or c.isspace() else "\ufffd" for c in text)
+
+
+def _newest(rows: list[Row]) -> list[Row]:
+    return [row for row in rows if row["step"] == rows[-1]["step"]]

@@ -1,0 +1,1 @@
+"""The one loop, its executor and its callbacks."""

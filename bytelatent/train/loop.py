@@ -1,0 +1,113 @@
+"""The one training loop."""
+
+import time
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor, nn
+
+from bytelatent.core.batch import Batch
+from bytelatent.core.files import Row
+from bytelatent.core.protocols import BatchSource, Executor, Objective
+from bytelatent.optim.optimizer import Optimizer
+from bytelatent.parallel.device import peak_memory_bytes
+from bytelatent.parallel.world import World
+
+
+class Callback:
+    """Watches a run, on every rank. It must not alter gradients."""
+
+    def on_start(self, loop: "Loop") -> None:
+        """Before this process's first step. `loop.step` counts those that came before."""
+
+    def before_step(self, loop: "Loop") -> None: ...
+
+    def after_step(self, loop: "Loop") -> None:
+        """`loop.metrics()` is this step's row, and the clipped gradients are still in place."""
+
+    def on_end(self, loop: "Loop") -> None:
+        """After the last step or a planned stop, but not after an error or a signal."""
+
+    def close(self) -> None:
+        """Always, and last."""
+
+
+@dataclass
+class Loop:
+    model: nn.Module
+    source: BatchSource
+    objective: Objective
+    executor: Executor
+    optimizer: Optimizer
+    world: World
+    steps: int
+    peak_tokens_per_second: float
+    """The speed at an MFU of 1."""
+    callbacks: Sequence[Callback] = ()
+    step: int = 0
+    """Updates done."""
+    tokens: int = 0
+    stop_requested: bool = False
+    """Any rank may set it. All then stop after the same step."""
+    is_stopping: bool = False
+    _batches: Sequence[Batch] = ()
+    _figures: Mapping[str, Tensor | float] = field(default_factory=dict)
+    _row: Row | None = None
+    _timed_from: tuple[float, int] | None = None  # a time, and the tokens trained by then
+
+    @property
+    def is_over(self) -> bool:
+        return self.is_stopping or self.step >= self.steps
+
+    def update(self) -> None:
+        for callback in self.callbacks:
+            callback.before_step(self)
+        self._timed_from = self._timed_from or (time.perf_counter(), self.tokens)
+
+        with self.world.together():
+            if not self._batches:  # an interrupted step leaves its own for the next try
+                self._batches = [self.objective.prepare(each) for each in self.source.next_update()]
+        counts, statistics, tokens = self._agree(self._batches)
+        self.optimizer.zero_grad()
+        terms = self.world.sum_tensors(self.executor.accumulate_gradients(self._batches, counts))
+        figures = self.optimizer.update(self.step)
+
+        self.step, self.tokens, self._batches = self.step + 1, self.tokens + tokens, ()
+        self._figures, self._row = {**terms, **figures, **statistics}, None
+        for callback in self.callbacks:
+            callback.after_step(self)
+
+    def _agree(self, batches: Sequence[Batch]) -> tuple[dict[str, float], dict[str, float], int]:
+        """Sums counts, statistics and tokens over the ranks, and shares any wish to stop."""
+        counts: Counter[str] = Counter()
+        for batch in batches:
+            counts.update(self.objective.counts(batch))
+        statistics = self.source.statistics()
+        tokens = sum(batch.tokens.numel() for batch in batches)
+        totals = self.world.sum_numbers(
+            {**counts, **statistics, "_tokens": tokens, "_stop": self.stop_requested}
+        )
+        self.is_stopping = totals["_stop"] > 0
+        return (
+            {name: totals[name] for name in counts},
+            {name: totals[name] for name in statistics},
+            int(totals["_tokens"]),
+        )
+
+    def metrics(self) -> Row:
+        """The last step's row. Asking waits for the device, which an unlogged step never does."""
+        if self._row is None:
+            assert self._timed_from is not None, "no step has run yet"
+            figures = {name: float(value) for name, value in self._figures.items()}
+            (since, tokens_then), self._timed_from = self._timed_from, None
+            speed = (self.tokens - tokens_then) / (time.perf_counter() - since)
+            self._row = {
+                "step": self.step,
+                **figures,
+                "tokens": self.tokens,
+                "tokens_per_second": speed,
+                "mfu": speed / self.peak_tokens_per_second,
+                "memory_gib": peak_memory_bytes(self.world.device) / 2**30,
+            }
+        return self._row

@@ -1,0 +1,1 @@
+"""Hydra's config groups. An install holds this folder as `bytelatent.conf`."""

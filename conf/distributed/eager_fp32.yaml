@@ -1,0 +1,1 @@
+model_dtype: fp32

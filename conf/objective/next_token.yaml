@@ -1,0 +1,1 @@
+name: next_token

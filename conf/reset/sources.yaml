@@ -1,0 +1,3 @@
+# Dictionaries merge, so a file that replaces the mix includes this one first.
+data:
+  sources: null

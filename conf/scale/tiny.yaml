@@ -1,0 +1,42 @@
+# @package _global_
+# Shrinks any experiment to seconds on a CPU, with no network.
+defaults:
+  - /reset/sources@_global_
+  - /data/embedded@data
+  - /eval/embedded@eval
+  - _self_
+
+steps: 10
+async_eval_gpus: 1
+model:
+  dim: 64
+  n_layers: 4
+  n_heads: 4
+  n_kv_heads: null
+  head_dim: null
+  ffn_dim: null
+  multiple_of: 32
+  vocab_size: null
+  max_seqlen: null
+data:
+  seq_len: 128
+  batch_size: 2
+  global_batch_size: 8
+  prefetch_size: 16
+  tokenizer: {name: tiktoken, path: "embedded://bpe-1792"}
+optim:
+  warmup: 2
+distributed:
+  model_dtype: fp32
+  compile: false  # compiling would take longer than the run
+  dp_replicate: 1
+checkpoint:
+  dump: {every: 5}
+  eval: {every: 10}
+eval:
+  data_dir: null
+  harness: {limit: 8}
+  validation: {max_steps: 4}
+  generator: {dtype: fp32}
+logging:
+  freq: 1
