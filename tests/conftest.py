@@ -1,0 +1,46 @@
+import os
+
+# Two test processes and their ranks share two cores. Set before torch is imported.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+os.environ["MPLBACKEND"] = "agg"
+os.environ["HF_DATASETS_OFFLINE"] = "1"
+
+from pathlib import Path
+
+import pytest
+import torch
+
+import bytelatent as bl
+from tests.helpers import debug_config
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+def pytest_configure(config):
+    # The other tests check CPU arithmetic, on more ranks than a machine may have GPUs.
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session", autouse=True)
+def cache_of_this_test_run(tmp_path_factory):
+    base = tmp_path_factory.getbasetemp()
+    shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["BYTELATENT_CACHE"] = str(shared_by_workers / "cache")
+
+
+@pytest.fixture(scope="session")
+def finished_run(tmp_path_factory):
+    """`debug`, unbroken, in one process. Tests that change it work on a copy."""
+    return bl.Trainer(debug_config(tmp_path_factory.mktemp("finished"))).fit()
+
+
+@pytest.fixture(scope="session")
+def public_data():
+    if "BYTELATENT_TEST_DATA" not in os.environ:
+        pytest.skip("BYTELATENT_TEST_DATA does not name the folder of public data sets")
+    return Path(os.environ["BYTELATENT_TEST_DATA"])

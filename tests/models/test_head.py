@@ -1,0 +1,61 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from bytelatent.models import head as head_module
+from bytelatent.models.head import VocabularyHead
+
+VOCABULARY = 500
+
+
+@pytest.fixture(autouse=True)
+def chunks_of_16_rows(monkeypatch):
+    monkeypatch.setitem(head_module.CHUNK_LOGITS, "cpu", 16 * VOCABULARY)
+
+
+def inputs(rows, scale=1.0):
+    torch.manual_seed(0)
+    hidden = (scale * torch.randn(rows, 8)).requires_grad_()
+    weight = torch.randn(VOCABULARY, 8, requires_grad=True)
+    return hidden, weight, torch.randint(VOCABULARY, (rows,)), torch.rand(rows)
+
+
+def summed(head, hidden, targets, weights):
+    return head.cross_entropy(hidden, targets, weights)
+
+
+def per_token(head, hidden, targets, weights):
+    return -(head.log_probs(hidden, targets) * weights).sum()
+
+
+@pytest.mark.parametrize("loss", [summed, per_token])
+@pytest.mark.parametrize(("rows", "scale"), [(0, 1), (1, 1), (101, 1), (101, 40)])
+def test_loss_and_gradients_match_whole_logits(loss, rows, scale):
+    hidden, weight, targets, weights = inputs(rows, scale)
+    expected = (F.cross_entropy(hidden @ weight.T, targets, reduction="none") * weights).sum()
+    actual = loss(VocabularyHead(weight), hidden, targets, weights)
+    torch.testing.assert_close(actual, expected)
+    gradients = (torch.autograd.grad(0.03 * each, (hidden, weight)) for each in (actual, expected))
+    torch.testing.assert_close(*gradients)
+
+
+class LargestTensor(TorchDispatchMode):
+    elements = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), keywords=None):
+        result = operation(*arguments, **(keywords or {}))
+        if isinstance(result, torch.Tensor):
+            self.elements = max(self.elements, result.numel())
+        return result
+
+
+@pytest.mark.parametrize("loss", [summed, per_token])
+def test_all_logits_are_never_held(loss):
+    hidden, weight, targets, weights = inputs(160)
+    saved = []
+    keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
+    with LargestTensor() as largest, keep:
+        loss(VocabularyHead(weight), hidden, targets, weights).backward()
+    assert largest.elements == 16 * VOCABULARY
+    assert all(tensor.shape[-1:] != (VOCABULARY,) for tensor in saved)

@@ -1,0 +1,57 @@
+import pytest
+import torch
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.masks import MaskSpec
+from bytelatent.models import kernels
+
+LENGTH = 20
+PLACES = torch.arange(LENGTH).expand(2, -1)
+SEGMENTS = torch.tensor([[0] * 7 + [1] + [2] * 12, [0] * 20])
+BRANCHES = torch.tensor([[0] * 8 + [1] * 6 + [2] * 6] * 2)
+MASKS = {
+    "causal": MaskSpec(PLACES),
+    "window": MaskSpec(PLACES, window=4),
+    "documents": MaskSpec(PLACES, SEGMENTS),
+    "documents and window": MaskSpec(PLACES, SEGMENTS, window=4),
+    "branches": MaskSpec(PLACES - 6 * (BRANCHES == 2), branch_ids=BRANCHES, window=9),
+}
+
+
+def reference_mask(spec):
+    rows, length = spec.positions.shape
+    mask = torch.zeros(rows, length, length, dtype=torch.bool)
+    for row in range(rows):
+        for query in range(length):
+            keys = list(range(query + 1))
+            if spec.segment_ids is not None:
+                keys = [k for k in keys if spec.segment_ids[row, k] == spec.segment_ids[row, query]]
+            if spec.branch_ids is not None:
+                keys = [
+                    k for k in keys if spec.branch_ids[row, k] in (0, spec.branch_ids[row, query])
+                ]
+            mask[row, query, keys[-(spec.window or length) :]] = True
+    return mask
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("kernel", [kernels.Sdpa, kernels.Flex])
+@pytest.mark.parametrize("name", MASKS)
+def test_kernels_match_the_dense_reference(kernel, name):
+    query, (key, value) = torch.randn(2, LENGTH, 4, 16), torch.randn(2, 2, LENGTH, 2, 16)
+    scores = torch.einsum("rqhd,rkhd->rhqk", query, key.repeat_interleave(2, 2)) / 4
+    shares = scores.masked_fill(~reference_mask(MASKS[name])[:, None], -torch.inf).softmax(-1)
+    expected = torch.einsum("rhqk,rkhd->rqhd", shares, value.repeat_interleave(2, 2))
+    torch.testing.assert_close(kernel.lower(MASKS[name])(query, key, value), expected)
+
+
+@pytest.mark.parametrize("name", [name for name in MASKS if name != "branches"])
+def test_xformers_bias_matches_the_dense_reference(name):
+    bias = kernels.Xformers.lower(MASKS[name]).bias.materialize((2 * LENGTH, 2 * LENGTH))
+    assert torch.equal(bias == 0, torch.block_diag(*reference_mask(MASKS[name])))
+
+
+@pytest.mark.parametrize("backend", ["flex_attention", "xformers"])
+def test_gpu_kernels_are_refused_for_training_on_a_cpu(backend):
+    with pytest.raises(UserError, match="needs a GPU"):
+        kernels.check_trainable(backend, torch.device("cpu"))

@@ -1,0 +1,70 @@
+"""What only CUDA can show. `on_ranks` puts even one GPU through FSDP and NCCL."""
+
+import pytest
+import torch
+
+import bytelatent as bl
+from bytelatent.core.masks import MaskSpec
+from bytelatent.models import kernels
+from tests.helpers import column, debug_config, fit, losses_and_gradients, on_ranks
+
+pytestmark = pytest.mark.gpu
+RANKS = min(2, torch.cuda.device_count())
+SHAPE = ["model.dim=256", "data.seq_len=256", "eval=none"]
+
+
+def assert_close_training(actual, expected, tolerance):
+    torch.testing.assert_close(actual[0][:, 0], expected[0][:, 0], rtol=0, atol=tolerance)
+    for name, gradient in expected[1].items():
+        assert (actual[1][name] - gradient).norm() < tolerance * gradient.norm(), name
+
+
+@pytest.fixture(scope="module")
+def plain(tmp_path_factory):
+    config = debug_config(tmp_path_factory.mktemp("plain"), *SHAPE, "model.attn_impl=sdpa")
+    return losses_and_gradients(config, steps=4)
+
+
+def test_fsdp_over_nccl_matches_one_plain_process(plain, tmp_path):
+    config = debug_config(tmp_path, *SHAPE, "model.attn_impl=sdpa")
+    assert_close_training(on_ranks(RANKS, losses_and_gradients, config, 4)[0], plain, 1e-4)
+
+
+def test_compiled_bf16_with_flex_attention_and_recomputation_stays_near_fp32(plain, tmp_path):
+    settings = "distributed={compile:true,model_dtype:bf16,selective_activation_checkpointing:true}"
+    config = debug_config(tmp_path, *SHAPE, settings)
+    assert_close_training(on_ranks(RANKS, losses_and_gradients, config, 4)[0], plain, 0.05)
+
+
+@pytest.mark.parametrize("kernel", [kernels.Flex, kernels.Xformers])
+def test_masked_kernels_match_sdpa_forward_and_backward(kernel):
+    if kernel is kernels.Xformers and not pytest.importorskip("xformers")._has_cpp_library:
+        pytest.skip("this xformers was built for another torch")
+    places = torch.arange(256, device="cuda").expand(2, -1).contiguous()
+    spec = MaskSpec(places, places // 100, window=60)
+    inputs = [
+        torch.randn(2, 256, heads, 64, device="cuda", requires_grad=True) for heads in (4, 2, 2)
+    ]
+    outputs = [each.lower(spec)(*inputs) for each in (kernel, kernels.Sdpa)]
+    results = [(out, *torch.autograd.grad(out.square().sum(), inputs)) for out in outputs]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def test_deterministic_kernels_resume_bit_for_bit(tmp_path):
+    settings = [
+        "distributed={deterministic:true,model_dtype:bf16}",
+        "model.attn_impl=sdpa",
+        "steps=8",
+    ]
+    on_ranks(RANKS, fit, debug_config(tmp_path / "unbroken", *settings))
+    for _ in range(2):
+        on_ranks(RANKS, fit, debug_config(tmp_path / "resumed", *settings, "stop.every_steps=4"))
+    assert column(tmp_path / "resumed") == column(tmp_path / "unbroken")
+
+
+def test_profiles_and_an_asynchronous_evaluation_run_on_the_gpu(tmp_path):
+    windows = "profiling={run:true,mem_warmup:0,profile_warmup:2}"
+    settings = ["steps=5", "eval=embedded", "eval.harness.limit=4", "async_eval_gpus=1", windows]
+    on_ranks(1, fit, debug_config(tmp_path, *settings))
+    assert bl.Run(tmp_path).evals["value"].notna().sum() == 7
+    assert (tmp_path / "profiling/memory-steps1-2-rank0.pickle").stat().st_size > 0

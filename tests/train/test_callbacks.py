@@ -1,0 +1,66 @@
+import gzip
+import io
+import json
+import re
+
+import pytest
+from rich.console import Console
+
+import bytelatent as bl
+from bytelatent.api import trainer as trainer_module
+from bytelatent.core.files import read_rows
+from tests.helpers import column, debug_config, fit
+
+
+def test_rows_come_at_the_first_the_last_and_every_nth_step(tmp_path, capsys):
+    fit(debug_config(tmp_path, "steps=7", "logging.freq=3", "eval=none"))
+    assert column(tmp_path, "step") == [1, 3, 6, 7]
+    assert column(tmp_path, "tokens") == [512 * step for step in (1, 3, 6, 7)]
+    line = r"step 6/7  loss [\d.]+  [\d,]+ tokens/s  MFU [\d.]+%  0:00:\d\d left"
+    output = capsys.readouterr().out
+    assert re.search(line, output)
+    assert re.search(line, (tmp_path / "logs/rank0.log").read_text())
+    assert "\x1b" not in output
+
+
+def test_a_terminal_gets_a_bar_instead_of_lines(tmp_path, monkeypatch):
+    screen = io.StringIO()
+    terminal = Console(file=screen, force_terminal=True, width=120)
+    monkeypatch.setattr(trainer_module, "Console", lambda **_: terminal)
+    fit(debug_config(tmp_path, "steps=3", "eval=none"))
+    assert re.search(r"━.*3/3.*loss .* tokens/s  MFU .* left", screen.getvalue())
+    assert "grad_norm" not in screen.getvalue()
+
+
+def test_probes_and_profiles_record_without_changing_the_run(tmp_path, finished_run):
+    windows = "profiling={run:true,mem_warmup:0,mem_steps:2,profile_warmup:3,profile_steps:1}"
+    with bl.Trainer(debug_config(tmp_path, "probe_freq=3", windows)) as trainer:
+        losses = [trainer.step()["loss"] for _ in range(6)]
+    assert losses == column(finished_run.path)[:6]
+
+    probes = {(r["step"], r["kind"], r["name"]): r for r in read_rows(tmp_path / "probes.jsonl")}
+    assert {step for step, _, _ in probes} == {3, 6}
+    gradient = trainer.model.norm.weight.grad
+    assert probes[6, "gradient", "norm.weight"]["rms"] == pytest.approx(
+        gradient.square().mean() ** 0.5
+    )
+    assert (
+        probes[6, "activation", "layers.3"]["max"] > probes[6, "activation", "layers.3"]["rms"] > 0
+    )
+
+    trace = json.loads(
+        gzip.decompress((tmp_path / "profiling/trace-steps4-4-rank0.json.gz").read_bytes())
+    )
+    assert any(event.get("name") == "aten::mm" for event in trace["traceEvents"])
+    assert [
+        row["step"] for row in read_rows(tmp_path / "profiling/memory-steps1-2-rank0.jsonl")
+    ] == [1, 2]
+
+
+def test_without_a_compiler_training_says_so_and_goes_on(
+    tmp_path, monkeypatch, capsys, finished_run
+):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    with bl.Trainer(debug_config(tmp_path, "distributed.compile=true")) as trainer:
+        assert trainer.step()["loss"] == column(finished_run.path)[0]
+    assert "needs a C++ compiler" in capsys.readouterr().out
