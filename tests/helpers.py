@@ -106,7 +106,7 @@ def wait_until(condition, seconds=120, pause=0.01):
 def on_ranks(count, function, *arguments):
     """Calls `function` on real ranks, and returns what each returned."""
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bytelatent.api.trainer", "tests.helpers"])
+    context.set_forkserver_preload(["bytelatent.api.trainer", "torch._dynamo", "tests.helpers"])
     with tempfile.TemporaryDirectory() as folder:
         job = (count, Path(folder), dict(os.environ), function, arguments)
         processes = [context.Process(target=_rank, args=(rank, *job)) for rank in range(count)]

@@ -43,7 +43,7 @@ def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
     check_trainable(config.model.attn_impl, world.device)
     with world.together():
         documents = run.corpus.training(world.rank, world.size)
-        if config.eval.validation:
+        if config.eval.enabled and config.eval.validation:
             run.corpus.validation()
         mixture = Mixture(config.data, documents, run.corpus.tokenizer, config.seed)
         saved = run.resumes.data_state() if run.resumes else None
@@ -94,7 +94,9 @@ def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Ca
     saver = Saver(store, config.checkpoint, run.corpus.tokenizer, world.background_group)
     evaluation = Evaluation(config.eval, folder, _held_out(run), config.data.add_eos)
     yield Checkpoints(saver, run.manifest, evaluation.has_work)
-    if config.async_eval_gpus is None or not evaluation.has_work:
+    if not evaluation.has_work:
+        return
+    if config.async_eval_gpus is None:
         yield InlineEvaluations(partial(evaluation.settle, world=world), saver, folder)
     elif world.is_main:
         yield AsyncEvaluations(
@@ -103,7 +105,7 @@ def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Ca
 
 
 def _held_out(run: Preflight) -> dict[str, list[Path]]:
-    if run.config.eval.validation is None:
+    if not (run.config.eval.enabled and run.config.eval.validation):
         return {}
     files = {name: source.validation for name, source in run.corpus.files.items()}
     if without := [name for name in files if not files[name]]:

@@ -28,7 +28,8 @@ class Preflight:
 def preflight(config: RunConfig, ranks: int) -> Preflight:
     """Writes nothing into the run folder."""
     corpus = Corpus.find(config.data)
-    task_folders(config.eval)
+    if config.eval.enabled:
+        task_folders(config.eval)
     config.distributed.mesh_shape(ranks)
     folder = RunFolder(Path(config.dump_dir).expanduser().absolute())
     checkpoint = CheckpointStore(folder.checkpoints).newest()

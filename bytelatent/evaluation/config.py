@@ -41,6 +41,8 @@ class GeneratorConfig(Section):
 
 
 class EvalConfig(Section):
+    enabled: bool = True
+    """false, which is what eval=none sets, turns off all evaluation during training."""
     harness: HarnessConfig = HarnessConfig()
     validation: ValidationConfig | None = ValidationConfig()
     """Loss and bits per byte on each source's *.val.jsonl. null turns it off."""

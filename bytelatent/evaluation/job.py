@@ -30,7 +30,8 @@ class Evaluation:
 
     @property
     def has_work(self) -> bool:
-        return bool(self.held_out or self.config.harness.tasks or self.config.prompts)
+        config = self.config
+        return config.enabled and bool(self.held_out or config.harness.tasks or config.prompts)
 
     def settle(self, step: int, world: World | None = None) -> None:
         """Evaluates a checkpoint of the run, if that is still owed, and lets it be pruned."""

@@ -4,6 +4,7 @@ import platform
 import subprocess
 import sys
 from datetime import UTC, datetime
+from functools import cache
 from importlib import metadata
 from typing import Any
 
@@ -11,7 +12,6 @@ from bytelatent.core.host import IMPORT_ROOT, usable_cores
 
 
 def describe_environment(device: str, ranks: int) -> dict[str, Any]:
-    packages = {each.name: each.version for each in metadata.distributions() if each.name}
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": sys.argv,
@@ -23,8 +23,16 @@ def describe_environment(device: str, ranks: int) -> dict[str, Any]:
             "platform": platform.platform(),
         },
         "python": platform.python_version(),
-        "packages": dict(sorted(packages.items())),
+        "packages": _package_versions(),
     }
+
+
+@cache
+def _package_versions() -> dict[str, str]:
+    listed = (distribution.metadata for distribution in metadata.distributions())
+    # The first on the path is the one that is imported.
+    versions = {each["Name"]: each["Version"] for each in [*listed][::-1] if "Name" in each}
+    return dict(sorted(versions.items()))
 
 
 def _git(*arguments: str) -> str | None:

@@ -1,1 +1,1 @@
-validation: null
+enabled: false

@@ -21,6 +21,7 @@ def test_rows_come_at_the_first_the_last_and_every_nth_step(tmp_path, capsys):
     assert re.search(line, output)
     assert re.search(line, (tmp_path / "logs/rank0.log").read_text())
     assert "\x1b" not in output
+    assert not (tmp_path / "evals.jsonl").exists()
 
 
 def test_a_terminal_gets_a_bar_instead_of_lines(tmp_path, monkeypatch):
