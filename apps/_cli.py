@@ -1,6 +1,7 @@
 """What all commands share."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable
@@ -25,6 +26,8 @@ def parser_for(
 
 def run(main: Callable[[], None]) -> None:
     """A user's mistake ends in a few lines and status 2. Any other error keeps its traceback."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # under an ASCII locale too, text can be shown
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except UserError as error:

@@ -66,6 +66,16 @@ def random_decoder(**settings):
     return model.eval()
 
 
+def as_witness(decoder):
+    """The same model in transformers."""
+    from scripts.bench.peer import as_transformers
+
+    weights = decoder.state_dict()
+    return as_transformers(
+        decoder.config, lambda name, _: weights[name], attn_implementation="eager"
+    ).eval()
+
+
 def logits_of(model, tokens, positions=None, **masks):
     if positions is None:
         positions = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)

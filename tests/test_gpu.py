@@ -45,7 +45,7 @@ def test_masked_kernels_match_sdpa_forward_and_backward(kernel):
     inputs = [
         torch.randn(2, 256, heads, 64, device="cuda", requires_grad=True) for heads in (4, 2, 2)
     ]
-    outputs = [each.lower(spec)(*inputs) for each in (kernel, kernels.Sdpa)]
+    outputs = [each.lower(spec, kernels.Scores(0.125))(*inputs) for each in (kernel, kernels.Sdpa)]
     results = [(out, *torch.autograd.grad(out.square().sum(), inputs)) for out in outputs]
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 

@@ -14,8 +14,10 @@ from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.checkpoint.tensors import named_tensors, read_tensors
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.protocols import Objective
+from bytelatent.core.shards import fill
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
+from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.job import Evaluation
 from bytelatent.launch.jobs import LocalCluster, SlurmCluster
 from bytelatent.models.decoder import Decoder
@@ -23,8 +25,9 @@ from bytelatent.models.initial_values import initial_values
 from bytelatent.models.kernels import check_trainable
 from bytelatent.optim.optimizer import Optimizer
 from bytelatent.parallel.device import peak_flops
-from bytelatent.parallel.passes import materialize, parallelize
+from bytelatent.parallel.passes import parallelize
 from bytelatent.parallel.world import World
+from bytelatent.pretrained.locate import locate
 from bytelatent.train.callbacks.checkpoints import Checkpoints
 from bytelatent.train.callbacks.evaluations import AsyncEvaluations, Cluster, InlineEvaluations
 from bytelatent.train.callbacks.metrics import MetricsLog
@@ -48,6 +51,10 @@ def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
         mixture = Mixture(config.data, documents, run.corpus.tokenizer, config.seed)
         saved = run.resumes.data_state() if run.resumes else None
         source = PackedText(mixture, world.rank, world.size, saved)
+        origin = None if run.resumes else config.init_from
+        read_pretrained = locate(origin).open_weights() if origin else None
+        if config.eval.enabled and world.is_main:
+            _check_own_tasks(config.eval)
 
     with torch.device("meta"):
         model = Decoder(run.manifest.model)
@@ -56,8 +63,10 @@ def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
     with world.together():
         if run.resumes:
             read_tensors(named_tensors(model, optimizer.tensors()), run.resumes)
+        elif read_pretrained:
+            read_pretrained(model.state_dict())
         else:
-            materialize(model, initial_values(model, config.seed))
+            fill(model.state_dict(), initial_values(model, config.seed))
 
     dtype = DTYPES[config.distributed.model_dtype]
     peak = world.sum_numbers({"peak": peak_flops(world.device, dtype)})["peak"]
@@ -65,7 +74,7 @@ def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
         model,
         source,
         objective,
-        PlainExecutor(model, objective, dtype),
+        PlainExecutor(model, objective, dtype, config.seed),
         optimizer,
         world,
         config.steps,
@@ -102,6 +111,14 @@ def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Ca
         yield AsyncEvaluations(
             evaluation.settle, saver, folder, _cluster(run, config.async_eval_gpus)
         )
+
+
+def _check_own_tasks(config: EvalConfig) -> None:
+    """Or a mistake in their settings or rows would show only at the first evaluation."""
+    if config.data_dir or any(isinstance(task, dict) for task in config.harness.tasks):
+        from bytelatent.evaluation.tasks import check_tasks  # seconds to import
+
+        check_tasks(config)
 
 
 def _held_out(run: Preflight) -> dict[str, list[Path]]:

@@ -1,24 +1,27 @@
 """`bl.load`, and the model that it returns."""
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from bytelatent.checkpoint.store import Checkpoint, CheckpointStore
 from bytelatent.config.keys import validate
 from bytelatent.core.errors import UserError
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.core.seeds import derive_seed
-from bytelatent.evaluation.config import EvalConfig, GeneratorConfig, TaskSpec
-from bytelatent.evaluation.loading import load_text_model
-from bytelatent.generation.sampling import Sampling
-from bytelatent.generation.text_model import TextModel
+from bytelatent.data.config import TokenizerConfig
+from bytelatent.evaluation.config import EvalConfig, TaskSpec
+from bytelatent.generation.config import GeneratorConfig, Sampling
+from bytelatent.generation.conversation import Conversation
+from bytelatent.generation.text_model import Prompt, TextModel
 from bytelatent.models.head import VocabularyHead
 from bytelatent.parallel.world import World
+from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.loading import load_decoder, with_text
+from bytelatent.pretrained.locate import locate
 from bytelatent.reporting.run import to_frame
 
 if TYPE_CHECKING:
@@ -26,34 +29,63 @@ if TYPE_CHECKING:
 
 
 class LanguageModel:
-    """A trained model, whole on one device. `bl.load` makes one."""
+    """A trained model, whole on one device. `bl.load` makes one.
 
-    def __init__(self, model: TextModel) -> None:
-        self._model = model
+    The methods that generate take `max_new_tokens`, `temperature`, `top_k`, `top_p`, `stop` and
+    `end_tokens`. A seed repeats a sample.
+    """
+
+    def __init__(self, stored: Pretrained, config: GeneratorConfig) -> None:
+        self._stored, self._config = stored, config
+        self._decoder = load_decoder(stored, config, World.alone().device)
+
+    def __repr__(self) -> str:
+        size = sum(parameter.numel() for parameter in self._decoder.parameters())
+        return f"<LanguageModel {self._stored.origin}: {size:,} parameters>"
+
+    @cached_property
+    def _model(self) -> TextModel:
+        return with_text(self._decoder, self._stored, self._config)
 
     @torch.no_grad()
     def logits(self, token_ids: Tensor | Sequence[Sequence[int]]) -> Tensor:
         """[rows, length] -> [rows, length, vocabulary], in fp32."""
-        decoder = self._model.decoder
+        decoder = self._decoder
         tokens = torch.as_tensor(token_ids, device=decoder.device)
-        size = decoder.embedding.weight.shape[0]
+        size, config = decoder.embedding.weight.shape[0], decoder.config
         if tokens.ndim != 2 or not tokens.numel() or tokens.min() < 0 or tokens.max() >= size:
             raise UserError(f"logits takes [rows, length] token ids from 0 to {size - 1}.")
+        if config.positions == "learned" and tokens.shape[1] > config.context_length:
+            raise UserError(f"This model has {config.context_length} positions. Give fewer tokens.")
         positions = torch.arange(tokens.shape[1], device=decoder.device).expand_as(tokens)
         return decoder(tokens, positions, VocabularyHead.logits)
 
     def generate(
-        self, prompts: Sequence[str], *, seed: int | None = None, **sampling: Any
+        self, prompts: Sequence[Prompt], *, seed: int | None = None, **sampling: Any
     ) -> list[str]:
-        """Each prompt's continuation.
-
-        Takes `max_new_tokens`, `temperature`, `top_k`, `top_p` and `stop`. A seed repeats a sample.
-        """
+        """Each prompt's continuation. A prompt that is a list of messages gets a chat's reply."""
         if isinstance(prompts, str):
             raise UserError("generate takes a list of prompts. Put the one prompt in brackets.")
-        seed = random.SystemRandom().getrandbits(63) if seed is None else seed
-        seeds = [derive_seed(seed, "sample", number) for number in range(len(prompts))]
-        return self._model.generate(prompts, validate(Sampling, sampling), seeds)
+        return self._model.generate(
+            prompts, validate(Sampling, sampling), _seeds(seed, len(prompts))
+        )
+
+    def stream(self, prompt: Prompt, *, seed: int | None = None, **sampling: Any) -> Iterator[str]:
+        """One prompt's continuation, in pieces of whole characters."""
+        return self._model.stream(prompt, validate(Sampling, sampling), *_seeds(seed, 1))
+
+    def chat(
+        self,
+        *,
+        system: str | None = None,
+        history_turns: int | None = None,
+        seed: int | None = None,
+        **sampling: Any,
+    ) -> Conversation:
+        """A conversation through the tokenizer's template. Its `say` returns each reply."""
+        self._model.encode_context([{"role": "user", "content": ""}])  # fails without a template
+        [seed], settings = _seeds(seed, 1), validate(Sampling, sampling)
+        return Conversation(self._model, settings, seed, system, history_turns)
 
     def evaluate(
         self, tasks: Sequence[TaskSpec], *, data_dir: str | Path | None = None, **harness: Any
@@ -62,15 +94,24 @@ class LanguageModel:
         from bytelatent.evaluation.harness import run_harness
 
         settings = {"harness": {"tasks": tasks, **harness}, "data_dir": data_dir and str(data_dir)}
-        world = World(self._model.decoder.device)
-        rows = run_harness(self._model, validate(EvalConfig, settings), world)
-        return to_frame(rows, ["task", "metric", "value"])
+        by_task = run_harness(
+            self._model, validate(EvalConfig, settings), World(self._decoder.device)
+        )
+        return to_frame([row for rows in by_task for row in rows], ["task", "metric", "value"])
 
 
-def load(path: str | Path) -> LanguageModel:
-    """Loads a checkpoint, or a run folder's newest: in fp32 on a CPU, in bf16 on a GPU."""
-    folder = Path(path).expanduser()
-    checkpoint = CheckpointStore(RunFolder(folder).checkpoints).newest() or Checkpoint(folder)
-    if not checkpoint.manifest_file.exists():
-        raise UserError(f"{folder.absolute()} is not a checkpoint, or a run folder that has one.")
-    return LanguageModel(load_text_model(checkpoint, GeneratorConfig(), World.alone().device))
+def _seeds(seed: int | None, count: int) -> list[int]:
+    seed = random.SystemRandom().getrandbits(63) if seed is None else seed
+    return [derive_seed(seed, "sample", number) for number in range(count)]
+
+
+def load(
+    path: str | Path, *, tokenizer: Mapping[str, Any] | None = None, **generator: Any
+) -> LanguageModel:
+    """Loads a run folder's newest checkpoint, one checkpoint, a Hugging Face folder or hub name,
+    or a Lingua checkpoint: in fp32 on a CPU, in bf16 on a GPU.
+
+    Takes `dtype` and `max_tokens`. `tokenizer`, with `name` and `path`, replaces the model's own.
+    """
+    stored = locate(path, validate(TokenizerConfig, tokenizer) if tokenizer else None)
+    return LanguageModel(stored, validate(GeneratorConfig, generator))

@@ -9,6 +9,7 @@ from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.corpus import Corpus
+from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.evaluation.task_files import task_folders
 from bytelatent.models.config import ModelConfig
 
@@ -27,13 +28,13 @@ class Preflight:
 
 def preflight(config: RunConfig, ranks: int) -> Preflight:
     """Writes nothing into the run folder."""
-    corpus = Corpus.find(config.data)
-    if config.eval.enabled:
-        task_folders(config.eval)
-    config.distributed.mesh_shape(ranks)
     folder = RunFolder(Path(config.dump_dir).expanduser().absolute())
     checkpoint = CheckpointStore(folder.checkpoints).newest()
     saved = checkpoint.manifest if checkpoint else None
+    corpus = Corpus.find(config.data, _inherited_tokenizer(config, checkpoint))
+    if config.eval.enabled:
+        task_folders(config.eval)
+    config.distributed.mesh_shape(ranks)
 
     data = config.data
     if saved and data.global_batch_size is None:
@@ -43,7 +44,7 @@ def preflight(config: RunConfig, ranks: int) -> Preflight:
     manifest = Manifest(
         step=saved.step if saved else 0,
         tokens=saved.tokens if saved else 0,
-        model=_complete_model(config, corpus.tokenizer.vocab_size),
+        model=_complete_model(config, corpus.tokenizer),
         tokenizer=corpus.tokenizer.name,
         tokenizer_fingerprint=corpus.tokenizer.fingerprint,
         add_bos=data.add_bos,
@@ -53,12 +54,22 @@ def preflight(config: RunConfig, ranks: int) -> Preflight:
     return Preflight(config, folder, corpus, manifest, checkpoint, changes)
 
 
-def _complete_model(config: RunConfig, tokenizer_size: int) -> ModelConfig:
-    vocab_size = config.model.vocab_size or tokenizer_size
-    if vocab_size < tokenizer_size:
+def _inherited_tokenizer(config: RunConfig, checkpoint: Checkpoint | None) -> Tokenizer | None:
+    """What a run started from may have been pruned since, so a resume uses its own copy."""
+    if not (config.init_from and checkpoint):
+        return None
+    is_same = checkpoint.manifest.config["data"]["tokenizer"] == config.data.tokenizer.model_dump()
+    return checkpoint.tokenizer() if is_same else None
+
+
+def _complete_model(config: RunConfig, tokenizer: Tokenizer) -> ModelConfig:
+    multiple = config.model.vocab_multiple_of
+    vocab_size = config.model.vocab_size or -(-tokenizer.vocab_size // multiple) * multiple
+    if vocab_size < tokenizer.ids_in_use:
+        remedy = "Use a tokenizer that fits" if config.init_from else "Raise it, or set it to null"
         raise UserError(
-            f"model.vocab_size={vocab_size} is smaller than the tokenizer's {tokenizer_size} "
-            "tokens. Raise it, or set it to null."
+            f"model.vocab_size={vocab_size} is smaller than the tokenizer's "
+            f"{tokenizer.ids_in_use} tokens. {remedy}."
         )
     max_seqlen = config.model.max_seqlen or config.data.seq_len
     return config.model.model_copy(update={"vocab_size": vocab_size, "max_seqlen": max_seqlen})

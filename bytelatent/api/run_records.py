@@ -12,6 +12,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_file, write_json
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.reporting.environment import describe_environment
+from bytelatent.train.config import ResumeConfig
 
 
 @contextmanager
@@ -49,7 +50,8 @@ def record_start(run: Preflight, step: int, device: str, ranks: int) -> None:
     is_first = step == 0 or not folder.environment.exists()
     environment = folder.environment if is_first else folder.logs / f"environment-{step}.json"
     write_json(environment, describe_environment(device, ranks))
-    write_file(folder.config, to_yaml(run.config))
+    # Changes were accepted this once, not for every later start from the file.
+    write_file(folder.config, to_yaml(run.config.model_copy(update={"resume": ResumeConfig()})))
     CheckpointStore(folder.checkpoints).remove_unfinished()
     folder.rewind(step)
     # Under the first step that they affect, so that a rewind forgets them with that step.

@@ -72,6 +72,11 @@ def read_tensors(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> None:
         raise checkpoint.damaged(f"a .distcp file is missing or cut short: {cause}") from None
 
 
+def read_weights(tensors: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
+    """The same for tensors that bear the names of parameters."""
+    read_tensors({f"model.{name}": tensor for name, tensor in tensors.items()}, checkpoint)
+
+
 def _first_cause(error: dcp.CheckpointException) -> str:
     return str(next(iter(error.failures.values()))[0])
 

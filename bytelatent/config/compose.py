@@ -14,8 +14,9 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from bytelatent.config.init_from import adopt_pretrained
 from bytelatent.config.keys import defaults, validate
-from bytelatent.config.overrides import rewrite
+from bytelatent.config.overrides import given_values, rewrite
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError, did_you_mean
 
@@ -32,8 +33,22 @@ def load_config(overrides: Sequence[str] = ()) -> RunConfig:
     """The config that `python -m apps.train` would run with the same arguments."""
     if isinstance(overrides, str):
         raise UserError(f"load_config takes a list of overrides, as in {overrides.split()}.")
-    ConfigStore.instance().store("bytelatent_defaults", defaults(RunConfig))
+    return load_run(overrides)
+
+
+def load_run(overrides: Sequence[str], subfolder: str | None = None) -> RunConfig:
     arguments = rewrite(overrides)
+    values = compose(arguments)
+    if subfolder and isinstance(values.get("dump_dir"), str):
+        values["dump_dir"] = str(Path(values["dump_dir"], subfolder))
+    if values.get("init_from"):
+        values = adopt_pretrained(values, given_values(arguments))
+    return validate(RunConfig, values)
+
+
+def compose(arguments: Sequence[str]) -> dict[str, Any]:
+    """The values that rewritten arguments give, not yet validated."""
+    ConfigStore.instance().store("bytelatent_defaults", defaults(RunConfig))
     # The caller may be a Hydra app itself.
     callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
     try:
@@ -41,14 +56,15 @@ def load_config(overrides: Sequence[str] = ()) -> RunConfig:
             config_errors(),
             hydra.initialize_config_dir(str(conf_dir()), version_base=HYDRA_VERSION),
         ):
-            composed = hydra.compose("config", arguments)
-            given = dict(argument.lstrip("+").partition("=")[::2] for argument in arguments)
+            composed = hydra.compose("config", list(arguments))
+            given = given_values(arguments)
             if "scale" in given and "name" not in given:  # keep out of the real run's folder
-                composed.name = f"{composed.name}_{given['scale']}"
+                raw: Any = OmegaConf.to_container(composed)
+                composed.name = f"{raw['name']}_{given['scale']}"
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+            return values
     finally:
         GlobalHydra.instance().hydra = callers
-    return validate(RunConfig, values)
 
 
 @contextmanager
@@ -64,7 +80,7 @@ def config_errors() -> Iterator[None]:
             f"There is no {group} {name}.{did_you_mean(name, options)} "
             f"The choices are: {', '.join(options)}."
         ) from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError) as error:
+    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
         causes = (str(each).strip() for each in (error, error.__cause__) if each is not None)
         raise UserError("\n".join(dict.fromkeys(causes))) from None
 

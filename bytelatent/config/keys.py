@@ -15,22 +15,33 @@ from bytelatent.core.schema import Section
 Schema = TypeVar("Schema", bound=Section)
 
 
+def _sections_in(kind: Any) -> Iterator[type[Section]]:
+    if isinstance(kind, type) and issubclass(kind, Section):
+        yield kind
+    elif get_origin(kind) not in (list, dict):
+        for inner in get_args(kind):
+            yield from _sections_in(inner)
+
+
 def _section_of(field: FieldInfo) -> type[Section] | None:
-    for kind in (field.annotation, *get_args(field.annotation)):
-        if isinstance(kind, type) and issubclass(kind, Section):
-            return kind
-    return None
+    return next(_sections_in(field.annotation), None)
 
 
 @cache
 def all_keys(schema: type[Section]) -> dict[str, FieldInfo]:
-    """Sections, each followed by its keys."""
+    """Sections, each followed by its keys: of a tagged union, those of all its members."""
     keys = {}
     for name, field in schema.model_fields.items():
         keys[name] = field
-        if section := _section_of(field):
-            keys |= {f"{name}.{key}": inner for key, inner in all_keys(section).items()}
+        for section in _sections_in(field.annotation):
+            for key, inner in all_keys(section).items():
+                keys.setdefault(f"{name}.{key}", inner)
     return keys
+
+
+def holds_text(schema: type[Section], key: str) -> bool:
+    field = all_keys(schema).get(key)
+    return field is not None and field.annotation in (str, str | None)
 
 
 def defaults(schema: type[Section]) -> dict[str, Any]:
@@ -70,6 +81,10 @@ def unknown_key(schema: type[Section], key: str) -> str:
         whole, last = (difflib.SequenceMatcher(None, *pair).ratio() for pair in pairs)
         return whole + last * (1 if "." in key else 3)
 
+    if key in all_keys(schema):
+        return (
+            f"{key} does not belong where it stands. Check its section's type, and in YAML nest it."
+        )
     return f"There is no key {key}. Did you mean {max(all_keys(schema), key=likeness)}?"
 
 
@@ -83,7 +98,11 @@ def validate(schema: type[Schema], values: Mapping[str, Any]) -> Schema:
 
 
 def _key_of(schema: type[Section], problem: ErrorDetails) -> str:
-    key = ".".join(map(str, problem["loc"]))
+    key, known = "", all_keys(schema)
+    for number, part in enumerate(problem["loc"], 1):
+        longer = f"{key}.{part}".removeprefix(".")
+        is_a_unions_tag = longer not in known and number < len(problem["loc"])
+        key = key if is_a_unions_tag else longer
     if problem["type"] != "extra_forbidden" and not free_mapping_of(schema, key):
         while key and key not in all_keys(schema):
             key = key.rpartition(".")[0]

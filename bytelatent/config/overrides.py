@@ -1,24 +1,19 @@
 """Checks a command line against the schema, and rewrites it so that Hydra does what it means."""
 
 import difflib
-import hashlib
 from collections.abc import Sequence
-from pathlib import Path
+from contextlib import suppress
 
-import yaml
-from hydra.core.config_store import ConfigStore
 from hydra.core.override_parser.overrides_parser import OverridesParser
-from hydra.core.override_parser.types import Override
+from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
 
-from bytelatent.config.keys import all_keys, free_mapping_of, unknown_key
-from bytelatent.config.schema import RunConfig
+from bytelatent.config.experiment_files import register_experiment
+from bytelatent.config.keys import all_keys, free_mapping_of, holds_text, unknown_key
+from bytelatent.config.schema import GROUPS, RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Section
 
-GROUPS = ("model", "data", "optim", "distributed", "eval", "objective")
 # Each is merged over what comes before it, in whichever order the user names them.
 LAYERS = ("experiment", "scale")
 
@@ -32,14 +27,35 @@ def parse(argument: str) -> Override:
         raise UserError(f"Cannot parse the override {argument}. If it is text, {advice}.") from None
 
 
-def rewrite(arguments: Sequence[str]) -> list[str]:
-    layers = {"experiment": "quickstart"}
-    others = []
+def quoted(text: str) -> str:
+    return QuotedString(text, Quote.single).with_quotes()
+
+
+def keeping_text(schema: type[Section], argument: str) -> str:
+    """Quotes a name or a path that Hydra would refuse, or would read as a number or a list."""
+    key, equals, value = argument.partition("=")
+    if not equals or not holds_text(schema, key.lstrip("+")):
+        return argument
+    with suppress(UserError):
+        override = parse(argument)
+        if override.is_sweep_override() or isinstance(override.value(), str | None):
+            return argument
+    return f"{key}={quoted(value)}"
+
+
+def given_values(arguments: Sequence[str]) -> dict[str, str]:
+    """Key or group -> the text after its equals sign."""
+    return dict(argument.lstrip("+~").partition("=")[::2] for argument in arguments)
+
+
+def rewrite(arguments: Sequence[str], experiment: str | None = "quickstart") -> list[str]:
+    layers, others = {"experiment": experiment}, []
     for argument in arguments:
         key, _, value = argument.lstrip("+").partition("=")
+        if key in (*LAYERS, *GROUPS) and not value.startswith("{") and not _is_a_name(value):
+            raise UserError(f"{argument}: {key} takes the name of a file in conf/{key}/.")
         if key in LAYERS:
-            is_file = key == "experiment" and value.lower().endswith((".yaml", ".yml"))
-            layers[key] = _register_experiment(Path(value)) if is_file else value
+            layers[key] = value
         elif key == "hydra.searchpath":
             others.append(argument)
         elif key in GROUPS and not value.startswith("{"):
@@ -47,8 +63,18 @@ def rewrite(arguments: Sequence[str]) -> list[str]:
         elif layer := difflib.get_close_matches(key, LAYERS, cutoff=0.75):
             raise UserError(f"There is no key {key}. Did you mean +{layer[0]}?")
         else:
-            others += rewrite_value(RunConfig, argument)
-    return [f"+{key}={layers[key]}" for key in LAYERS if key in layers] + others
+            others += rewrite_value(RunConfig, keeping_text(RunConfig, argument))
+    if (file := layers["experiment"] or "").lower().endswith((".yaml", ".yml")):
+        given = given_values(others)
+        layers["experiment"] = register_experiment(file, given, is_scaled="scale" in layers)
+    return [f"+{key}={layers[key]}" for key in LAYERS if layers.get(key)] + others
+
+
+def _is_a_name(value: str) -> bool:
+    with suppress(UserError):
+        override = parse(f"key={value}")
+        return bool(value) and (override.is_sweep_override() or isinstance(override.value(), str))
+    return True  # a file's path may be anything
 
 
 def rewrite_value(schema: type[Section], argument: str) -> list[str]:
@@ -69,23 +95,6 @@ def rewrite_value(schema: type[Section], argument: str) -> list[str]:
         return [f"~{key}", f"++{key}={value}"]
     if mapping and "." in (entry := key.removeprefix(f"{mapping}.")):
         return [f"+{mapping}={{{entry}:{value}}}"]  # the dot would start a level
-    if (key, value) == (
-        "data.tokenizer.name",
-        "bytes",
-    ):  # which has no use for the experiment's file
-        return ["++data.tokenizer.path=null", f"++{key}={value}"]
+    if (key, value) == ("data.tokenizer.name", "bytes"):
+        return ["++data.tokenizer.path=null", f"++{key}={value}"]  # it has no use for a file
     return [f"++{key}={value}"]
-
-
-def _register_experiment(path: Path) -> str:
-    """Makes a file, such as a run's config.yaml, an option of the experiment group."""
-    try:
-        with path.expanduser().open("rb") as file:  # as bytes, YAML tells the encoding itself
-            values = OmegaConf.to_container(OmegaConf.load(file))
-        if not isinstance(values, dict) or not values:
-            raise UserError(f"{path} holds no settings. Write it as `key: value` lines.")
-    except (OSError, yaml.YAMLError, OmegaConfBaseException) as error:
-        raise UserError(f"Cannot read the experiment file {path}: {error}") from None
-    name = f"file-{hashlib.sha256(repr(values).encode()).hexdigest()[:12]}"
-    ConfigStore.instance().store(name, {"name": path.stem} | values, "experiment", "_global_")
-    return name

@@ -6,7 +6,7 @@ from bytelatent.checkpoint.store import Manifest
 from bytelatent.config.keys import flatten, validate
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
-from bytelatent.models.config import ModelConfig
+from bytelatent.models.config import DROPOUTS, ModelConfig
 
 # Keys, and whole sections, that leave what is learned alone. The contents of the data and of the
 # tokenizer are compared instead of their paths.
@@ -16,8 +16,10 @@ _FREE = (
     *("data.root_dir", "data.batch_size", "data.load_async", "data.num_workers"),
     *("data.prefetch_size", "data.tokenizer", "model"),
 )
-_NOT_FREE = ("distributed.model_dtype", "model.init_base_std")
-_NOT_ARCHITECTURE = {"attn_impl", "max_seqlen", "init_base_std"}
+_NOT_FREE = (
+    "distributed.model_dtype",
+    *(f"model.{key}" for key in ("init_base_std", "init_depth_scaled", *DROPOUTS)),
+)
 
 
 class Change(NamedTuple):
@@ -33,6 +35,11 @@ def check_resume(saved: Manifest, new: Manifest, config: RunConfig) -> list[Chan
     """Refuses what may not change. Returns the changes that `resume.accept_changes` let through."""
     where = f"{config.dump_dir} holds a run at step {saved.step}"
     start_anew = "give this run a new name (or dump_dir)"
+    if (origin := saved.config.get("init_from")) != config.init_from:
+        raise UserError(
+            f"{where} that began with init_from={origin or 'null'}. "
+            f"Set that again (its files need not exist), or {start_anew}."
+        )
     if saved.tokenizer_fingerprint != new.tokenizer_fingerprint:
         old = saved.config["data"]["tokenizer"]
         raise UserError(
@@ -58,14 +65,7 @@ def check_resume(saved: Manifest, new: Manifest, config: RunConfig) -> list[Chan
 
 
 def _architecture(model: ModelConfig) -> dict[str, Any]:
-    """With derived sizes spelled out, since two spellings of one model are the same model."""
-    values = model.model_dump(exclude=_NOT_ARCHITECTURE | {"multiple_of", "ffn_dim_multiplier"})
-    values |= {
-        "n_kv_heads": model.kv_heads,
-        "head_dim": model.head_width,
-        "ffn_dim": model.ffn_width,
-    }
-    return {f"model.{key}": value for key, value in values.items()}
+    return {f"model.{key}": value for key, value in model.architecture().items()}
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:

@@ -15,6 +15,7 @@ from bytelatent.optim.config import OptimConfig
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.train.config import LoggingConfig, ProfilingConfig, ResumeConfig, StopConfig
 
+GROUPS = ("model", "data", "optim", "distributed", "eval", "objective")
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -27,6 +28,8 @@ class RunConfig(Section):
     """Updates in the whole run."""
     seed: int = 42
     """Decides the initial weights and the order of the data."""
+    init_from: str | None = None
+    """A run, checkpoint, Hugging Face folder or hub name: its model and tokenizer start the run."""
     probe_freq: PositiveInt | None = None
     """Steps between records of activation, weight and gradient sizes in probes.jsonl."""
     async_eval_gpus: PositiveInt | None = None
@@ -71,5 +74,23 @@ REFUSED = (
         ),
         "Turn on one of distributed.full_activation_checkpointing and "
         "distributed.selective_activation_checkpointing, not both.",
+    ),
+    Rule(
+        lambda c: c.model.attn_impl == "flex_attention" and bool(c.model.attention_dropout),
+        "FlexAttention has no dropout. Set model.attention_dropout=0 or model.attn_impl=auto.",
+    ),
+    Rule(
+        lambda c: (
+            c.model.attn_impl == "xformers"
+            and (c.model.positions == "alibi" or c.model.attention_softcap is not None)
+        ),
+        "xformers has neither ALiBi nor soft-capping here. Set model.attn_impl=auto.",
+    ),
+    Rule(
+        lambda c: (
+            c.model.positions == "learned"
+            and c.data.seq_len > (c.model.max_seqlen or c.data.seq_len)
+        ),
+        "Learned positions end at model.max_seqlen. Lower data.seq_len to it.",
     ),
 )

@@ -4,32 +4,37 @@ import hashlib
 import itertools
 import re
 from collections.abc import Sequence
-from pathlib import Path
 
-from bytelatent.config.compose import load_config
-from bytelatent.config.overrides import parse
+from hydra.core.override_parser.types import Glob
+
+from bytelatent.config.compose import load_run
+from bytelatent.config.overrides import keeping_text, parse
 from bytelatent.config.schema import RunConfig
+from bytelatent.core.errors import UserError
 
 _LONGEST_LABEL = 120
 
 
 def expand(arguments: Sequence[str]) -> list[RunConfig]:
     """Validates every run before any starts. Each one's folder is named for its swept values."""
-    axes = []
-    for argument in arguments:
-        override = parse(argument)
-        if override.is_sweep_override():
-            key = override.get_key_element()
-            axes.append([(f"{key}={value}", True) for value in override.sweep_string_iterator()])
-        else:
-            axes.append([(argument, False)])
     configs = []
-    for choice in itertools.product(*axes):
-        config = load_config([argument for argument, _ in choice])
+    for choice in itertools.product(*map(_axis, arguments)):
         swept = sorted(argument.lstrip("+") for argument, is_swept in choice if is_swept)
-        folder = Path(config.dump_dir, _label(",".join(swept)))
-        configs.append(config.model_copy(update={"dump_dir": str(folder)}))
-    return configs
+        configs.append(load_run([argument for argument, _ in choice], _label(",".join(swept))))
+    return list({config.dump_dir: config for config in configs}.values())
+
+
+def _axis(argument: str) -> list[tuple[str, bool]]:
+    """The overrides that an argument stands for, each with whether it is swept."""
+    if argument.lstrip("+").startswith("experiment=") and "," not in argument:
+        return [(argument, False)]  # a file's path, perhaps, which Hydra could not parse
+    override = parse(keeping_text(RunConfig, argument))
+    if not override.is_sweep_override():
+        return [(argument, False)]
+    is_listed = override.is_discrete_sweep() and not isinstance(override.value(), Glob)
+    if not is_listed or not (values := list(override.sweep_string_iterator())):
+        raise UserError(f"{argument} lists no values. Write them as a,b,c or as range(1,4).")
+    return [(f"{override.get_key_element()}={value}", True) for value in values]
 
 
 def _label(swept: str) -> str:

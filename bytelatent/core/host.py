@@ -17,6 +17,10 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
+def own_rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
 def python_path() -> str:
     """The PYTHONPATH with which a child process imports what this one does."""
     paths = [os.path.abspath(path) for path in sys.path]

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row, read_rows, write_rows
 
 
@@ -51,6 +52,16 @@ class RunFolder:
     @property
     def profiling(self) -> Path:
         return self.path / "profiling"
+
+    def create(self) -> None:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with self._results_lock():
+                pass
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the folder {self.path}: {error.strerror}. Choose another dump_dir."
+            ) from None
 
     def rewind(self, step: int) -> None:
         """Forgets the steps after `step`, which are about to be trained again."""

@@ -3,6 +3,8 @@
 import base64
 from collections.abc import Iterable
 
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+
 from bytelatent.data.tokenizers import TIKTOKEN_PATTERN
 
 
@@ -13,18 +15,21 @@ def byte_characters() -> list[str]:
     return [chr(byte if byte in printable else next(spare)) for byte in range(256)]
 
 
-def train_bpe(texts: Iterable[str], ranks: int) -> bytes:
-    """The contents of a tiktoken file with at most `ranks` tokens, the 256 bytes first."""
-    from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
-
-    characters = byte_characters()
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
+def byte_level_splitter() -> pre_tokenizers.PreTokenizer:
+    """Cuts and spells text for a Hugging Face BPE as tiktoken would cut it."""
+    return pre_tokenizers.Sequence(
         [
             pre_tokenizers.Split(Regex(TIKTOKEN_PATTERN), "isolated"),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
         ]
     )
+
+
+def train_bpe(texts: Iterable[str], ranks: int) -> bytes:
+    """The contents of a tiktoken file with at most `ranks` tokens, the 256 bytes first."""
+    characters = byte_characters()
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = byte_level_splitter()
     trainer = trainers.BpeTrainer(
         vocab_size=ranks, initial_alphabet=characters, show_progress=False
     )

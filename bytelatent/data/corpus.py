@@ -4,9 +4,13 @@ from dataclasses import dataclass
 
 from bytelatent.core.errors import UserError
 from bytelatent.data import embedded
-from bytelatent.data.config import DataConfig
+from bytelatent.data.config import DataConfig, TokenizerConfig
 from bytelatent.data.sources import Documents, SourceFiles, find_sources, open_documents
 from bytelatent.data.tokenizers import Tokenizer, load_tokenizer
+
+
+def config_tokenizer(config: TokenizerConfig) -> Tokenizer:
+    return load_tokenizer(config.name, embedded.tokenizer_path(config.path))
 
 
 @dataclass(frozen=True)
@@ -15,7 +19,7 @@ class Corpus:
     tokenizer: Tokenizer
 
     @classmethod
-    def find(cls, config: DataConfig) -> "Corpus":
+    def find(cls, config: DataConfig, tokenizer: Tokenizer | None = None) -> "Corpus":
         """Reads no data. A missing source and a missing tokenizer are reported together."""
         problems = []
         try:
@@ -23,11 +27,10 @@ class Corpus:
         except UserError as error:
             problems.append(str(error))
         try:
-            path = embedded.tokenizer_path(config.tokenizer.path)
-            tokenizer = load_tokenizer(config.tokenizer.name, path)
+            tokenizer = tokenizer or config_tokenizer(config.tokenizer)
         except UserError as error:
             problems.append(str(error))
-        if problems:
+        if problems or tokenizer is None:
             raise UserError("\n".join(problems))
         if config.add_bos and tokenizer.bos_id is None:
             raise UserError(

@@ -45,7 +45,7 @@ def find_sources(config: DataConfig) -> dict[str, SourceFiles]:
     found, problems = {}, []
     for name in config.shares:
         try:
-            found[name] = _find_files(name, _locate(config.root_dir, name))
+            found[name] = find_source(config.root_dir, name)
         except UserError as error:
             problems.append(str(error))
     if problems:
@@ -60,12 +60,14 @@ def _locate(root_dir: str, name: str) -> Path:
     return (Path(root_dir).expanduser() / Path(name).expanduser()).absolute()
 
 
-def _find_files(name: str, path: Path) -> SourceFiles:
+def find_source(root_dir: str, name: str) -> SourceFiles:
+    path = _locate(root_dir, name)
     if path.is_file():
         held_out = path.with_name(path.stem + _VALIDATION_SUFFIX)
         return SourceFiles([path], [held_out] if held_out.is_file() else [])
     if not path.is_dir():
-        siblings = [sibling.name for sibling in path.parent.glob("*")]
+        siblings = [*(sibling.name for sibling in path.parent.glob("*")), *embedded.SOURCES]
+        siblings = [sibling for sibling in siblings if sibling != path.name]
         raise UserError(
             f"The source {name} is missing: there is no {path}.{did_you_mean(path.name, siblings)} "
             f"It should be a JSONL file, or a folder of files such as {path.name}.chunk.00.jsonl. "

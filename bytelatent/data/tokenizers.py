@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_file
+from bytelatent.core.hub import download, is_hub_name
 from bytelatent.data.config import TokenizerName
 
 # How Llama 3 and Lingua cut text before merging. A tiktoken file does not record it.
@@ -19,7 +20,8 @@ TIKTOKEN_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 MODEL_FILE = "tokenizer.model"
-HF_FILES = ("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "config.json")
+_NAMING_TOKENS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+HF_FILES = ("tokenizer.json", *_NAMING_TOKENS, "generation_config.json", "chat_template.jinja")
 
 
 class Tokenizer(ABC):
@@ -40,6 +42,25 @@ class Tokenizer(ABC):
     @abstractmethod
     def decode(self, tokens: Sequence[int]) -> str:
         """Leaves out special tokens."""
+
+    def encode_with_specials(self, text: str) -> list[int]:
+        """For text that is not the user's, such as a template's: special tokens count as such."""
+        return self.encode(text)
+
+    @property
+    def ids_in_use(self) -> int:
+        """The fewest rows that a model's embedding needs."""
+        return self.vocab_size
+
+    @property
+    def end_ids(self) -> list[int]:
+        """The tokens that end a generated text."""
+        listed = self.settings("generation_config.json").get("eos_token_id")
+        others = listed if isinstance(listed, list) else [listed]
+        return list(dict.fromkeys([self.eos_id, *(id_ for id_ in others if id_ is not None)]))
+
+    def settings(self, file: str = "tokenizer_config.json") -> dict[str, Any]:
+        return dict(json.loads(self.files.get(file, b"{}")))
 
     def encode_document(self, text: str, add_bos: bool, add_eos: bool) -> list[int]:
         tokens = self.encode(text)
@@ -72,6 +93,10 @@ class ByteTokenizer(Tokenizer):
     _FIRST_BYTE = 4
     vocab_size, bos_id, eos_id = _FIRST_BYTE + 256, 1, 2
 
+    @property
+    def ranks(self) -> dict[bytes, int]:
+        return {bytes([byte]): byte + self._FIRST_BYTE for byte in range(256)}
+
     def encode(self, text: str) -> list[int]:
         return [byte + self._FIRST_BYTE for byte in text.encode()]
 
@@ -102,6 +127,10 @@ class TiktokenTokenizer(Tokenizer):
         self._encoding = tiktoken.Encoding(
             self.name, pat_str=TIKTOKEN_PATTERN, mergeable_ranks=self.ranks, special_tokens={}
         )
+
+    @property
+    def ids_in_use(self) -> int:
+        return self.eos_id + 1
 
     def encode(self, text: str) -> list[int]:
         tokens = []
@@ -150,11 +179,33 @@ class HuggingFaceTokenizer(Tokenizer):
             raise ValueError("no tokenizer_config.json beside it names an eos_token")
         self.eos_id = eos_id
         added = self._model.get_added_tokens_decoder()
-        self._specials = {id_: token.content for id_, token in added.items() if token.special}
+        self.specials = {id_: token.content for id_, token in added.items() if token.special}
+        self.settings("generation_config.json")  # a broken one fails now, not after a download
+
+    @property
+    def adds_bos(self) -> bool:
+        """Whether transformers' tokenizer of the same files does."""
+        return self._model.encode("a").ids[0] == self.bos_id
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        if content := self.files.get("chat_template.jinja"):
+            return content.decode("utf-8-sig", errors="replace")
+        template = self.settings().get("chat_template")
+        if isinstance(template, list):
+            return {each["name"]: each["template"] for each in template}.get("default")
+        return template
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `pad_token` and so on -> its spelling."""
+        ids = {role: self._special_id(role) for role in ("bos", "eos", "pad", "unk")}
+        known = ((role, id_) for role, id_ in ids.items() if id_ is not None and id_ >= 0)
+        return {f"{role}_token": self._model.id_to_token(id_) or "" for role, id_ in known}
 
     def _special_id(self, role: str) -> int | None:
-        for name in HF_FILES[1:]:
-            settings = json.loads(self.files.get(name, b"{}"))
+        for name in _NAMING_TOKENS:
+            settings = self.settings(name)
             if f"{role}_token" in settings:
                 token = settings[f"{role}_token"]
                 text = token["content"] if isinstance(token, dict) else token
@@ -166,14 +217,21 @@ class HuggingFaceTokenizer(Tokenizer):
     def encode(self, text: str) -> list[int]:
         tokens = self._model.encode(text, add_special_tokens=False).ids
         # Unigram models hold special tokens as ordinary pieces too: cut through them.
-        for special in self._specials.keys() & tokens:
-            spelling = self._specials[special]
+        for special in self.specials.keys() & tokens:
+            spelling = self.specials[special]
             if len(spelling) > 1 and spelling in text:
                 first, *others = text.split(spelling)
                 parts = [first, *(spelling[1:] + part for part in others)]
                 parts = [*(part + spelling[0] for part in parts[:-1]), parts[-1]]
                 return [token for part in parts for token in self.encode(part)]
         return tokens
+
+    def encode_with_specials(self, text: str) -> list[int]:
+        self._model.encode_special_tokens = False
+        try:
+            return self._model.encode(text, add_special_tokens=False).ids
+        finally:
+            self._model.encode_special_tokens = True
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._model.decode(list(tokens))
@@ -202,8 +260,8 @@ def load_tokenizer(name: TokenizerName, path: str | Path | None = None) -> Token
 
 
 def _find_files(name: TokenizerName, path: Path) -> dict[str, Path]:
-    if name == "hf" and not path.exists() and len(path.parts) <= 2 and path.suffix != ".json":
-        path = _download(str(path))
+    if name == "hf" and path.suffix != ".json" and is_hub_name(str(path)):
+        path = download(str(path), HF_FILES)
     main_name = HF_FILES[0] if name == "hf" else MODEL_FILE
     main = path / main_name if path.is_dir() else path
     if not main.is_file():
@@ -213,15 +271,3 @@ def _find_files(name: TokenizerName, path: Path) -> dict[str, Path]:
         )
     beside = {key: main.with_name(key) for key in HF_FILES[1:] if name == "hf"}
     return {main_name: main} | {key: file for key, file in beside.items() if file.is_file()}
-
-
-def _download(repository: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(repository, allow_patterns=list(HF_FILES)))
-    except Exception as error:
-        raise UserError(
-            f"data.tokenizer.path={repository} is not a file or folder here, and the Hugging Face "
-            f"hub did not supply it ({type(error).__name__}). Check the name, or give a folder."
-        ) from None

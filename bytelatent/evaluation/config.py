@@ -1,10 +1,11 @@
 """The `eval` group."""
 
-from typing import Any, Literal
+from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt, field_validator
 
-from bytelatent.core.schema import Precision, Section
+from bytelatent.core.schema import Section
+from bytelatent.generation.config import GeneratorConfig
 
 TaskSpec = str | dict[str, Any]
 
@@ -25,19 +26,15 @@ class HarnessConfig(Section):
         for task in tasks:
             if isinstance(task, dict) and not isinstance(task.get("task"), str):
                 raise ValueError(f"eval.harness.tasks: {task} has no name. Add task: <name> to it.")
+        names = [task if isinstance(task, str) else task["task"] for task in tasks]
+        if twice := sorted({name for name in names if names.count(name) > 1}):
+            raise ValueError(f"eval.harness.tasks names {twice[0]} twice. Take one away.")
         return tasks
 
 
 class ValidationConfig(Section):
     max_steps: PositiveInt | None = None
     """Held-out documents per source, over all ranks. Unset, all."""
-
-
-class GeneratorConfig(Section):
-    max_tokens: PositiveInt = 2048
-    """Tokens in a batch or its cache, prompts and continuations together."""
-    dtype: Precision | Literal["auto"] = "auto"
-    """Of the evaluated weights and the cache. auto is bf16 on a GPU and fp32 on a CPU."""
 
 
 class EvalConfig(Section):

@@ -1,5 +1,6 @@
 """Our models as an lm-eval back end."""
 
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
@@ -7,18 +8,22 @@ from os.path import commonprefix
 from typing import Any, TypeVar
 
 import lm_eval
+from jinja2 import TemplateError
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.seeds import derive_seed
-from bytelatent.evaluation.config import EvalConfig
-from bytelatent.evaluation.tasks import load_tasks
-from bytelatent.generation.sampling import Sampling
+from bytelatent.evaluation.config import EvalConfig, TaskSpec
+from bytelatent.evaluation.task_files import name_of
+from bytelatent.evaluation.tasks import TaskLoader
+from bytelatent.generation.config import Sampling
 from bytelatent.generation.scoring import Request
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
+
+logger = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
 _BOOTSTRAP_SAMPLES = 1000
@@ -42,7 +47,7 @@ class HarnessModel(LM):
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
         def answer(mine: Sequence[Instance]) -> Sequence[float]:
-            start, encode = self._model.encode_context(""), self._model.tokenizer.encode
+            start, encode = [self._model.start_id], self._model.tokenizer.encode
             scores = self._model.score([Request(start, encode(each.args[0])) for each in mine])
             return [score.log_prob for score in scores]
 
@@ -94,7 +99,7 @@ def encode_pair(model: TextModel, context: str, continuation: str) -> Request:
         return Request(stem, [])
     # A token straddles the join and swallows the answer, which would then score as certain.
     shared = min(len(commonprefix([stem, whole])), len(whole) - 1)
-    return Request(whole[:shared] or model.encode_context(""), whole[shared:])
+    return Request(whole[:shared] or [model.start_id], whole[shared:])
 
 
 def _sampling(task: str | None, options: dict[str, Any]) -> Sampling:
@@ -121,17 +126,35 @@ def _sampling(task: str | None, options: dict[str, Any]) -> Sampling:
     )
 
 
-def run_harness(model: TextModel, config: EvalConfig, world: World) -> list[Row]:
-    """A row for each figure, with lm-eval's name for it."""
+def run_harness(model: TextModel, config: EvalConfig, world: World) -> Iterator[list[Row]]:
+    """For each task, a row for each figure. One that fails is raised after the others have run."""
     with world.together():
-        tasks = load_tasks(config)
-    results = lm_eval.evaluate(
-        HarnessModel(model, world),
-        tasks,
-        limit=config.harness.limit,
-        bootstrap_iters=_BOOTSTRAP_SAMPLES,
-        log_samples=False,
-    )
+        loader = TaskLoader(config)
+    failures = []
+    for number, spec in enumerate(config.harness.tasks, 1):
+        logger.info("Task %d/%d: %s", number, len(config.harness.tasks), name_of(spec))
+        try:
+            with world.together():
+                tasks = loader.load(spec)
+            yield _evaluate(HarnessModel(model, world), spec, tasks, config.harness.limit)
+        except UserError as error:
+            failures.append(str(error))
+            if number < len(config.harness.tasks):
+                logger.warning("Going on without %s: %s", name_of(spec), error)
+    if failures:
+        raise UserError("\n".join(failures))
+
+
+def _evaluate(model: LM, spec: TaskSpec, tasks: dict[str, Any], limit: int | None) -> list[Row]:
+    try:
+        results = lm_eval.evaluate(
+            model, tasks, limit=limit, bootstrap_iters=_BOOTSTRAP_SAMPLES, log_samples=False
+        )
+    except (AssertionError, LookupError, TypeError, ValueError, TemplateError) as error:
+        raise UserError(
+            f"lm-eval cannot run the task {name_of(spec)}: {type(error).__name__}: {error}\n"
+            "Check that its rows have the task's columns, and are enough for its examples."
+        ) from error
     return [row for task, figures in results["results"].items() for row in _rows(task, figures)]
 
 

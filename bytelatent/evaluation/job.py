@@ -11,11 +11,12 @@ from bytelatent.core.files import Row
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.sources import open_documents
 from bytelatent.evaluation.config import EvalConfig
-from bytelatent.evaluation.loading import load_text_model
 from bytelatent.evaluation.validation import validate
-from bytelatent.generation.sampling import Sampling
+from bytelatent.generation.config import Sampling
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
+from bytelatent.pretrained.loading import load_text_model
+from bytelatent.pretrained.locate import from_checkpoint
 
 _SAMPLING = Sampling(max_new_tokens=96, temperature=0.7, top_p=0.9)
 
@@ -42,7 +43,8 @@ class Evaluation:
             if not world.gather(checkpoint.evaluation_mark.exists())[0]:
                 return
             with world.together():
-                model = load_text_model(checkpoint, self.config.generator, world.device)
+                stored = from_checkpoint(checkpoint)
+                model = load_text_model(stored, self.config.generator, world.device)
             self.run(model, step, world)
             if world.is_main:
                 checkpoint.evaluation_mark.unlink()
@@ -68,5 +70,5 @@ class Evaluation:
         if self.config.harness.tasks:
             from bytelatent.evaluation.harness import run_harness  # seconds to import
 
-            rows = run_harness(model, self.config, world)
-            record(self.folder.evals, rows, "task", "metric", "filter")
+            for rows in run_harness(model, self.config, world):
+                record(self.folder.evals, rows, "task", "metric", "filter")

@@ -1,15 +1,19 @@
 """Builds lm-eval's task objects, on the hub's rows or on local ones."""
 
+import logging
 from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
 import datasets
+from lm_eval.config.task import TaskConfig
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
-from bytelatent.core.errors import UserError
+from bytelatent.core.errors import UserError, did_you_mean
 from bytelatent.data.jsonl import read_records
 from bytelatent.evaluation import embedded_tasks
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
@@ -19,13 +23,15 @@ _FEWSHOT_SEED = 1234  # lm-eval's own
 _SPLIT_KEYS = ("test_split", "validation_split", "training_split")
 
 
-def load_tasks(config: EvalConfig) -> dict[str, Any]:
-    """In the form that `lm_eval.evaluate` takes."""
-    manager = _manager_for(config)
-    built = []
-    for spec in config.harness.tasks:
+class TaskLoader:
+    def __init__(self, config: EvalConfig) -> None:
+        self._config, self._manager = config, _manager_for(config)
+
+    def load(self, spec: TaskSpec) -> dict[str, Any]:
+        """In the form that `lm_eval.evaluate` takes."""
+        _check_settings(spec)
         try:
-            built += _build(manager, spec, config)
+            loaded = self._manager.load(_build(self._manager, spec, self._config))
         except UserError:
             raise
         except Exception as error:  # from the hub, a data file or a template
@@ -35,15 +41,28 @@ def load_tasks(config: EvalConfig) -> dict[str, Any]:
                 "If the hub is out of reach, put its rows in <folder>/<task>/<split>.jsonl "
                 "and set eval.data_dir=<folder>."
             ) from error
-    try:
-        loaded = manager.load(built)
-    except ValueError as error:
-        raise UserError(f"eval.harness.tasks: {error}. Name each task once.") from None
-    for task in loaded["tasks"].values():
-        task.set_fewshot_seed(_FEWSHOT_SEED)
-        if task.config.num_fewshot is None:
-            task.set_config("num_fewshot", 0)
-    return loaded
+        for task in loaded["tasks"].values():
+            task.set_fewshot_seed(_FEWSHOT_SEED)
+            if task.config.num_fewshot is None:
+                task.set_config("num_fewshot", 0)
+        return loaded
+
+
+def check_tasks(config: EvalConfig) -> None:
+    """Finds the mistakes that show without the hub."""
+    loader = TaskLoader(config)
+    for spec in config.harness.tasks:
+        _check_settings(spec)
+        if config.data_dir and Path(config.data_dir, name_of(spec)).expanduser().is_dir():
+            loader.load(spec)
+
+
+def _check_settings(spec: TaskSpec) -> None:
+    known = {field.name for field in fields(TaskConfig)}
+    for key in [] if isinstance(spec, str) else spec.keys() - known:
+        raise UserError(
+            f"eval.harness.tasks: {name_of(spec)} has no setting {key}.{did_you_mean(key, known)}"
+        )
 
 
 def _manager_for(config: EvalConfig) -> TaskManager:
@@ -109,7 +128,23 @@ class _LocalRowsFactory(TaskFactory):
         )
         if root is not None and (folder := Path(root).expanduser() / entry.name).is_dir():
             changes |= _local_rows(folder, self._load_full_config(entry, changes))
-        return super()._build_task(entry, changes)
+        with _without_advice_on_custom_rows():
+            return super()._build_task(entry, changes)
+
+
+@contextmanager
+def _without_advice_on_custom_rows() -> Iterator[None]:
+    """It is about lm-eval's own command line."""
+
+    def is_wanted(record: logging.LogRecord) -> bool:
+        return "--metadata" not in record.getMessage()
+
+    theirs = logging.getLogger("lm_eval.api.task")
+    theirs.addFilter(is_wanted)
+    try:
+        yield
+    finally:
+        theirs.removeFilter(is_wanted)
 
 
 def _local_rows(folder: Path, task: dict[str, Any]) -> dict[str, Any]:

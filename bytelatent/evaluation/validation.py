@@ -25,7 +25,7 @@ def validate(
     numbers = iter(range(len(documents))[:limit][world.rank :: world.size])
     while texts := [documents[number] for number in islice(numbers, _DOCUMENTS_AT_ONCE)]:
         requests = [
-            Request(model.encode_context(""), model.tokenizer.encode_document(text, False, add_eos))
+            Request([model.start_id], model.tokenizer.encode_document(text, False, add_eos))
             for text in texts
         ]
         totals["nats"] -= sum(score.log_prob for score in model.score(requests))

@@ -2,26 +2,11 @@
 
 import random
 from collections.abc import Sequence
-from typing import Annotated
 
 import torch
-from pydantic import Field, NonNegativeFloat, PositiveInt
 from torch import Tensor
 
-from bytelatent.core.schema import Section
-
-
-class Sampling(Section):
-    max_new_tokens: PositiveInt = 128
-    """Most tokens in a continuation."""
-    temperature: NonNegativeFloat = 0.0
-    """0 always takes the likeliest token."""
-    top_k: PositiveInt | None = None
-    """Sample among this many of the likeliest tokens."""
-    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
-    """Sample among the fewest tokens whose probabilities reach this."""
-    stop: list[Annotated[str, Field(min_length=1)]] = []
-    """Strings that end a continuation, and are left out of it."""
+from bytelatent.generation.config import Sampling
 
 
 def choose(logits: Tensor, sampling: Sampling, streams: Sequence[random.Random]) -> Tensor:

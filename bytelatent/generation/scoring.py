@@ -1,7 +1,10 @@
 """Log-probabilities of given continuations."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
 from typing import NamedTuple
 
 import torch
@@ -10,6 +13,9 @@ from torch import Tensor
 from bytelatent.generation.batching import batches_by_length
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import VocabularyHead
+
+# A CPU is at full speed by then, and larger batches only add padding and miss its caches.
+_MOST_CPU_TOKENS = 1024
 
 
 class Request(NamedTuple):
@@ -23,13 +29,22 @@ class Score(NamedTuple):
     is_greedy: bool
 
 
-@dataclass
+@dataclass(frozen=True)
 class _Row:
-    """A context, then each of its continuations as a branch that sees only the context."""
+    """Pieces with one context: a trunk with which all begin, then each one's rest as a branch."""
 
-    context: Sequence[int]
-    branches: dict[int, Sequence[int]] = field(default_factory=dict)  # by piece
-    length: int = 0
+    pieces: dict[int, Request]
+
+    @cached_property
+    def parts(self) -> list[Sequence[int]]:
+        """The trunk, then the branches. A piece's last token is predicted but never fed."""
+        fed = [(*context, *ending[:-1]) for context, ending in self.pieces.values()]
+        shared = len(commonprefix(fed))
+        return [fed[0][:shared], *(tokens[shared:] for tokens in fed)]
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.parts))
 
 
 def score(model: Decoder, requests: Sequence[Request], max_tokens: int) -> list[Score]:
@@ -40,7 +55,9 @@ def score(model: Decoder, requests: Sequence[Request], max_tokens: int) -> list[
         for piece in _windows(request, longest):
             owners.append(number)
             pieces.append(piece)
-    rows = _share_contexts(pieces, longest=max(max_tokens, longest))
+    rows = list(_share_contexts(pieces, max(max_tokens, longest), model.config.short_context))
+    if model.device.type == "cpu":
+        max_tokens = min(max_tokens, _MOST_CPU_TOKENS)
     scores = [Score(0.0, True)] * len(requests)
     for batch in batches_by_length([row.length for row in rows], max_tokens):
         for piece_number, part in _score_rows(model, [rows[i] for i in batch]):
@@ -60,50 +77,54 @@ def _windows(request: Request, longest: int) -> Iterator[Request]:
         yield Request(tokens[max(0, stop - 1 - longest) : start], tokens[start:stop])
 
 
-def _share_contexts(pieces: Sequence[Request], longest: int) -> list[_Row]:
-    rows = []
-    open_rows: dict[Sequence[int], _Row] = {}
-    for number, (context, continuation) in enumerate(pieces):
-        # A continuation's last token is predicted but never fed.
-        fed = len(continuation) - 1
-        row = open_rows.get(context)
+def _share_contexts(pieces: Sequence[Request], longest: int, short: int | None) -> Iterator[_Row]:
+    groups: dict[tuple[Sequence[int], bool], list[int]] = defaultdict(list)
+    for number, (context, ending) in enumerate(pieces):
+        is_rotated_as_long = short is not None and len(context) + len(ending) - 1 > short
+        groups[context, is_rotated_as_long].append(number)
+    for (context, _), numbers in groups.items():
         # Branches pay for attention to each other, which a short context does not make up for.
-        if row is None or row.length + fed > min(longest, 32 * len(context)):
-            row = open_rows[context] = _Row(context, length=len(context))
-            rows.append(row)
-        row.branches[number] = continuation
-        row.length += fed
-    return rows
+        room = min(longest, 32 * len(context)) - len(context)
+        members: dict[int, Request] = {}
+        used = 0
+        for number in numbers:
+            fed = len(pieces[number].continuation) - 1
+            if members and used + fed > room:
+                yield _Row(members)
+                members, used = {}, 0
+            members[number], used = pieces[number], used + fed
+        yield _Row(members)
 
 
 @torch.inference_mode()
 def _score_rows(model: Decoder, rows: Sequence[_Row]) -> Iterator[tuple[int, Score]]:
-    length = max(row.length for row in rows)
-    inputs, read_at = [], []
-    targets: list[int] = []
+    length, inputs = max(row.length for row in rows), []
+    # (place in the flattened batch, target) -> its number. Pieces in a trunk ask the same.
+    asked: dict[tuple[int, int], int] = {}
+    asked_by: dict[int, list[int]] = {}
     for number, row in enumerate(rows):
-        shared = len(row.context)
-        tokens, positions, branch_ids = list(row.context), list(range(shared)), [0] * shared
-        for branch, continuation in enumerate(row.branches.values(), 1):
-            fed, first = len(continuation) - 1, number * length + len(tokens)
-            read_at += [number * length + shared - 1, *range(first, first + fed)]
-            targets += continuation
-            tokens += continuation[:-1]
-            positions += range(shared, shared + fed)
-            branch_ids += [branch] * fed
+        trunk, *branches = row.parts
+        tokens, positions, branch_ids = list(trunk), list(range(len(trunk))), [0] * len(trunk)
+        for (piece, (context, ending)), branch in zip(row.pieces.items(), branches, strict=True):
+            places = [*range(len(trunk)), *range(len(tokens), len(tokens) + len(branch))]
+            asked_by[piece] = [
+                asked.setdefault((number * length + place, target), len(asked))
+                for place, target in zip(places[len(context) - 1 :], ending, strict=True)
+            ]
+            tokens += branch
+            positions += range(len(trunk), len(trunk) + len(branch))
+            branch_ids += [piece + 1] * len(branch)
         # Padding comes last, where causality hides it.
-        inputs.append(
-            [part + [0] * (length - row.length) for part in (tokens, positions, branch_ids)]
-        )
+        padding = [0] * (length - row.length)
+        inputs.append([part + padding for part in (tokens, positions, branch_ids)])
 
     def read(head: VocabularyHead, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        at, wanted = torch.tensor([read_at, targets], device=hidden.device)
-        return head.judge(hidden.flatten(0, 1)[at], wanted)
+        places, targets = torch.tensor(list(asked), device=hidden.device).unbind(1)
+        return head.judge(hidden.flatten(0, 1)[places], targets)
 
-    ids, places, branches = torch.tensor(inputs, device=model.device).unbind(1)
-    has_branches = any(len(row.branches) > 1 for row in rows)
-    log_probs, is_greedy = model(ids, places, read, branch_ids=branches if has_branches else None)
-    sizes = {piece: len(tokens) for row in rows for piece, tokens in row.branches.items()}
-    parts = (values.cpu().split(list(sizes.values())) for values in (log_probs, is_greedy))
-    for piece, piece_log_probs, piece_is_greedy in zip(sizes, *parts, strict=True):
-        yield piece, Score(piece_log_probs.double().sum().item(), bool(piece_is_greedy.all()))
+    ids, at, labels = torch.tensor(inputs, device=model.device).unbind(1)
+    has_branches = any(len(row.parts[0]) < row.length for row in rows)
+    results = model(ids, at, read, branch_ids=labels if has_branches else None)
+    log_probs, is_greedy = (values.tolist() for values in results)
+    for piece, mine in asked_by.items():
+        yield piece, Score(sum(log_probs[n] for n in mine), all(is_greedy[n] for n in mine))

@@ -1,18 +1,23 @@
 """A decoder with its tokenizer: text in, scores or text out."""
 
 import logging
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from os.path import commonprefix
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
+from bytelatent.core.errors import UserError
+from bytelatent.data.chat import Message, encode_chat
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.generation.batching import batches_by_length
+from bytelatent.generation.config import Sampling
+from bytelatent.generation.continuation import Continuation
 from bytelatent.generation.decoding import decode
-from bytelatent.generation.sampling import Sampling
 from bytelatent.generation.scoring import Request, Score, score
 from bytelatent.models.decoder import Decoder
 
 logger = logging.getLogger(__name__)
+
+# Text to continue, or a conversation to answer.
+Prompt = str | Sequence[Message]
 
 
 @dataclass(frozen=True)
@@ -20,68 +25,77 @@ class TextModel:
     decoder: Decoder
     tokenizer: Tokenizer
     add_bos: bool
-    """As in training."""
+    start_id: int
+    """Stands in for an empty context."""
     max_tokens: int
     """In a batch, prompts and continuations together."""
 
-    def encode_context(self, text: str) -> list[int]:
-        """Never empty. Without a BOS, what precedes a text in training is another's EOS."""
-        tokens = self.tokenizer.encode_document(text, self.add_bos, add_eos=False)
-        return tokens or [self.tokenizer.eos_id]
+    def encode_context(self, prompt: Prompt) -> list[int]:
+        """Never empty."""
+        if not isinstance(prompt, str):
+            return encode_chat(self.tokenizer, prompt) or [self.start_id]
+        return self.tokenizer.encode_document(prompt, self.add_bos, False) or [self.start_id]
+
+    def room_for_prompt(self, sampling: Sampling) -> int:
+        """As in lm-eval, a prompt makes room for its continuation; but never more than half."""
+        longest = self.decoder.config.context_length
+        return max(longest - sampling.max_new_tokens, (longest + 1) // 2)
 
     def score(self, requests: Sequence[Request]) -> list[Score]:
         return score(self.decoder, requests, self.max_tokens)
 
     def generate(
-        self, prompts: Sequence[str], sampling: Sampling, seeds: Sequence[int]
+        self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]
     ) -> list[str]:
-        longest = self.decoder.config.context_length
-        # As in lm-eval, a prompt makes room for its continuation; but it keeps half the context.
-        room = max(longest - sampling.max_new_tokens, (longest + 1) // 2)
+        rows = self._open(prompts, sampling)
+        lengths = [len(row.prompt) + sampling.max_new_tokens for row in rows]
+        for batch in batches_by_length(lengths, self.max_tokens):
+            for _ in self._steps([rows[i] for i in batch], sampling, [seeds[i] for i in batch]):
+                pass
+        return [row.text() for row in rows]
+
+    def stream(self, prompt: Prompt, sampling: Sampling, seed: int) -> Iterator[str]:
+        """Pieces that add up to what `generate` returns."""
+        [row], sent = self._open([prompt], sampling), 0
+        for _ in self._steps([row], sampling, [seed]):
+            if piece := row.settled_text()[sent:]:
+                sent += len(piece)
+                yield piece
+        if piece := row.text()[sent:]:
+            yield piece
+
+    def _open(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Continuation]:
+        room, longest = self.room_for_prompt(sampling), self.decoder.config.context_length
         encoded = [self.encode_context(prompt) for prompt in prompts]
         if overlong := sum(len(tokens) > room for tokens in encoded):
             logger.warning("Cutting %d prompt(s) to their last %d tokens.", overlong, room)
-        results = [
-            _Continuation(self.tokenizer, tokens[-room:], sampling.stop, longest)
+        end_ids = {*self.tokenizer.end_ids, *map(self._id_of, sampling.end_tokens)}
+        return [
+            Continuation(self.tokenizer, tokens[-room:], sampling.stop, end_ids, longest)
             for tokens in encoded
         ]
-        lengths = [len(result.prompt) + sampling.max_new_tokens for result in results]
-        for batch in batches_by_length(lengths, self.max_tokens):
-            self._continue([results[i] for i in batch], sampling, [seeds[i] for i in batch])
-        return [result.text() for result in results]
 
-    def _continue(
-        self, rows: Sequence["_Continuation"], sampling: Sampling, seeds: Sequence[int]
-    ) -> None:
+    def _id_of(self, token: int | str) -> int:
+        ids = [token] if isinstance(token, int) else self.tokenizer.encode_with_specials(token)
+        if len(ids) != 1 or ids[0] >= self.tokenizer.vocab_size:
+            raise UserError(
+                f"end_tokens: {token!r} is not one of the tokenizer's tokens. "
+                "To end at some text, give it in stop."
+            )
+        return ids[0]
+
+    def _steps(
+        self, rows: Sequence[Continuation], sampling: Sampling, seeds: Sequence[int]
+    ) -> Iterator[None]:
         prompts, vocab_size = [row.prompt for row in rows], self.tokenizer.vocab_size
         for step in decode(
-            self.decoder, prompts, sampling, seeds, lambda i: rows[i].is_finished(), vocab_size
+            self.decoder, prompts, sampling, seeds, lambda i: rows[i].is_finished, vocab_size
         ):
             for number, token in step.items():
-                rows[number].tokens.append(token)
-
-
-@dataclass
-class _Continuation:
-    tokenizer: Tokenizer
-    prompt: list[int]
-    stop: Sequence[str]
-    context_length: int
-    tokens: list[int] = field(default_factory=list)
-
-    def is_finished(self) -> bool:
-        if self.tokens[-1] == self.tokenizer.eos_id:
-            return True
-        if len(self.prompt) + len(self.tokens) > self.context_length:
-            return True
-        return bool(self.stop) and len(self.text()) < len(self._decoded())
-
-    def text(self) -> str:
-        text = self._decoded()
-        return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
-
-    def _decoded(self) -> str:
-        # Decoded behind the prompt's end, since SentencePiece drops the space that opens a text.
-        lead = self.prompt[-8:]
-        text = self.tokenizer.decode(lead + self.tokens)
-        return text[len(commonprefix([text, self.tokenizer.decode(lead)])) :]
+                rows[number].add(token)
+            yield
+        if cut := sum(r.is_out_of_room and len(r.tokens) < sampling.max_new_tokens for r in rows):
+            logger.warning(
+                "%d continuation(s) ended where the model's context of %d tokens does.",
+                *(cut, self.decoder.config.context_length),
+            )

@@ -4,25 +4,38 @@ from torch import Tensor, nn
 
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.kernels import Attend
-from bytelatent.models.layers import Linear
-from bytelatent.models.rope import Rotation
+from bytelatent.models.layers import Linear, optional_norm
+from bytelatent.models.positions import Rotation
+
+KeysAndValues = tuple[Tensor, Tensor]
 
 
 class GroupedQueryAttention(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.head_width = config.head_width
-        query_width = config.n_heads * config.head_width
-        kv_width = config.kv_heads * config.head_width
-        self.query = Linear(config.dim, query_width, config.init_base_std)
-        self.key = Linear(config.dim, kv_width, config.init_base_std)
-        self.value = Linear(config.dim, kv_width, config.init_base_std)
-        self.out = Linear(query_width, config.dim, config.init_base_std)
+        dim, head, has_qk_norm = config.dim, config.head_width, config.qk_norm is not None
+        self.head_width = head
+        self.query = Linear(config, dim, config.n_heads * head, config.qkv_bias)
+        self.query_norm = optional_norm(config, head, has_qk_norm)
+        if not config.borrows_keys(layer):
+            self.key = Linear(config, dim, config.kv_heads * head, config.qkv_bias)
+            self.key_norm = optional_norm(config, head, has_qk_norm)
+            self.value = Linear(config, dim, config.kv_heads * head, config.qkv_bias)
+        self.out = Linear(
+            config, config.n_heads * head, dim, config.attention_out_bias, ends_branch=True
+        )
 
-    def forward(self, x: Tensor, rotation: Rotation, attend: Attend) -> Tensor:
+    def forward(
+        self, x: Tensor, rotation: Rotation | None, attend: Attend, borrowed: KeysAndValues | None
+    ) -> tuple[Tensor, KeysAndValues]:
         """[rows, length, dim] -> the same. `attend` brings the mask, the kernel and any cache."""
-        heads = (-1, self.head_width)
-        query = rotation.apply(self.query(x).unflatten(-1, heads))
-        key = rotation.apply(self.key(x).unflatten(-1, heads))
-        value = self.value(x).unflatten(-1, heads)
-        return self.out(attend(query, key, value).flatten(2))
+
+        def heads(projection: nn.Module) -> Tensor:
+            return projection(x).unflatten(-1, (-1, self.head_width))
+
+        def placed(y: Tensor) -> Tensor:
+            return y if rotation is None else rotation.apply(y)
+
+        query = placed(self.query_norm(heads(self.query)))
+        key, value = borrowed or (placed(self.key_norm(heads(self.key))), heads(self.value))
+        return self.out(attend(query, key, value).flatten(2)), (key, value)

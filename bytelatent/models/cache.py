@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from bytelatent.core.masks import MaskSpec
-from bytelatent.models.kernels import Attend, Sdpa
+from bytelatent.models.kernels import Attend, Scores, Sdpa
 
 
 class KVCache:
@@ -33,12 +33,12 @@ class KVCache:
         for layer, stored in self._stored.items():
             self._stored[layer] = stored[:, rows]
 
-    def attend(self, layer: int, window: int | None) -> Attend:
+    def attend(self, layer: int, window: int | None, scores: Scores) -> Attend:
         if window not in self._kernels:
             # Filler is a segment of its own, so that no query is left without a key.
             seen = slice(self._stop)
             spec = MaskSpec(self._positions[:, seen], self._is_real[:, seen], window=window)
-            self._kernels[window] = Sdpa(spec.dense(first_query=self._start))
+            self._kernels[window] = Sdpa.lower(spec, scores, first_query=self._start)
         return partial(self._store_and_attend, layer, self._kernels[window])
 
     def _store_and_attend(

@@ -1,47 +1,118 @@
-"""The `model` group."""
+"""The `model` group. Its defaults make a Llama."""
 
-from typing import Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from bytelatent.core.schema import Section
+from bytelatent.models.rope_config import LongRopeScaling, RopeScaling
 
 AttentionBackend = Literal["auto", "sdpa", "flex_attention", "xformers"]
+Family = Literal["llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3", "gpt2", "bloom"]
+Dropout = Annotated[float, Field(ge=0, lt=1)]
+
+DROPOUTS = ("embedding_dropout", "attention_dropout", "residual_dropout")
+# These leave alone what given weights compute.
+NOT_ARCHITECTURE = ("family", "attn_impl", "init_base_std", "init_depth_scaled", *DROPOUTS)
 
 
 class ModelConfig(Section):
+    family: Family | None = None
+    """The Hugging Face architecture that an export tries first."""
+
     dim: PositiveInt = 512
     """Width of the residual stream."""
     n_layers: PositiveInt = 8
     """Number of blocks."""
+    vocab_size: PositiveInt | None = None
+    """Rows of the embedding. Unset, the tokenizer's size, rounded up to vocab_multiple_of."""
+    vocab_multiple_of: PositiveInt = 1
+    """Pads a derived vocabulary. Padding stays in the softmax, but is never generated."""
+    max_seqlen: PositiveInt | None = None
+    """Longest context in evaluation and generation. Unset, data.seq_len."""
+    weight_tying: bool = False
+    """The head reuses the embedding's weights."""
+
     n_heads: PositiveInt = 8
     """Query heads."""
     n_kv_heads: PositiveInt | None = None
     """Key and value heads. Unset, as many as query heads."""
     head_dim: PositiveInt | None = None
     """Width of a head. Unset, dim / n_heads."""
+    kv_share_factor: Annotated[int, Field(ge=2)] | None = None
+    """Every n-th layer has no keys and values of its own, and uses the layer's before it."""
+    sliding_window: PositiveInt | None = None
+    """Tokens that a query sees, itself included. Unset, all earlier ones."""
+    window_pattern: Annotated[str, Field(pattern="^[SF]+$")] = "S"
+    """Repeats over the layers: S has the sliding window, F attends in full."""
+    attention_scale: PositiveFloat | None = None
+    """Multiplies attention scores. Unset, one over the root of the head's width."""
+    attention_softcap: PositiveFloat | None = None
+    """c in c * tanh(score / c)."""
+    attn_impl: AttentionBackend = "auto"
+    """Attention kernel. auto takes FlexAttention for masks on a GPU, and SDPA otherwise."""
+
+    positions: Literal["rope", "learned", "alibi"] = "rope"
+    """How the model tells the order of tokens. learned has max_seqlen entries."""
+    rope_theta: PositiveFloat = 10_000.0
+    """Base of the rotary frequencies."""
+    rope_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Share of each head that rotates."""
+    rope_scaling: RopeScaling | None = None
+    """Stretches RoPE. Its rope_type is linear, llama3, yarn or longrope."""
+
     ffn_dim: PositiveInt | None = None
-    """Width of the feed-forward. Unset, 8/3 of dim, times the multiplier, rounded up."""
+    """Width of the feed-forward. Unset, 8/3 of dim (ungated: 4), times the multiplier."""
     ffn_dim_multiplier: PositiveFloat | None = None
     """Scales the derived feed-forward width."""
     multiple_of: PositiveInt = 256
     """The derived feed-forward width is rounded up to a multiple of this."""
-    vocab_size: PositiveInt | None = None
-    """Rows of the embedding. Unset, the tokenizer's size."""
-    max_seqlen: PositiveInt | None = None
-    """Longest context in evaluation and generation. Unset, data.seq_len."""
-    weight_tying: bool = False
-    """The head reuses the embedding's weights."""
-    sliding_window: PositiveInt | None = None
-    """Tokens that a query sees, itself included. Unset, all earlier ones."""
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
+    """Of the feed-forward."""
+    ffn_gated: bool = True
+    """With silu this makes SwiGLU; with a gelu, GeGLU."""
+
+    norm: Literal["rms", "layer"] = "rms"
+    """RMSNorm, or LayerNorm with a bias."""
     norm_eps: PositiveFloat = 1e-5
     """Added to the mean square in each norm."""
-    rope_theta: PositiveFloat = 10_000.0
-    """Base of the rotary frequencies."""
+    norm_offset: bool = False
+    """Each norm's gain is 1 + its weight."""
+    embedding_norm: bool = False
+    """A norm after the embedding."""
+    post_norms: bool = False
+    """A norm on the output of each attention and feed-forward, too."""
+    qk_norm: Literal["head"] | None = None
+    """head: a norm over each query and key head, before RoPE."""
+
+    qkv_bias: bool = False
+    """Biases in the query, key and value projections."""
+    attention_out_bias: bool = False
+    """A bias in attention's output projection."""
+    ffn_bias: bool = False
+    """Biases in the feed-forward."""
+    logit_bias: bool = False
+    """A bias in the head."""
+
+    embedding_multiplier: PositiveFloat | Literal["sqrt_dim"] = 1.0
+    """Multiplies the token embeddings."""
+    depth_multiplier: PositiveFloat | None = None
+    """c: both residual branches are multiplied by c over the root of n_layers."""
+    logit_multiplier: PositiveFloat = 1.0
+    """Multiplies the logits, before any cap."""
+    logit_softcap: PositiveFloat | None = None
+    """c in c * tanh(logit / c)."""
+
+    embedding_dropout: Dropout | None = None
+    """Of the embeddings. Unset, init_from's, or none."""
+    attention_dropout: Dropout | None = None
+    """Of the attention weights. Unset, init_from's, or none."""
+    residual_dropout: Dropout | None = None
+    """Of each attention's and feed-forward's output. Unset, init_from's, or none."""
     init_base_std: PositiveFloat | None = None
     """Deviation of the initial matrices. Unset, one over the root of each one's input width."""
-    attn_impl: AttentionBackend = "auto"
-    """Attention kernel. auto takes FlexAttention for masks on a GPU, and SDPA otherwise."""
+    init_depth_scaled: bool = False
+    """Divide the deviation of each block's two output matrices by the root of 2 * n_layers."""
 
     @property
     def kv_heads(self) -> int:
@@ -52,16 +123,60 @@ class ModelConfig(Section):
         return self.head_dim or self.dim // self.n_heads
 
     @property
+    def rotary_width(self) -> int:
+        return int(self.head_width * self.rope_fraction) if self.positions == "rope" else 0
+
+    @property
     def ffn_width(self) -> int:
         if self.ffn_dim:
             return self.ffn_dim
-        width = max(1, int((self.ffn_dim_multiplier or 1) * (8 * self.dim // 3)))
+        base = 8 * self.dim // 3 if self.ffn_gated else 4 * self.dim
+        width = max(1, int((self.ffn_dim_multiplier or 1) * base))
         return -(-width // self.multiple_of) * self.multiple_of
+
+    @property
+    def score_scale(self) -> float:
+        return self.attention_scale or self.head_width**-0.5
+
+    @property
+    def embedding_scale(self) -> float:
+        multiplier = self.embedding_multiplier
+        return self.dim**0.5 if multiplier == "sqrt_dim" else multiplier
 
     @property
     def context_length(self) -> int:
         """A run fills in `max_seqlen`; a bare config gets Llama's."""
         return self.max_seqlen or 2048
+
+    @property
+    def short_context(self) -> int | None:
+        """LongRoPE rotates a row that is longer than this differently, from its first token on."""
+        if isinstance(self.rope_scaling, LongRopeScaling):
+            return self.rope_scaling.original_max_position_embeddings
+        return None
+
+    def window_of(self, layer: int) -> int | None:
+        is_sliding = self.window_pattern[layer % len(self.window_pattern)] == "S"
+        return self.sliding_window if is_sliding else None
+
+    def borrows_keys(self, layer: int) -> bool:
+        factor = self.kv_share_factor
+        return factor is not None and (layer + 1) % factor == 0 and layer < self.n_layers
+
+    def architecture(self) -> dict[str, Any]:
+        """What decides the function of given weights. Two spellings of one model are equal."""
+        spellings = {"multiple_of", "ffn_dim_multiplier", "vocab_multiple_of", *NOT_ARCHITECTURE}
+        windows = [self.window_of(layer) for layer in range(self.n_layers)]
+        return self.model_dump(exclude=spellings) | {
+            "n_kv_heads": self.kv_heads,
+            "head_dim": self.head_width,
+            "ffn_dim": self.ffn_width,
+            "attention_scale": float(f"{self.score_scale:.12g}"),
+            "embedding_multiplier": self.embedding_scale,
+            "max_seqlen": self.max_seqlen if self.positions == "learned" else None,
+            "sliding_window": self.sliding_window if any(windows) else None,
+            "window_pattern": shortest_pattern([bool(window) for window in windows]),
+        }
 
     @model_validator(mode="after")
     def _check_shapes(self) -> Self:
@@ -78,14 +193,41 @@ class ModelConfig(Section):
                 f"model.n_kv_heads={self.kv_heads} does not divide model.n_heads={self.n_heads}. "
                 "Use a divisor, or null for as many as query heads."
             )
-        if self.head_width % 2:
-            raise ValueError(
-                f"Heads are {self.head_width} wide, but RoPE rotates pairs. "
-                "Set model.head_dim, or model.dim / model.n_heads, to an even number."
-            )
         if self.ffn_dim and self.ffn_dim_multiplier:
             raise ValueError(
                 "model.ffn_dim and model.ffn_dim_multiplier both set the feed-forward width. "
                 "Set one of them to null."
             )
+        if self.window_pattern != "S" and not self.sliding_window:
+            raise ValueError("model.window_pattern needs a window. Set model.sliding_window.")
         return self
+
+    @model_validator(mode="after")
+    def _check_positions(self) -> Self:
+        if self.positions != "rope":
+            for key in ("rope_theta", "rope_fraction", "rope_scaling"):
+                if getattr(self, key) != (default := ModelConfig.model_fields[key].default):
+                    raise ValueError(
+                        f"model.{key} does nothing with model.positions={self.positions}. "
+                        f"Set it to {'null' if default is None else default}."
+                    )
+        elif self.rotary_width % 2 or not self.rotary_width:
+            raise ValueError(
+                f"RoPE rotates pairs, but would get {self.rotary_width} dimensions of each head. "
+                "Change model.head_dim, model.n_heads or model.rope_fraction for an even number."
+            )
+        if isinstance(scaling := self.rope_scaling, LongRopeScaling):
+            pairs = self.rotary_width // 2
+            if {len(scaling.short_factor), len(scaling.long_factor)} != {pairs}:
+                raise ValueError(
+                    f"model.rope_scaling's short_factor and long_factor need {pairs} numbers "
+                    "each, one for each rotating pair."
+                )
+        return self
+
+
+def shortest_pattern(is_sliding: list[bool]) -> str:
+    """A `window_pattern` for these layers. It is S where there is no window at all."""
+    letters = "".join("S" if each else "F" for each in is_sliding) if any(is_sliding) else "S"
+    starts = (letters[:n] for n in range(1, len(letters) + 1))
+    return next(start for start in starts if (start * len(letters)).startswith(letters))

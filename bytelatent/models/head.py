@@ -9,21 +9,28 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from bytelatent.core.precision import to_compute_dtype
+from bytelatent.models.kernels import softcapped
+from bytelatent.models.matmul import linear
+
 # Logits in a chunk: the fewest at which the matmuls still run at full speed.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
-LossKernel = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
+LossKernel = Callable[[Tensor, Tensor, float | None], tuple[Tensor, Tensor]]
 
 
-def loss_and_gradient(logits: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+def loss_and_gradient(
+    logits: Tensor, targets: Tensor, softcap: float | None
+) -> tuple[Tensor, Tensor]:
     """Each row's cross-entropy [n], and its gradient [n, vocabulary]. May overwrite `logits`."""
-    scores, targets = logits.float(), targets[:, None]
+    scores, targets = softcapped(logits.float(), softcap), targets[:, None]
+    slope = None if softcap is None else 1 - (scores / softcap).square()
     below_top = scores.amax(1) - scores.gather(1, targets).squeeze(1)
     probabilities = torch.softmax(scores, 1, out=scores)
     # By way of the likeliest token, whose probability cannot underflow as the target's can.
     losses = below_top - probabilities.amax(1).log()
     gradient = probabilities.scatter_(1, targets, probabilities.gather(1, targets) - 1)
-    return losses, gradient.to(logits.dtype)
+    return losses, (gradient if slope is None else gradient.mul_(slope)).to(logits.dtype)
 
 
 @dataclass(frozen=True)
@@ -31,16 +38,19 @@ class VocabularyHead:
     """A view of a weight [vocabulary, dim] that another module owns, so tying needs no care."""
 
     weight: Tensor
+    bias: Tensor | None = None
+    softcap: float | None = None
     loss_kernel: LossKernel = loss_and_gradient
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., dim] -> [..., vocabulary] in fp32, all at once."""
-        return F.linear(hidden, self.weight).float()
+        return softcapped(linear(hidden, self.weight, self.bias).float(), self.softcap)
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         if not torch.is_grad_enabled():
             return -(self.log_probs(hidden, targets) * weights).sum()
-        return _CrossEntropy.apply(hidden, self.weight, targets, weights, self.loss_kernel)
+        hidden = to_compute_dtype(hidden)
+        return _CrossEntropy.apply(hidden, self.weight, self.bias, targets, weights, self)
 
     def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
         def of_chunk(hidden: Tensor, targets: Tensor) -> Tensor:
@@ -75,18 +85,21 @@ class _CrossEntropy(torch.autograd.Function):
         ctx: Any,
         hidden: Tensor,
         weight: Tensor,
+        bias: Tensor | None,
         targets: Tensor,
         scales: Tensor,
-        kernel: LossKernel,
+        head: VocabularyHead,
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
         hidden_grad = torch.empty_like(hidden)
         weight_grad = torch.zeros_like(weight, dtype=torch.float32)
+        bias_grad = None if bias is None else torch.zeros_like(bias, dtype=torch.float32)
         matrix = weight.to(hidden.dtype)
-        for chunk, wanted, scale, chunk_grad in _chunks(
-            weight, hidden, targets, scales, hidden_grad
-        ):
-            losses, logits_grad = kernel(chunk @ matrix.T, wanted)
+        chunks = _chunks(weight, hidden, targets, scales, hidden_grad)
+        for chunk, wanted, scale, chunk_grad in chunks:
+            losses, logits_grad = head.loss_kernel(
+                F.linear(chunk, matrix, bias), wanted, head.softcap
+            )
             total += (losses * scale).sum()
             chunk_grad.copy_((logits_grad @ matrix) * scale[:, None])
             scaled = (chunk * scale[:, None]).to(chunk.dtype)
@@ -94,12 +107,14 @@ class _CrossEntropy(torch.autograd.Function):
                 weight_grad.addmm_(logits_grad.T, scaled)
             else:
                 weight_grad += logits_grad.T @ scaled
+            if bias_grad is not None:
+                bias_grad += scale.to(chunk.dtype) @ logits_grad
             del logits_grad  # or two chunks would be alive at once
-        ctx.gradients = hidden_grad, weight_grad
+        ctx.gradients = hidden_grad, weight_grad, bias_grad
         return total
 
     @staticmethod
     def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden_grad, weight_grad = ctx.gradients
+        gradients = [None if each is None else each.mul_(total_grad) for each in ctx.gradients]
         del ctx.gradients  # autograd adopts a gradient that nothing else holds, and copies others
-        return hidden_grad.mul_(total_grad), weight_grad.mul_(total_grad), None, None, None
+        return *gradients, None, None, None

@@ -1,7 +1,6 @@
 """Initial weights, as a function of the seed, a parameter's name and a place in it."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from bytelatent.core.seeds import derive_seed
-
-Region = tuple[slice, ...]
-# Gives any region of any named parameter, so that a rank never needs more than its own shard.
-WeightSource = Callable[[str, Region], Tensor]
+from bytelatent.core.shards import Region, WeightSource
 
 _BLOCK_ELEMENTS = 2**18
 

@@ -1,5 +1,8 @@
 """The smallest parts. Each states how its parameters start, and leaves filling them to others."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -7,43 +10,76 @@ from torch import Tensor, nn
 from bytelatent.core.precision import to_compute_dtype
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import Constant, TruncatedNormal
+from bytelatent.models.matmul import linear
+
+_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu": F.gelu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+    "relu": F.relu,
+}
 
 
 class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int, std: float | None) -> None:
-        super().__init__(inputs, outputs, bias=False)
-        self.initial = {"weight": TruncatedNormal(std or inputs**-0.5)}
+    def __init__(
+        self, config: ModelConfig, inputs: int, outputs: int, bias: bool, ends_branch: bool = False
+    ) -> None:
+        super().__init__(inputs, outputs, bias)
+        std = config.init_base_std or inputs**-0.5
+        if ends_branch and config.init_depth_scaled:
+            std /= (2 * config.n_layers) ** 0.5
+        self.initial = {"weight": TruncatedNormal(std), "bias": Constant(0.0)}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x, self.weight, self.bias)
 
 
 class Embedding(nn.Module):
-    def __init__(self, entries: int, dim: int, std: float | None) -> None:
+    def __init__(self, config: ModelConfig, entries: int) -> None:
         super().__init__()
-        self.weight = nn.Parameter(torch.empty(entries, dim))
-        self.initial = {"weight": TruncatedNormal(std or dim**-0.5)}
+        self.weight = nn.Parameter(torch.empty(entries, config.dim))
+        self.initial = {"weight": TruncatedNormal(config.init_base_std or config.dim**-0.5)}
 
     def forward(self, ids: Tensor) -> Tensor:
         return to_compute_dtype(F.embedding(ids, self.weight))
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, dim: int, eps: float) -> None:
+class Norm(nn.Module):
+    """RMSNorm, or LayerNorm, which alone has a bias."""
+
+    def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
-        self.eps = eps
-        self.weight = nn.Parameter(torch.empty(dim))
-        self.initial = {"weight": Constant(1.0)}
+        self.eps, self.has_offset = config.norm_eps, config.norm_offset
+        self.weight = nn.Parameter(torch.empty(width))
+        self.bias = nn.Parameter(torch.empty(width)) if config.norm == "layer" else None
+        self.initial = {"weight": Constant(0.0 if self.has_offset else 1.0), "bias": Constant(0.0)}
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, self.weight.shape, self.weight.to(x.dtype), self.eps)
+        gain = self.weight.to(x.dtype)
+        if self.has_offset:  # in fp32, or adding 1 would round a small weight away
+            return self._normalize(x.float(), gain.float() + 1).to(x.dtype)
+        return self._normalize(x, gain).to(x.dtype)
+
+    def _normalize(self, x: Tensor, gain: Tensor) -> Tensor:
+        if self.bias is None:
+            return F.rms_norm(x, gain.shape, gain, self.eps)
+        return F.layer_norm(x, gain.shape, gain, self.bias.to(x.dtype), self.eps)
 
 
-class GatedFeedForward(nn.Module):
-    """SwiGLU."""
+def optional_norm(config: ModelConfig, width: int, is_wanted: bool) -> nn.Module:
+    return Norm(config, width) if is_wanted else nn.Identity()
 
+
+class FeedForward(nn.Module):
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.gate = Linear(config.dim, config.ffn_width, config.init_base_std)
-        self.up = Linear(config.dim, config.ffn_width, config.init_base_std)
-        self.down = Linear(config.ffn_width, config.dim, config.init_base_std)
+        dim, width, bias = config.dim, config.ffn_width, config.ffn_bias
+        self.activation = _ACTIVATIONS[config.activation]
+        self.gate = Linear(config, dim, width, bias) if config.ffn_gated else None
+        self.up = Linear(config, dim, width, bias)
+        self.down = Linear(config, width, dim, bias, ends_branch=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down(F.silu(self.gate(x)) * self.up(x))
+        if self.gate is None:
+            return self.down(self.activation(self.up(x)))
+        return self.down(self.activation(self.gate(x)) * self.up(x))

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from bytelatent.core.shards import local_shard
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.schedule import learning_rate
 
@@ -39,7 +40,7 @@ class Optimizer:
         if isinstance(norm, DTensor):
             norm = norm.full_tensor()
         if self._config.clip is not None:
-            shards = [g.to_local() if isinstance(g, DTensor) else g for g in gradients]
+            shards = [local_shard(gradient) for gradient in gradients]
             torch._foreach_mul_(shards, (self._config.clip / (norm + 1e-6)).clamp(max=1.0))
         rate = learning_rate(self._config, done, self._steps)
         for group in self._adamw.param_groups:

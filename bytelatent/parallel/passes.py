@@ -10,15 +10,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from bytelatent.core.precision import DTYPES
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.initial_values import WeightSource
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.world import World
 
@@ -47,19 +45,6 @@ def parallelize(model: Decoder, config: DistributedConfig, world: World) -> None
     if world.is_distributed:
         _shard(model, config, world)
     model.to_empty(device=world.device)
-
-
-@torch.no_grad()
-def materialize(model: nn.Module, source: WeightSource) -> None:
-    """Fills this rank's shard of every parameter."""
-    for name, parameter in model.named_parameters():
-        shard: Tensor = parameter
-        offsets = [0] * parameter.ndim
-        if isinstance(parameter, DTensor):
-            shard, offsets = parameter.to_local(), parameter.__create_chunk_list__()[0].offsets
-        if shard.numel():
-            region = tuple(slice(at, at + n) for at, n in zip(offsets, shard.shape, strict=True))
-            shard.copy_(source(name, region))
 
 
 def _wrap_blocks(model: Decoder, wrap: Callable[[Any], Any]) -> None:

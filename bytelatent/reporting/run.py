@@ -65,9 +65,9 @@ def to_frame(rows: list[Row], columns_if_empty: list[str]) -> "DataFrame":
     return DataFrame(rows) if rows else DataFrame(columns=columns_if_empty)
 
 
-def print_results(folder: RunFolder, console: Console) -> None:
-    """The newest evaluation, and its samples."""
-    if rows := _newest(read_rows(folder.evals)):
+def print_results(folder: RunFolder, console: Console, step: int | None = None) -> None:
+    """One evaluation, by default the newest, and its samples."""
+    if rows := _of_step(read_rows(folder.evals), step):
         table = Table(
             "task", "metric", "value", "stderr", title=f"Step {rows[0]['step']}", box=None
         )
@@ -76,7 +76,7 @@ def print_results(folder: RunFolder, console: Console) -> None:
             stderr = format_figure(row["stderr"]) if "stderr" in row else ""
             table.add_row(Text(row["task"]), Text(metric), format_figure(row["value"]), stderr)
         console.print(table)
-    for sample in _newest(read_rows(folder.samples)):
+    for sample in _of_step(read_rows(folder.samples), step):
         text = Text.assemble((printable(sample["prompt"]), "bold"), printable(sample["text"]))
         console.print("\nSample:", text, sep="\n", soft_wrap=True)
 
@@ -86,5 +86,5 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() or c.isspace() else "\ufffd" for c in text)
 
 
-def _newest(rows: list[Row]) -> list[Row]:
-    return [row for row in rows if row["step"] == rows[-1]["step"]]
+def _of_step(rows: list[Row], step: int | None) -> list[Row]:
+    return [row for row in rows if row["step"] == (rows[-1]["step"] if step is None else step)]

@@ -7,6 +7,7 @@ defaults:
   - _self_
 
 steps: 10
+init_from: null
 async_eval_gpus: 1
 model:
   dim: 64
@@ -18,6 +19,9 @@ model:
   multiple_of: 32
   vocab_size: null
   max_seqlen: null
+  embedding_dropout: 0
+  attention_dropout: 0
+  residual_dropout: 0
 data:
   seq_len: 128
   batch_size: 2

@@ -85,7 +85,13 @@ def test_a_whole_mix_replaces_and_one_weight_merges(override, mix):
         ("data.tokenizer.path=null", "Set data.tokenizer.path"),
         ("distributed.tp_size=2", "Tensor parallelism is not supported"),
         ("name=${nowhere}", "nowhere"),
-        ("name=a(b", "quote the value"),
+        ("optim.scheduler=a(b", "quote the value"),
+        ("eval=null", "takes the name of a file in conf/eval/"),
+        ("+scale=null", "conf/scale/"),
+        ("optim=3", "conf/optim/"),
+        ("eval.harness.tasks=[piqa,piqa]", "names piqa twice"),
+        ("model.rope_scaling={rope_type:llama3,factor:2}", "scaling.original_max_position_embed"),
+        ("model.rope_scaling={rope_type:linear,factor:2,beta_fast:1}", "beta_fast does not belong"),
         ("steps", "key=value"),
         ("+experiment=absent.yaml", "Cannot read the experiment file absent.yaml"),
     ],
@@ -95,6 +101,28 @@ def test_a_mistake_is_named_with_its_remedy(override, message):
         bl.load_config([override])
     assert message in str(error.value)
     assert len(str(error.value).splitlines()) <= 4
+
+
+@pytest.mark.parametrize("text", ["a(b", "it's é", "007", "[x]", "$HOME", 'say "hi" now', "a=b"])
+def test_names_stay_text(text):
+    assert bl.load_config([f"name={text}"]).dump_dir == f"runs/{text}"
+
+
+def test_a_saved_config_under_a_new_name_or_scale_keeps_out_of_the_old_folder(tmp_path):
+    (tmp_path / "config.yaml").write_text(to_yaml(bl.load_config(["dump_dir=old/a"])))
+
+    def load(*overrides):
+        return bl.load_config([f"+experiment={tmp_path}/config.yaml", *overrides])
+
+    assert [load().dump_dir, load("name=b").dump_dir] == ["old/a", "old/b"]
+    assert load("+scale=tiny").dump_dir == "old/quickstart_tiny"
+    assert load("model=llama_1b").model.dim == 2048
+
+
+@pytest.mark.parametrize("sweep", ["model=glob(*)", "optim.lr=interval(0,1)", "seed=range(0,0)"])
+def test_a_sweep_needs_listed_values(sweep):
+    with pytest.raises(bl.UserError, match="lists no values"):
+        expand([sweep])
 
 
 def test_a_misspelt_key_in_a_file_gets_the_nearest_key(tmp_path):

@@ -12,6 +12,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.data import embedded
 from bytelatent.data.bpe import train_bpe
 from bytelatent.data.tokenizers import load_tokenizer
+from bytelatent.hf.tokenizer_export import export_tokenizer
 
 TEXT = "He's 12345 naïve 世界\n\n  def f(x):\treturn <s></s> <|endoftext|><|begin_of_text|>"
 
@@ -88,3 +89,16 @@ def test_training_a_bpe_repeats(paths):
 def test_a_file_of_another_kind_is_refused(name, file, paths):
     with pytest.raises(UserError, match=f"as a {name} tokenizer"):
         load_tokenizer(name, paths[file])
+
+
+@pytest.mark.parametrize("add_bos", [False, True])
+@pytest.mark.parametrize("name", ["bytes", "tiktoken", "sentencepiece", "hf"])
+def test_an_exported_tokenizer_gives_the_same_ids_in_transformers(name, add_bos, paths, tmp_path):
+    ours = load_tokenizer(name, paths[name])
+    export_tokenizer(ours, add_bos, tmp_path)
+    theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
+    assert (theirs.bos_token_id, theirs.eos_token_id) == (ours.bos_id, ours.eos_id)
+    for text in ["世界 😀 naïve", *embedded.texts("python_code", "*.val.*")[:20]]:
+        assert theirs.encode(text) == ours.encode_document(text, add_bos, add_eos=False)
+        assert theirs.decode(theirs.encode(text), skip_special_tokens=True) == text
+    assert load_tokenizer("hf", tmp_path).adds_bos == add_bos

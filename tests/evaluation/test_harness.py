@@ -12,11 +12,11 @@ from bytelatent.data.tokenizers import load_tokenizer
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.harness import HarnessModel, encode_pair, run_harness
 from bytelatent.evaluation.task_files import task_folders
-from bytelatent.evaluation.tasks import load_tasks
+from bytelatent.evaluation.tasks import TaskLoader
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
-from scripts.bench.peer import llama_settings, our_name
-from tests.helpers import random_decoder
+from scripts.bench.scoring import requests_of
+from tests.helpers import as_witness, random_decoder
 
 GPT2 = "openai-community/gpt2"
 CPU = World(torch.device("cpu"))
@@ -24,17 +24,23 @@ CPU = World(torch.device("cpu"))
 
 @pytest.fixture(scope="module")
 def model():
-    return TextModel(random_decoder(vocab_size=50257), load_tokenizer("hf", GPT2), False, 256)
+    return TextModel(
+        random_decoder(vocab_size=50257), load_tokenizer("hf", GPT2), False, 50256, 256
+    )
 
 
 @pytest.fixture(scope="module")
 def witness(model):
-    llama = transformers.LlamaForCausalLM(
-        transformers.LlamaConfig(**llama_settings(model.decoder.config), eos_token_id=50256)
-    )
-    for name, parameter in llama.named_parameters():
-        parameter.data = model.decoder.get_parameter(our_name(name)).data
+    llama = as_witness(model.decoder)
     return HFLM(llama.eval(), tokenizer=transformers.AutoTokenizer.from_pretrained(GPT2))
+
+
+def load_task(config, number=0):
+    return TaskLoader(config).load(config.harness.tasks[number])
+
+
+def all_rows(model, config):
+    return [row for rows in run_harness(model, config, CPU) for row in rows]
 
 
 def requests(kind, arguments):
@@ -75,8 +81,11 @@ def test_an_answer_that_a_token_swallows_is_still_scored(context, answer, model)
 def test_stock_tasks_on_local_rows_give_lm_evals_figures(model, witness, public_data):
     tasks = ["piqa", "lambada_openai", {"task": "arc_challenge", "doc_to_text": "{{question}}"}]
     config = EvalConfig(harness={"tasks": tasks, "limit": 12}, data_dir=str(public_data / "eval"))
-    expected = lm_eval.evaluate(witness, load_tasks(config), limit=12, bootstrap_iters=0)["results"]
-    rows = run_harness(model, config, CPU)
+    expected = {}
+    for number in range(3):
+        task = load_task(config, number)
+        expected |= lm_eval.evaluate(witness, task, limit=12, bootstrap_iters=0)["results"]
+    rows = all_rows(model, config)
     assert len(rows) == 6
     for row in rows:
         assert row["value"] == pytest.approx(
@@ -92,12 +101,12 @@ def write_piqa(folder, split):
 
 def test_a_split_must_exist_only_once_it_is_used(tmp_path):
     write_piqa(tmp_path, "validation")
-    load_tasks(EvalConfig(harness={"tasks": ["piqa"]}, data_dir=str(tmp_path)))
+    load_task(EvalConfig(harness={"tasks": ["piqa"]}, data_dir=str(tmp_path)))
     config = EvalConfig(harness={"tasks": ["piqa"], "num_fewshot": 2}, data_dir=str(tmp_path))
     with pytest.raises(bl.UserError, match=r"piqa/train\.jsonl"):
-        load_tasks(config)
+        load_task(config)
     write_piqa(tmp_path, "train")
-    task = load_tasks(config)["tasks"]["piqa"]
+    task = load_task(config)["tasks"]["piqa"]
     task.build_all_requests(limit=1)
     assert task.instances[0].args[0].count("Question: train") == 2
 
@@ -114,9 +123,9 @@ def test_the_users_own_tasks_and_groups_load_by_name_or_file(model, tmp_path):
         "group: both\ntask: [mine, piqa]\naggregate_metric_list: [{metric: acc}]\n"
     )
     harness = {"tasks": ["both"], "include_path": str(tmp_path)}
-    rows = run_harness(model, EvalConfig(harness=harness, data_dir=str(tmp_path)), CPU)
+    rows = all_rows(model, EvalConfig(harness=harness, data_dir=str(tmp_path)))
     assert {row["task"] for row in rows} == {"mine", "piqa", "both"}
-    by_file = run_harness(model, EvalConfig(harness={"tasks": [f"{tmp_path}/mine.yaml"]}), CPU)
+    by_file = all_rows(model, EvalConfig(harness={"tasks": [f"{tmp_path}/mine.yaml"]}))
     assert by_file == [row for row in rows if row["task"] == "mine"]
 
 
@@ -125,3 +134,23 @@ def test_task_names_are_checked_without_lm_evals_index():
     assert len(task_folders(EvalConfig(harness={"tasks": ["mmlu", "ai2_arc"]}))) == 2
     with pytest.raises(bl.UserError, match="Did you mean hellaswag"):
         task_folders(EvalConfig(harness={"tasks": ["helaswag"]}))
+
+
+def test_a_task_that_fails_is_named_and_does_not_cost_the_others(model, tmp_path):
+    write_piqa(tmp_path, "validation")
+    write_piqa(tmp_path, "train")
+    tasks = [{"task": "piqa", "num_fewshot": 50}, "python_docs_next_word"]
+    config, rows = EvalConfig(harness={"tasks": tasks, "limit": 2}, data_dir=str(tmp_path)), []
+    with pytest.raises(bl.UserError, match="cannot run the task piqa"):
+        for each in run_harness(model, config, CPU):
+            rows += each
+    assert [row["task"] for row in rows] == ["python_docs_next_word"]
+
+
+@pytest.mark.parametrize("task", ["lambada_openai", "piqa"])
+def test_gpt2_scores_each_item_as_lm_evals_own_back_end_does(task, public_data):
+    asked = requests_of(task, str(public_data / "eval"), limit=12)
+    ours = HarnessModel(bl.load(GPT2)._model, CPU).loglikelihood(asked)
+    theirs = HFLM(GPT2, dtype="float32", device="cpu", batch_size=8).loglikelihood(asked)
+    for actual, expected in zip(ours, theirs, strict=True):
+        assert tuple(actual) == pytest.approx(expected, abs=1e-3)

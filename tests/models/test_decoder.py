@@ -1,14 +1,15 @@
 import pytest
 import torch
-import transformers
 from torch.utils.flop_counter import FlopCounterMode
 
 import bytelatent as bl
-from bytelatent.models.decoder import Decoder
+from bytelatent.core.shards import fill
+from bytelatent.hf.families import FAMILIES
+from bytelatent.hf.settings import write_settings
+from bytelatent.hf.weights import stacks
+from bytelatent.models.decoder import Decoder, parameter_shapes
 from bytelatent.models.initial_values import initial_values
-from bytelatent.parallel.passes import materialize
-from scripts.bench.peer import llama_settings, our_name
-from tests.helpers import logits_of, random_decoder
+from tests.helpers import as_witness, logits_of, random_decoder
 
 TOKENS = torch.randint(260, (2, 24), generator=torch.Generator().manual_seed(0))
 
@@ -19,16 +20,18 @@ TOKENS = torch.randint(260, (2, 24), generator=torch.Generator().manual_seed(0))
         {"rope_theta": 731.0, "norm_eps": 0.02},
         {"weight_tying": True, "n_kv_heads": 4},
         {"sliding_window": 5, "head_dim": 12, "n_kv_heads": 1},
+        {
+            "norm_offset": True,
+            "post_norms": True,
+            "embedding_multiplier": "sqrt_dim",
+            "attention_softcap": 2.0,
+            "logit_softcap": 3.0,
+        },
     ],
 )
 def test_logits_and_gradients_match_transformers(settings):
     ours = random_decoder(**settings)
-    config = transformers.MistralConfig(
-        **llama_settings(ours.config), sliding_window=ours.config.sliding_window
-    )
-    theirs = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
-    for name, parameter in theirs.named_parameters():
-        parameter.data = ours.get_parameter(our_name(name)).data.clone()
+    theirs = as_witness(ours)
     expected = theirs(TOKENS, labels=TOKENS)
     torch.testing.assert_close(logits_of(ours, TOKENS), expected.logits, rtol=0, atol=1e-4)
 
@@ -39,8 +42,9 @@ def test_logits_and_gradients_match_transformers(settings):
 
     ours(TOKENS, torch.arange(24).expand(2, -1), mean_loss).backward()
     expected.loss.backward()
-    for name, parameter in theirs.named_parameters():
-        torch.testing.assert_close(ours.get_parameter(our_name(name)).grad, parameter.grad)
+    gradients = {name: parameter.grad for name, parameter in ours.named_parameters()}
+    for stack in stacks(FAMILIES[theirs.config.model_type], ours.config):
+        torch.testing.assert_close(stack.join(gradients), theirs.get_parameter(stack.name).grad)
 
 
 def test_packed_documents_compute_what_they_do_alone():
@@ -51,10 +55,29 @@ def test_packed_documents_compute_what_they_do_alone():
     torch.testing.assert_close(logits_of(model, TOKENS, positions, segment_ids=segments), alone)
 
 
+@pytest.mark.parametrize(
+    ("preset", "size"),
+    [
+        ("smollm2_135m", 134_515_008),
+        ("llama3_1b", 1_235_814_400),
+        ("mistral_7b", 7_241_732_096),
+        ("qwen2_500m", 494_032_768),
+        ("qwen3_600m", 596_049_920),
+        ("gemma2_2b", 2_614_341_888),
+        ("phi3_mini", 3_821_079_552),
+        ("gpt2", 124_439_808),
+        ("bloom_560m", 559_214_592),
+    ],
+)
+def test_presets_have_their_published_sizes_and_their_own_family(preset, size):
+    config = bl.load_config([f"model={preset}"]).model
+    assert sum(shape.numel() for shape in parameter_shapes(config).values()) == size
+    assert write_settings(config)["model_type"] == config.family
+
+
 def test_large_lm_has_linguas_size():
     config = bl.load_config(["+experiment=large_lm", "model.vocab_size=128256"]).model
-    with torch.device("meta"):
-        assert sum(p.numel() for p in Decoder(config).parameters()) == 1_809_946_624
+    assert sum(shape.numel() for shape in parameter_shapes(config).values()) == 1_809_946_624
 
 
 def test_parameter_names_are_pinned():
@@ -69,7 +92,7 @@ def test_initial_values_depend_on_seed_name_and_place_alone():
     for each in (model, deeper):
         for parameter in each.parameters():
             parameter.data.fill_(torch.nan)
-        materialize(each, initial_values(each, seed=42))
+        fill(each.state_dict(), initial_values(each, seed=42))
     for name, parameter in model.named_parameters():
         assert torch.equal(parameter, deeper.get_parameter(name))
     weight, region = model.embedding.weight, (slice(8000, 17000), slice(3, 9))
@@ -81,7 +104,7 @@ def test_initial_values_depend_on_seed_name_and_place_alone():
 
 def test_initial_values_follow_linguas_distribution():
     model = random_decoder(dim=256, ffn_dim=1024)
-    materialize(model, initial_values(model, seed=0))
+    fill(model.state_dict(), initial_values(model, seed=0))
     block = model.blocks[0]
     for weight, std in [(model.output.weight, 1 / 16), (block.feed_forward.down.weight, 1 / 32)]:
         assert weight.std().item() == pytest.approx(0.9866 * std, rel=0.01)  # less its tails

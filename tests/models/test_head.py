@@ -40,6 +40,26 @@ def test_loss_and_gradients_match_whole_logits(loss, rows, scale):
     torch.testing.assert_close(*gradients)
 
 
+def test_a_bias_and_a_cap_get_their_gradients():
+    hidden, weight, targets, weights = inputs(40)
+    bias = torch.randn(VOCABULARY, requires_grad=True)
+    logits = 2 * ((hidden @ weight.T + bias) / 2).tanh()
+    expected = (F.cross_entropy(logits, targets, reduction="none") * weights).sum()
+    actual = summed(VocabularyHead(weight, bias, 2.0), hidden, targets, weights)
+    results = [(x, *torch.autograd.grad(x, (hidden, weight, bias))) for x in (actual, expected)]
+    torch.testing.assert_close(*results)
+
+
+def test_fp32_states_under_autocast_are_cast_like_any_matmuls():
+    """As they come from CUDA's norms."""
+    hidden, weight, targets, weights = inputs(40)
+    with torch.autocast("cpu", torch.bfloat16):
+        loss = summed(VocabularyHead(weight), hidden, targets, weights)
+    loss.backward()
+    expected = summed(VocabularyHead(weight), hidden, targets, weights)
+    assert loss.item() == pytest.approx(expected.item(), rel=0.01)
+
+
 class LargestTensor(TorchDispatchMode):
     elements = 0
 

@@ -37,17 +37,25 @@ def reference_mask(spec):
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 @pytest.mark.parametrize("kernel", [kernels.Sdpa, kernels.Flex])
 @pytest.mark.parametrize("name", MASKS)
-def test_kernels_match_the_dense_reference(kernel, name):
+@pytest.mark.parametrize(("cap", "slopes"), [(None, None), (1.5, None), (None, torch.rand(4))])
+def test_kernels_match_the_dense_reference(kernel, name, cap, slopes):
     query, (key, value) = torch.randn(2, LENGTH, 4, 16), torch.randn(2, 2, LENGTH, 2, 16)
-    scores = torch.einsum("rqhd,rkhd->rhqk", query, key.repeat_interleave(2, 2)) / 4
+    scores = torch.einsum("rqhd,rkhd->rhqk", query, key.repeat_interleave(2, 2)) * 0.3
+    if cap:
+        scores = cap * (scores / cap).tanh()
+    if slopes is not None:
+        scores = scores + slopes[:, None, None] * MASKS[name].positions[:, None, None]
     shares = scores.masked_fill(~reference_mask(MASKS[name])[:, None], -torch.inf).softmax(-1)
     expected = torch.einsum("rhqk,rkhd->rqhd", shares, value.repeat_interleave(2, 2))
-    torch.testing.assert_close(kernel.lower(MASKS[name])(query, key, value), expected)
+    attend = kernel.lower(MASKS[name], kernels.Scores(0.3, cap, slopes))
+    torch.testing.assert_close(attend(query, key, value), expected)
 
 
 @pytest.mark.parametrize("name", [name for name in MASKS if name != "branches"])
 def test_xformers_bias_matches_the_dense_reference(name):
-    bias = kernels.Xformers.lower(MASKS[name]).bias.materialize((2 * LENGTH, 2 * LENGTH))
+    bias = kernels.Xformers.lower(MASKS[name], kernels.Scores(1)).bias.materialize(
+        (2 * LENGTH, 2 * LENGTH)
+    )
     assert torch.equal(bias == 0, torch.block_diag(*reference_mask(MASKS[name])))
 
 

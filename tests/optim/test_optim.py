@@ -5,8 +5,8 @@ import transformers
 import bytelatent as bl
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.schedule import learning_rate
-from scripts.bench.peer import llama_with_our_start, our_batches, our_name
-from tests.helpers import debug_config
+from scripts.bench.peer import llama_with_our_start, our_batches
+from tests.helpers import as_witness, debug_config
 
 WITNESSES = {
     "cosine": ("cosine_with_min_lr", {"min_lr_rate": 0.2}),
@@ -57,5 +57,4 @@ def test_training_matches_a_plain_loop_over_transformers(tmp_path):
             assert (row["loss"], row["grad_norm"]) == pytest.approx(
                 (loss.item(), norm.item()), abs=1e-4
             )
-    for name, parameter in witness.named_parameters():
-        torch.testing.assert_close(trainer.model.get_parameter(our_name(name)), parameter)
+    torch.testing.assert_close(as_witness(trainer.model).state_dict(), witness.state_dict())

@@ -91,7 +91,7 @@ def test_ragged_rows_weigh_the_same_in_any_split(tmp_path):
 def bf16_run(config):
     with bl.Trainer(config) as trainer:
         seen = set()
-        trainer.model.layers["1"].register_forward_hook(lambda *call: seen.add(call[2].dtype))
+        trainer.model.layers["1"].register_forward_hook(lambda *call: seen.add(call[2][0].dtype))
         losses = [trainer.step()["loss"] for _ in range(4)]
         state = [*trainer.model.parameters(), *trainer._loop.optimizer.tensors().values()]
         return losses, seen, {tensor.dtype for tensor in state}

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.utils.hooks import RemovableHandle
 
 from bytelatent.core.files import append_rows
+from bytelatent.core.shards import local_shard
 from bytelatent.train.loop import Callback, Loop
 
 
@@ -51,12 +52,12 @@ class Probes(Callback):
             self._hooks.pop().remove()
         self._seen = {}
 
-    def _see_output(self, name: str, module: nn.Module, inputs: object, output: Tensor) -> None:
-        self._see("activation", name, output)
+    def _see_output(self, name: str, module: nn.Module, inputs: object, outputs: Any) -> None:
+        self._see("activation", name, outputs[0])
 
     @torch.no_grad()
     def _see(self, kind: str, name: str, tensor: Tensor) -> None:
-        values = (tensor.to_local() if isinstance(tensor, DTensor) else tensor).float()
+        values = local_shard(tensor).float()
         largest = values.abs().max().item() if values.numel() else 0.0
         part = (values.square().sum().item(), values.numel(), largest)
         self._seen.setdefault((kind, name), []).append(part)

@@ -1,0 +1,126 @@
+"""What apps.eval, apps.generate and apps.export do. torch is imported as late as can be."""
+
+import logging
+import sys
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from pathlib import Path
+
+from rich.console import Console
+
+from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateCommand
+from bytelatent.core.errors import UserError
+from bytelatent.core.host import own_rank
+from bytelatent.core.run_folder import RunFolder
+from bytelatent.data.sources import find_source
+from bytelatent.evaluation.task_files import task_folders
+from bytelatent.generation.config import GeneratorConfig, Sampling
+from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.locate import locate
+from bytelatent.reporting.logs import logging_to_console
+from bytelatent.reporting.run import print_results, printable
+
+logger = logging.getLogger(__name__)
+
+
+def evaluate(command: EvalCommand) -> None:
+    console, config = Console(highlight=False), command.eval
+    with logging_to_console(console, own_rank() == 0):
+        stored = locate(command.model_path, command.data.tokenizer)
+        folder = RunFolder(Path(command.dump_dir).expanduser().absolute())
+        task_folders(config)
+        held_out = _held_out(command, stored) if config.validation else {}
+
+        from bytelatent.evaluation.job import Evaluation
+        from bytelatent.parallel.world import World
+        from bytelatent.pretrained.loading import load_text_model
+
+        evaluation = Evaluation(config, folder, held_out, command.data.add_eos)
+        if not evaluation.has_work:
+            raise UserError(
+                "There is nothing to evaluate. Give tasks ('eval.harness.tasks=[piqa]' or "
+                "eval=commonsense), or data.sources that have validation files."
+            )
+        world = World.join(config.timeout_minutes)
+        step = stored.manifest.step if stored.manifest else 0
+        with world.together():
+            model = load_text_model(stored, config.generator, world.device)
+            folder.create()
+        if config.harness.limit:
+            logger.info("Scoring the first %d documents of each task.", config.harness.limit)
+        try:
+            evaluation.run(model, step, world)
+        finally:
+            if world.is_main:
+                print_results(folder, console, step)
+
+
+def _held_out(command: EvalCommand, stored: Pretrained) -> dict[str, list[Path]]:
+    """The run's own data may be on another machine. Data that the user names must be here."""
+    data, held_out = command.data, {}
+    run_data = stored.manifest.config["data"] if stored.manifest else {}
+    is_the_runs = (data.root_dir, data.sources) == (
+        run_data.get("root_dir"),
+        run_data.get("sources"),
+    )
+    for name in sorted(name for name, weight in data.sources.items() if weight):
+        try:
+            held_out[name] = find_source(data.root_dir, name).validation
+            if not held_out[name]:
+                raise UserError(f"The source {name} has no *.val.jsonl. Add one, or leave it out.")
+        except UserError as error:
+            if not is_the_runs:
+                raise
+            logger.warning("No validation loss: %s", str(error).partition(". ")[0])
+    return {name: files for name, files in held_out.items() if files}
+
+
+def generate(command: GenerateCommand) -> None:
+    """Only the model's text goes to standard output."""
+    console = Console(highlight=False, stderr=True)
+    with logging_to_console(console):
+        stored = locate(command.model_path, command.data.tokenizer)
+        _ = stored.tokenizer  # a missing one fails before the weights are fetched
+
+        from bytelatent.api.language_model import LanguageModel
+
+        model = LanguageModel(
+            stored, GeneratorConfig(max_tokens=command.max_tokens, dtype=command.dtype)
+        )
+        sampling = command.model_dump(include={"seed", *Sampling.model_fields})
+        if not command.chat:
+            if command.prompt is None and sys.stdin.isatty():
+                console.print("Type the prompt, and end it with Ctrl-D.")
+            prompt = sys.stdin.read() if command.prompt is None else command.prompt
+            _show(model.stream(prompt, **sampling), opening=prompt)
+            return
+        chat = model.chat(system=command.system, history_turns=command.history_turns, **sampling)
+        for text in _typed_lines(console) if command.prompt is None else [command.prompt]:
+            _show(chat.stream(text))
+
+
+def _typed_lines(console: Console) -> Iterator[str]:
+    while True:
+        if sys.stdin.isatty():
+            console.print("> ", end="", style="bold")
+        if not (line := sys.stdin.readline()):
+            return
+        if line.strip():
+            yield line.rstrip("\r\n")
+
+
+def _show(pieces: Iterable[str], opening: str = "") -> None:
+    for piece in chain([opening], pieces):
+        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+    print()
+
+
+def export(command: ExportCommand) -> None:
+    with logging_to_console(Console(highlight=False)):
+        stored = locate(command.model_path, command.data.tokenizer)
+        out = Path(command.out).expanduser().absolute()
+
+        from bytelatent.pretrained.export import export
+
+        export(stored, out, command.dtype, command.shard_gb * 1e9, command.verify)
+        logger.info("Wrote %s", out)

@@ -1,0 +1,142 @@
+"""The keys of apps.eval, apps.generate and apps.export."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+
+from bytelatent.config.compose import compose
+from bytelatent.config.keys import validate
+from bytelatent.config.overrides import (
+    LAYERS,
+    given_values,
+    keeping_text,
+    parse,
+    rewrite,
+    rewrite_value,
+)
+from bytelatent.config.schema import Name
+from bytelatent.core.errors import UserError
+from bytelatent.core.schema import Precision, Section
+from bytelatent.data.config import TokenizerConfig
+from bytelatent.evaluation.config import EvalConfig
+from bytelatent.generation.config import GeneratorConfig, Sampling
+from bytelatent.pretrained.locate import locate
+
+Command = TypeVar("Command", bound="ModelCommand")
+_VERBATIM = ("prompt", "system")
+
+
+class TextConfig(Section):
+    tokenizer: TokenizerConfig | None = None
+    """Takes the place of the model's own, or of one that its files lack."""
+
+
+class ModelCommand(Section):
+    model_path: Name
+    """A run folder, one checkpoint, a Hugging Face folder, a hub name or a Lingua checkpoint."""
+    data: TextConfig = TextConfig()
+
+
+class HeldOutConfig(TextConfig):
+    root_dir: str = "."
+    """Folder that the sources are named from."""
+    sources: dict[str, NonNegativeFloat] = {}
+    """Each one with a positive weight gets a validation loss."""
+    add_eos: bool = True
+    """Score each document's EOS too."""
+
+
+class EvalCommand(ModelCommand):
+    dump_dir: Name
+    """The folder whose evals.jsonl gets the results."""
+    data: HeldOutConfig = HeldOutConfig()
+    eval: EvalConfig = EvalConfig()
+
+
+class GenerateCommand(Sampling, GeneratorConfig, ModelCommand):
+    prompt: str | None = None
+    """Taken verbatim. Unset, standard input is read: as one prompt, or in a chat, line by line."""
+    seed: int | None = None
+    """Repeats a sample."""
+    chat: bool = False
+    """Answer through the tokenizer's chat template."""
+    system: str | None = None
+    """The chat's system message, taken verbatim."""
+    history_turns: NonNegativeInt | None = None
+    """Earlier exchanges that the chat remembers. Unset, all that fit the context."""
+
+
+class ExportCommand(ModelCommand):
+    out: Name
+    """The new folder."""
+    dtype: Precision = "fp32"
+    """Of the stored weights."""
+    shard_gb: PositiveFloat = 5.0
+    """Largest size of a safetensors file."""
+    verify: bool = True
+    """Compare logits and tokens with transformers', if it is installed and the model fits."""
+
+
+def load_command(
+    schema: type[Command], arguments: Sequence[str], base: dict[str, Any] | None = None
+) -> Command:
+    """Hydra's syntax for values, without its interpolations."""
+    values = dict(base or {})
+    for argument in arguments:
+        key, _, text = argument.lstrip("+").partition("=")
+        if key in _VERBATIM and key in schema.model_fields and "=" in argument:
+            values[key] = text
+            continue
+        for override in map(parse, rewrite_value(schema, keeping_text(schema, argument))):
+            *parents, last = override.key_or_group.split(".")
+            section = values
+            for parent in parents:
+                section[parent] = dict(section.get(parent) or {})
+                section = section[parent]
+            if override.is_delete():
+                section.pop(last, None)
+            else:
+                section[last] = _merged(section.get(last), override.value())
+    return validate(schema, values)
+
+
+def _merged(old: Any, new: Any) -> Any:
+    if not (isinstance(old, dict) and isinstance(new, dict)):
+        return new
+    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
+
+
+def load_generate_command(arguments: Sequence[str]) -> GenerateCommand:
+    command = load_command(GenerateCommand, arguments)
+    if not command.chat and (command.system is not None or command.history_turns is not None):
+        raise UserError("system and history_turns belong to a chat. Add chat=true.")
+    return command
+
+
+def load_eval_command(arguments: Sequence[str]) -> EvalCommand:
+    """Starts from the experiment or groups that are named, or else from the checkpoint's run."""
+
+    def is_choice(argument: str) -> bool:
+        key, _, value = argument.lstrip("+").partition("=")
+        return key in LAYERS or (key in ("eval", "data") and not value.startswith("{"))
+
+    choices = [argument for argument in arguments if is_choice(argument)]
+    others = [argument for argument in arguments if not is_choice(argument)]
+    asked = load_command(EvalCommand, others)
+    manifest = locate(asked.model_path).manifest
+    run = manifest.config if manifest else {"eval": {}, "data": {}}
+    # How the run held its model, and what it took of its own tasks, says nothing of this job.
+    left_out = {
+        "enabled",
+        "generator",
+        *(["harness", "prompts"] if asked.eval.harness.tasks else []),
+    }
+    run = run | {"eval": {key: value for key, value in run["eval"].items() if key not in left_out}}
+    if named := given_values(choices).keys():
+        composed = compose(rewrite(choices, experiment=None))
+        run |= {key: composed[key] for key in ("eval", "data") if named & {key, *LAYERS}}
+    data = {
+        key: run["data"][key] for key in ("root_dir", "sources", "add_eos") if key in run["data"]
+    }
+    return load_command(EvalCommand, others, {"eval": run["eval"], "data": data})

@@ -1,0 +1,91 @@
+"""Puts the architecture and the tokenizer of `init_from` in the place of the config's."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.config.keys import validate
+from bytelatent.core.errors import UserError
+from bytelatent.core.run_folder import RunFolder
+from bytelatent.data.config import TokenizerConfig
+from bytelatent.data.corpus import config_tokenizer
+from bytelatent.models.config import NOT_ARCHITECTURE, ModelConfig
+from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.locate import from_checkpoint, locate
+
+Values = dict[str, Any]
+
+
+def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
+    """`given` is the command line, whose keys must agree with the pretrained model."""
+    if not all(isinstance(values.get(section), dict) for section in ("model", "data")):
+        return values  # which validation refuses
+    origin, data = str(values["init_from"]), dict(values["data"])
+    # A resume needs nothing of the origin, which may be gone.
+    own = CheckpointStore(
+        RunFolder(Path(str(values["dump_dir"])).expanduser()).checkpoints
+    ).newest()
+    resumed = own if own and own.manifest.config.get("init_from") == origin else None
+    stored = from_checkpoint(resumed) if resumed else locate(origin)
+
+    if stored.tokenizer_config is not None:
+        if _keys_given("data.tokenizer", given):
+            _check_tokenizer(origin, stored, validate(TokenizerConfig, data["tokenizer"]))
+        data["tokenizer"] = stored.tokenizer_config.model_dump()
+        if resumed:
+            data["tokenizer"] = resumed.manifest.config["data"]["tokenizer"]
+        if stored.tokenizer.bos_id is None and "data.add_bos" not in given:
+            data["add_bos"] = False
+
+    asked, model = values["model"], stored.model.model_dump()
+    _check_model(origin, stored.model, asked, given)
+    settings = {key: asked.get(key) for key in NOT_ARCHITECTURE if key != "family"}
+    if stored.model.positions != "learned":
+        lengths = [model["max_seqlen"], data.get("seq_len")]
+        longest = max((n for n in lengths if isinstance(n, int)), default=None)
+        settings["max_seqlen"] = asked.get("max_seqlen") or longest
+    if "model.family" in given:
+        settings["family"] = asked["family"]
+    model |= {key: value for key, value in settings.items() if value is not None}
+    return values | {"model": model, "data": data}
+
+
+def _keys_given(section: str, given: Mapping[str, str]) -> set[str]:
+    """The keys directly in `section` that the command line sets."""
+    inside = (key.removeprefix(f"{section}.") for key in given if key.startswith(f"{section}."))
+    keys = {key.partition(".")[0] for key in inside}
+    if given.get(section, "").startswith("{"):
+        keys |= set(yaml.safe_load(given[section].replace(":", ": ")))
+    return keys
+
+
+def _check_model(origin: str, stored: ModelConfig, asked: Values, given: Mapping[str, str]) -> None:
+    keys = _keys_given("model", given)
+    if not given.get("model", "{").startswith("{"):  # a preset, which may leave these two open
+        keys |= {key for key in asked if asked[key] or key not in ("vocab_size", "max_seqlen")}
+    changes = {key: asked[key] for key in keys}
+    if changes.get("ffn_dim_multiplier") or "multiple_of" in changes:
+        changes.setdefault("ffn_dim", None)
+    theirs = stored.architecture()
+    try:
+        ours = ModelConfig.model_validate(stored.model_dump() | changes).architecture()
+    except ValueError:
+        ours = theirs | {key: value for key, value in changes.items() if key in theirs}
+    if conflicts := [key for key in theirs if ours[key] != theirs[key]]:
+        named = [key for key in conflicts if key in keys] or conflicts
+        listing = ", ".join(f"model.{key}={theirs[key]} (not {ours[key]})" for key in named[:4])
+        raise UserError(
+            f"init_from={origin} decides the architecture, and has {listing}. "
+            "Take the override away, or train from scratch with init_from=null."
+        )
+
+
+def _check_tokenizer(origin: str, stored: Pretrained, asked: TokenizerConfig) -> None:
+    if config_tokenizer(asked).fingerprint != stored.tokenizer.fingerprint:
+        raise UserError(
+            f"init_from={origin} brings its own tokenizer, and data.tokenizer names another. "
+            "Take the override away."
+        )

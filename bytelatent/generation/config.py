@@ -1,0 +1,29 @@
+"""How a model is held for inference, and how its tokens are chosen."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+
+from bytelatent.core.schema import Precision, Section
+
+
+class GeneratorConfig(Section):
+    max_tokens: PositiveInt = 16384
+    """Most tokens in a batch or its cache, prompts and continuations together."""
+    dtype: Precision | Literal["auto"] = "auto"
+    """Of the weights and the cache. auto is bf16 on a GPU and fp32 on a CPU."""
+
+
+class Sampling(Section):
+    max_new_tokens: PositiveInt = 128
+    """Most tokens in a continuation."""
+    temperature: NonNegativeFloat = 0.0
+    """0 always takes the likeliest token."""
+    top_k: PositiveInt | None = None
+    """Sample among this many of the likeliest tokens."""
+    top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Sample among the fewest tokens whose probabilities reach this."""
+    stop: list[Annotated[str, Field(min_length=1)]] = []
+    """Strings that end a continuation, and are left out of it."""
+    end_tokens: list[NonNegativeInt | str] = []
+    """Ids or spellings of tokens that end a continuation, as the tokenizer's own end tokens do."""

@@ -1,0 +1,51 @@
+"""The text of the tokens generated so far."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from os.path import commonprefix
+
+from bytelatent.data.tokenizers import Tokenizer
+
+
+@dataclass
+class Continuation:
+    tokenizer: Tokenizer
+    prompt: list[int]
+    stop: Sequence[str]
+    end_ids: Collection[int]
+    context_length: int
+    tokens: list[int] = field(default_factory=list)
+    has_ended: bool = False
+    """By an end token or a stop string."""
+
+    def add(self, token: int) -> None:
+        if token in self.end_ids:
+            self.has_ended = True
+            return
+        self.tokens.append(token)
+        self.has_ended = bool(self.stop) and len(self.text()) < len(self._decoded())
+
+    @property
+    def is_out_of_room(self) -> bool:
+        return len(self.prompt) + len(self.tokens) > self.context_length
+
+    @property
+    def is_finished(self) -> bool:
+        return self.has_ended or self.is_out_of_room
+
+    def text(self) -> str:
+        text = self._decoded()
+        return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
+
+    def settled_text(self) -> str:
+        """Without an ending that may yet become a whole character or a stop string."""
+        text = self.text().rstrip("\ufffd")
+        openings = (stop[:n] for stop in self.stop for n in range(1, len(stop)))
+        held = max((len(opening) for opening in openings if text.endswith(opening)), default=0)
+        return text[: len(text) - held]
+
+    def _decoded(self) -> str:
+        # Decoded behind the prompt's end, since SentencePiece drops the space that opens a text.
+        lead = self.prompt[-8:]
+        text = self.tokenizer.decode(lead + self.tokens)
+        return text[len(commonprefix([text, self.tokenizer.decode(lead)])) :]

@@ -1,0 +1,192 @@
+"""config.json, both ways. No setting is passed over unless it is known to change nothing."""
+
+import re
+from typing import Any
+
+from pydantic import ValidationError
+
+from bytelatent.core.errors import UserError
+from bytelatent.hf.families import FAMILIES, Family
+from bytelatent.models.config import ModelConfig, shortest_pattern
+
+Settings = dict[str, Any]
+
+_ACTIVATIONS = {
+    "silu": "silu",
+    "gelu": "gelu",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "relu": "relu",
+    "swish": "silu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+}
+# Bookkeeping, other heads, and defaults for generation. `auto_map` names code that we never run.
+_UNREAD = re.compile(
+    r"_.*|summary_.*|output_.*|return_dict.*|transformers.*|unsloth_.*|.*_token_id|.*_penalty"
+    r"|architectures|auto_map|(torch_)?dtype|use_cache|cache_implementation|initializer_range"
+    r"|pretraining_tp|id2label|label2id|problem_type|task_specific_params|tokenizer_class"
+    r"|chunk_size_feed_forward|gradient_checkpointing|torchscript|use_bfloat16|is_decoder"
+    r"|(max|min)_length|do_sample|temperature|top_[kp]|num_beams|early_stopping"
+)
+_SLIDING, _FULL = "sliding_attention", "full_attention"
+_LAYER_BY_LAYER = ("qwen2", "qwen3", "gemma2")
+
+
+def read_settings(theirs: Any, origin: str) -> ModelConfig:
+    """`origin` names the file in errors."""
+    name = theirs.get("model_type") if isinstance(theirs, dict) else None
+    if not isinstance(name, str) or name not in FAMILIES:
+        raise UserError(
+            f"{origin} has the model_type {name!r}, which is not supported. "
+            f"These are: {', '.join(FAMILIES)}."
+        )
+    family = FAMILIES[name]
+    if (classes := theirs.get("architectures")) and not any(
+        each == family.architecture or each.endswith("Model") for each in classes
+    ):
+        raise UserError(f"{origin} is a {classes[0]}. Only {family.architecture} is supported.")
+    left = {family.aliases.get(key, key): value for key, value in theirs.items()}
+    del left["model_type"]
+    try:
+        config = ModelConfig.model_validate(_take_settings(name, left))
+    except ValidationError as error:
+        problem = error.errors()[0]
+        key = ".".join(map(str, problem["loc"]))
+        what = f"{key}={problem['input']!r}: " if key else ""
+        raise UserError(f"{origin} cannot be followed: {what}{problem['msg']}") from None
+    except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
+        raise UserError(f"{origin} cannot be followed: {error}") from None
+    if ignored := {key: value for key, value in left.items() if _matters(family, key, value)}:
+        raise UserError(
+            f"{origin} has settings that would have to be ignored: {ignored}. "
+            "If they change nothing, delete them in a local copy."
+        )
+    return config
+
+
+def _matters(family: Family, key: str, value: Any) -> bool:
+    only = {"is_encoder_decoder": False, **family.only}
+    is_unread = key in family.unread or _UNREAD.fullmatch(key)
+    return value is not None and not is_unread and (key not in only or value != only[key])
+
+
+def _take_settings(name: str, left: Settings) -> Settings:
+    """Removes from `left` each key that it has followed."""
+    family = FAMILIES[name]
+    ours = {"family": name, **family.fixed}
+    for key, (our_keys, default) in family.keys.items():
+        value = left.pop(key, default)
+        if our_keys == "activation":
+            if value not in _ACTIVATIONS:
+                raise ValueError(f"{key}={value} is not one of {', '.join(_ACTIVATIONS)}.")
+            value = _ACTIVATIONS[value]
+        elif our_keys == "attention_scale":
+            value = value**-0.5
+        ours |= dict.fromkeys(our_keys.split(), value)
+    if name in _LAYER_BY_LAYER:
+        ours |= _take_windows(name, left, ours)
+    if "positions" not in family.fixed:
+        ours |= _take_rope(name, left, ours)
+    return ours
+
+
+def _take_windows(name: str, left: Settings, ours: Settings) -> Settings:
+    window, layers = ours["sliding_window"], range(ours["n_layers"])
+    if name == "gemma2":
+        is_sliding = [layer % 2 == 0 for layer in layers]
+    else:
+        window = window if left.pop("use_sliding_window", False) else None
+        first = left.pop("max_window_layers", 28)
+        is_sliding = [window is not None and layer >= first for layer in layers]
+    if kinds := left.pop("layer_types", None):
+        if set(kinds) - {_SLIDING, _FULL} or len(kinds) != len(layers):
+            raise ValueError(f"layer_types must give each layer {_SLIDING} or {_FULL}.")
+        is_sliding = [kind == _SLIDING for kind in kinds]
+    if not window or not any(is_sliding):
+        return {"sliding_window": None}
+    return {"sliding_window": window, "window_pattern": shortest_pattern(is_sliding)}
+
+
+def _take_rope(name: str, left: Settings, ours: Settings) -> Settings:
+    """transformers 4 spreads these over several keys, and 5 holds them in one."""
+    old, new = left.pop("rope_scaling", None), left.pop("rope_parameters", None)
+    rope = {key: value for key, value in (old or new or {}).items() if value is not None}
+    theta = rope.pop("rope_theta", left.pop("rope_theta", 10_000.0))
+    fraction = rope.pop("partial_rotary_factor", left.pop("partial_rotary_factor", None) or 1.0)
+    if fraction != 1 and name != "phi3":
+        raise ValueError(f"partial_rotary_factor={fraction} is not part of a {name} model.")
+    kind = rope.pop("rope_type", rope.pop("type", "default"))
+    original = left.pop("original_max_position_embeddings", 4096 if name == "phi3" else None)
+    if name == "phi3" and kind in ("su", "yarn"):  # its early names for LongRoPE
+        kind = "longrope"
+    if kind not in ("default", "linear", "llama3", "yarn", "longrope"):
+        raise ValueError(f"the rope_type {kind} is not supported.")
+    in_rope = rope.pop("original_max_position_embeddings", ours["max_seqlen"])
+    if kind == "default" and rope:
+        raise ValueError(f"RoPE without scaling has no use for {rope}.")
+    if kind not in ("default", "linear"):
+        original = rope["original_max_position_embeddings"] = original or in_rope
+        rope.setdefault("factor", ours["max_seqlen"] / original)
+    scaling = None if kind == "default" else {"rope_type": kind, **rope}
+    return {"rope_theta": theta, "rope_fraction": fraction, "rope_scaling": scaling}
+
+
+def write_settings(config: ModelConfig) -> Settings:
+    """For the first family that expresses the model, which reading the result back proves."""
+    wanted, misfits = config.architecture(), {}
+    for name in sorted(FAMILIES, key=lambda name: name != config.family):
+        theirs = _nearest_settings(name, config)
+        try:
+            got = read_settings(theirs, name).architecture()
+        except UserError:  # its heads do not fit this family's rules
+            continue
+        misfits[name] = [f"model.{key}={wanted[key]}" for key in wanted if wanted[key] != got[key]]
+        if not misfits[name]:
+            return theirs
+    nearest = min(misfits, key=lambda name: len(misfits[name]), default=None)
+    cause = (
+        f"the nearest, {nearest}, cannot have {', '.join(misfits[nearest])}"
+        if nearest
+        else "none has such heads"
+    )
+    raise UserError(
+        f"No Hugging Face architecture expresses this model: {cause}. "
+        "bl.load, apps.eval and apps.generate read it as it is."
+    )
+
+
+def _nearest_settings(name: str, config: ModelConfig) -> Settings:
+    family = FAMILIES[name]
+    ours = config.model_dump() | config.architecture()
+    ours["max_seqlen"] = config.context_length
+    ours["activation"] = next(
+        key for key, kind in _ACTIVATIONS.items() if kind == config.activation
+    )
+    ours["attention_scale"] = round(config.score_scale**-2)
+    theirs: Settings = {"architectures": [family.architecture], "model_type": name}
+    for key, (our_keys, _) in family.keys.items():
+        value = ours[our_keys.split()[0]]
+        theirs[key] = (value or 0.0) if our_keys.endswith("dropout") else value
+    if name in _LAYER_BY_LAYER:
+        windows = map(config.window_of, range(config.n_layers))
+        theirs["layer_types"] = [_SLIDING if window else _FULL for window in windows]
+        if name == "gemma2":  # which builds a window's mask whether a layer uses it or not
+            theirs["sliding_window"] = ours["sliding_window"] or config.context_length
+        else:
+            theirs["use_sliding_window"] = ours["sliding_window"] is not None
+    if "positions" not in family.fixed:
+        theirs |= _rope_settings(name, config)
+    return theirs
+
+
+def _rope_settings(name: str, config: ModelConfig) -> Settings:
+    """As transformers 4 spells them, which 5 and other tools read too."""
+    scaling = config.rope_scaling.model_dump(exclude_none=True) if config.rope_scaling else None
+    if name != "phi3":
+        return {"rope_theta": config.rope_theta, "rope_scaling": scaling}
+    return {
+        "rope_theta": config.rope_theta,
+        "rope_scaling": scaling if config.short_context else None,  # it has only LongRoPE
+        "partial_rotary_factor": config.rope_fraction,
+        "original_max_position_embeddings": config.short_context or config.context_length,
+    }

@@ -1,0 +1,1 @@
+"""Models from anywhere: our checkpoints, Hugging Face's and Lingua's."""

@@ -1,0 +1,62 @@
+"""What every kind of stored model offers."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from bytelatent.checkpoint.store import Manifest
+from bytelatent.core.errors import UserError
+from bytelatent.data.config import TokenizerConfig
+from bytelatent.data.corpus import config_tokenizer
+from bytelatent.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from bytelatent.models.config import ModelConfig
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# Fills tensors that bear our parameters' names. Of a sharded one, it reads this rank's part only.
+Reader = Callable[[Mapping[str, "Tensor"]], None]
+
+
+@dataclass(frozen=True)
+class Pretrained:
+    """Describing one needs neither torch nor its weights."""
+
+    origin: str
+    model: ModelConfig
+    open_weights: Callable[[], Reader]
+    """Fetches the weights, and checks what can be checked without reading them."""
+    tokenizer_config: TokenizerConfig | None
+    trained_with_bos: bool | None = None
+    """None where the files do not say."""
+    manifest: Manifest | None = None
+    """If it is a checkpoint of ours."""
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self.tokenizer_config is None:
+            raise UserError(
+                f"{self.origin} has no tokenizer, which text needs. Add its tokenizer.json, "
+                "or name one: data.tokenizer.name=<kind> data.tokenizer.path=<file>."
+            )
+        tokenizer = config_tokenizer(self.tokenizer_config)
+        if tokenizer.ids_in_use > (self.model.vocab_size or 0):
+            raise UserError(
+                f"The tokenizer has {tokenizer.ids_in_use} tokens, but {self.origin} has only "
+                f"{self.model.vocab_size}. Use the tokenizer that it was trained with."
+            )
+        return tokenizer
+
+    @property
+    def add_bos(self) -> bool:
+        """As in training where that is known. Otherwise as in lm-eval: if the tokenizer does."""
+        if self.trained_with_bos is not None:
+            return self.trained_with_bos
+        return not isinstance(self.tokenizer, HuggingFaceTokenizer) or self.tokenizer.adds_bos
+
+    @property
+    def start_id(self) -> int:
+        """Stands before a text that has no context. In training without BOS, an EOS did."""
+        bos = self.tokenizer.bos_id
+        return self.tokenizer.eos_id if bos is None or self.trained_with_bos is False else bos

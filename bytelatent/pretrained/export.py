@@ -1,0 +1,97 @@
+"""Writes a stored model as a folder that transformers loads."""
+
+import logging
+import math
+import shutil
+import uuid
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import write_json
+from bytelatent.core.precision import DTYPES
+from bytelatent.core.schema import Precision
+from bytelatent.hf.families import FAMILIES
+from bytelatent.hf.files import INDEX, WEIGHTS
+from bytelatent.hf.settings import write_settings
+from bytelatent.hf.tokenizer_export import export_tokenizer
+from bytelatent.hf.weights import Stack, stacks
+from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.verify import verify
+
+logger = logging.getLogger(__name__)
+
+
+def export(
+    stored: Pretrained, out: Path, dtype: Precision, shard_bytes: float, check: bool
+) -> None:
+    """`out` appears only once it is whole, and verified if it can be."""
+    settings = write_settings(stored.model)
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists already. Choose another out=, or delete it first.")
+    draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        draft.mkdir(parents=True)
+        name = str(DTYPES[dtype]).removeprefix("torch.")
+        write_json(
+            draft / "config.json", settings | _write_tokenizer(stored, draft) | {"dtype": name}
+        )
+        layout = list(stacks(FAMILIES[settings["model_type"]], stored.model))
+        _write_weights(stored, layout, draft, DTYPES[dtype], shard_bytes)
+        if check:
+            verify(stored, draft, DTYPES[dtype])
+        draft.rename(out)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write {out}: {error}. Choose another out=, or make room."
+        ) from None
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+def _write_tokenizer(stored: Pretrained, folder: Path) -> dict[str, Any]:
+    """Returns the special ids. They are spelled out, since each family has defaults of its own."""
+    ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    if stored.tokenizer_config is None:
+        logger.warning("%s has no tokenizer, so the export has none.", stored.origin)
+        return ids
+    tokenizer = stored.tokenizer
+    export_tokenizer(tokenizer, stored.add_bos, folder)
+    ids |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    generation = tokenizer.settings("generation_config.json") | ids
+    write_json(folder / "generation_config.json", generation | {"eos_token_id": tokenizer.end_ids})
+    return ids
+
+
+def _write_weights(
+    stored: Pretrained, layout: list[Stack], folder: Path, dtype: torch.dtype, shard_bytes: float
+) -> None:
+    """Holds one file's tensors at a time."""
+    read, shards = stored.open_weights(), list(_shards(layout, shard_bytes / dtype.itemsize))
+    weight_map: dict[str, str] = {}
+    for number, shard in enumerate(shards, 1):
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
+        shapes = {name: shape for stack in shard for name, shape in stack.parts.items()}
+        ours = {name: torch.empty(shape, dtype=dtype) for name, shape in shapes.items()}
+        read(ours)
+        theirs = {stack.name: stack.join({n: ours.pop(n) for n in stack.parts}) for stack in shard}
+        save_file(theirs, folder / file, metadata={"format": "pt"})
+        weight_map |= dict.fromkeys(theirs, file)
+    if len(shards) > 1:
+        size = sum(math.prod(stack.shape) for stack in layout) * dtype.itemsize
+        write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
+
+
+def _shards(layout: list[Stack], most_elements: float) -> Iterator[list[Stack]]:
+    shard: list[Stack] = []
+    for stack in layout:
+        if shard and sum(math.prod(each.shape) for each in [*shard, stack]) > most_elements:
+            yield shard
+            shard = []
+        shard.append(stack)
+    yield shard

@@ -1,0 +1,62 @@
+"""Reads Lingua's consolidated.pth."""
+
+import pickle
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.shards import Region, fill
+from bytelatent.models.config import ModelConfig
+from bytelatent.models.decoder import parameter_shapes
+from bytelatent.pretrained.base import Reader
+
+_THEIR_WORDS = {
+    "embedding": "tok_embeddings",
+    "feed_forward_norm": "ffn_norm",
+    "query": "wq",
+    "key": "wk",
+    "value": "wv",
+    "out": "wo",
+    "gate": "w1",
+    "down": "w2",
+    "up": "w3",
+}
+
+
+def open_weights(path: Path, config: ModelConfig) -> Reader:
+    tensors, stored = {}, _load(path)
+    for name, shape in parameter_shapes(config).items():
+        theirs = ".".join(_THEIR_WORDS.get(word, word) for word in name.split("."))
+        tensors[name] = stored.get(theirs)
+        if not isinstance(tensors[name], Tensor) or stored[theirs].shape != shape:
+            raise UserError(
+                f"{path} has no tensor {theirs} of the shape {list(shape)}, "
+                "which its params.json calls for."
+            )
+
+    def region_of(name: str, region: Region) -> Tensor:
+        tensor = tensors[name]
+        assert tensor is not None
+        if not name.endswith((".query.weight", ".key.weight")):
+            return tensor[region]
+        # Lingua rotates neighbours; we rotate the first half of a head with the second.
+        rows = torch.arange(len(tensor)).view(-1, config.head_width // 2, 2).mT.flatten()
+        return tensor[rows[region[0]], region[1]]
+
+    return partial(fill, source=region_of)
+
+
+def _load(path: Path) -> dict[str, Tensor]:
+    try:
+        content = torch.load(path, "cpu", weights_only=True, mmap=True)
+    except pickle.UnpicklingError:
+        raise UserError(
+            f"{path} holds more than tensors, so loading it could run code. "
+            "Save its model's tensors on their own, where you trust the file."
+        ) from None
+    except (RuntimeError, OSError, ValueError, EOFError):
+        raise UserError(f"{path} is cut short or is not a torch file. Copy it again.") from None
+    return content.get("model", content) if isinstance(content, dict) else {}

@@ -1,0 +1,63 @@
+"""Checks an export with transformers, if that is installed."""
+
+import importlib.util
+import logging
+from pathlib import Path
+
+import psutil
+import torch
+
+from bytelatent.core.errors import UserError
+from bytelatent.generation.config import GeneratorConfig
+from bytelatent.hf.tokenizer_export import SAMPLE
+from bytelatent.models.decoder import parameter_shapes
+from bytelatent.models.head import VocabularyHead
+from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.loading import load_decoder
+
+logger = logging.getLogger(__name__)
+
+_TOKENS = 48
+_TOLERANCE = 1e-4  # of the largest logit, since rounding grows with it
+
+
+def verify(stored: Pretrained, folder: Path, dtype: torch.dtype) -> None:
+    size = 4 * sum(shape.numel() for shape in parameter_shapes(stored.model).values())
+    if importlib.util.find_spec("transformers") is None:
+        logger.warning("The export is not verified: transformers is not installed.")
+        return
+    if 2.5 * size > psutil.virtual_memory().available:
+        logger.warning("The export is not verified: two fp32 copies would not fit in memory.")
+        return
+    import transformers
+
+    if stored.tokenizer_config is not None:
+        expected_ids = stored.tokenizer.encode_document(SAMPLE, stored.add_bos, add_eos=False)
+        theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        if theirs.encode(SAMPLE) != expected_ids:
+            raise UserError(_refusal(f"{type(theirs).__name__} gives other tokens than ours"))
+
+    shape = (2, min(_TOKENS, stored.model.context_length))
+    generator = torch.Generator().manual_seed(0)
+    tokens = torch.randint(stored.model.vocab_size or 1, shape, generator=generator)
+    decoder = load_decoder(stored, GeneratorConfig(dtype="fp32"), torch.device("cpu"))
+    for parameter in decoder.parameters():
+        parameter.copy_(parameter.to(dtype))
+    expected = decoder(tokens, torch.arange(shape[1]).expand(shape), VocabularyHead.logits)
+    del decoder
+    # Only eager attention caps its scores.
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
+    )
+    with torch.no_grad():
+        gap = (model(tokens).logits - expected).abs().max().item()
+    if not gap <= _TOLERANCE * max(1.0, expected.abs().max().item()):
+        raise UserError(_refusal(f"its logits differ from ours by {gap:.2g}"))
+    logger.info("Verified: the logits of %s differ from ours by %.1g.", type(model).__name__, gap)
+
+
+def _refusal(cause: str) -> str:
+    return (
+        f"transformers does not reproduce the export: {cause}. Nothing was written. "
+        "Try a newer transformers, or verify=false to export all the same."
+    )

@@ -1,0 +1,16 @@
+family: bloom
+dim: 1024
+n_layers: 24
+n_heads: 16
+vocab_size: 250880
+weight_tying: true
+positions: alibi
+norm: layer
+embedding_norm: true
+activation: gelu_tanh
+ffn_gated: false
+qkv_bias: true
+attention_out_bias: true
+ffn_bias: true
+init_base_std: 0.02
+init_depth_scaled: true

@@ -1,0 +1,8 @@
+family: mistral
+dim: 4096
+n_layers: 32
+n_heads: 32
+n_kv_heads: 8
+ffn_dim: 14336
+vocab_size: 32000
+sliding_window: 4096

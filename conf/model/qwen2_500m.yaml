@@ -1,0 +1,11 @@
+family: qwen2
+dim: 896
+n_layers: 24
+n_heads: 14
+n_kv_heads: 2
+ffn_dim: 4864
+vocab_size: 151936
+weight_tying: true
+rope_theta: 1_000_000
+norm_eps: 1e-6
+qkv_bias: true

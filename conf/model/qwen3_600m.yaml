@@ -1,0 +1,12 @@
+family: qwen3
+dim: 1024
+n_layers: 28
+n_heads: 16
+n_kv_heads: 8
+head_dim: 128
+ffn_dim: 3072
+vocab_size: 151936
+weight_tying: true
+rope_theta: 1_000_000
+norm_eps: 1e-6
+qk_norm: head

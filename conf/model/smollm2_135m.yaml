@@ -1,0 +1,9 @@
+family: llama
+dim: 576
+n_layers: 30
+n_heads: 9
+n_kv_heads: 3
+ffn_dim: 1536
+vocab_size: 49152
+weight_tying: true
+rope_theta: 100_000

@@ -1,0 +1,100 @@
+"""Tiny transformers models of each family, with settings that no default would give."""
+
+import torch
+import transformers
+
+VOCABULARY = 300
+TOKENS = torch.randint(VOCABULARY, (2, 40), generator=torch.Generator().manual_seed(0))
+
+_LLAMA = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 48,
+    "intermediate_size": 37,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "rms_norm_eps": 0.02,
+    "max_position_embeddings": 96,
+    "pad_token_id": None,
+}
+
+
+def rope(kind="default", **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 731.0, **settings}}
+
+
+_SCALED = {"factor": 6.0, "original_max_position_embeddings": 16}
+_LONG = rope(
+    "longrope",
+    partial_rotary_factor=0.75,
+    original_max_position_embeddings=24,
+    short_factor=[1.0, 1.3, 1.9],
+    long_factor=[1.5, 4.0, 9.0],
+)
+CASES = {
+    "llama": ("llama", _LLAMA | rope() | {"attention_bias": True, "mlp_bias": True}),
+    "llama3": (
+        "llama",
+        _LLAMA
+        | rope("llama3", low_freq_factor=0.5, high_freq_factor=2.0, **_SCALED)
+        | {"tie_word_embeddings": True, "head_dim": 12},
+    ),
+    "llama linear": ("llama", _LLAMA | rope("linear", factor=3.0) | {"hidden_act": "gelu"}),
+    "mistral": ("mistral", _LLAMA | rope() | {"sliding_window": 7, "head_dim": 10}),
+    "qwen2": (
+        "qwen2",
+        _LLAMA
+        | rope("yarn", beta_fast=2.0, beta_slow=0.1, **_SCALED)
+        | {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1},
+    ),
+    "qwen3": ("qwen3", _LLAMA | rope() | {"head_dim": 14, "tie_word_embeddings": True}),
+    "gemma2": (
+        "gemma2",
+        _LLAMA
+        | rope()
+        | {"head_dim": 10, "sliding_window": 6, "query_pre_attn_scalar": 7}
+        | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 4.0},
+    ),
+    "phi3": (
+        "phi3",
+        _LLAMA | _LONG | {"sliding_window": 11, "original_max_position_embeddings": 24},
+    ),
+    "gpt2": (
+        "gpt2",
+        {"vocab_size": VOCABULARY, "n_embd": 36, "n_layer": 2, "n_head": 4, "n_inner": 53}
+        | {"n_positions": 70, "layer_norm_epsilon": 0.02, "activation_function": "gelu"},
+    ),
+    "bloom": (
+        "bloom",
+        {"vocab_size": VOCABULARY, "hidden_size": 42, "n_layer": 2, "n_head": 6}
+        | {"layer_norm_epsilon": 0.02},
+    ),
+}
+
+
+def random_model(case):
+    """With large weights and uneven norms, under which a wrong convention shows."""
+    kind, settings = CASES[case]
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    generator = torch.Generator().manual_seed(0)
+    for name, parameter in model.named_parameters():
+        is_gain = parameter.ndim == 1 and name.endswith("weight") and kind != "gemma2"
+        parameter.data.copy_(0.2 * torch.randn(parameter.shape, generator=generator) + is_gain)
+    return model.eval()
+
+
+def reload(folder):
+    model, notes = transformers.AutoModelForCausalLM.from_pretrained(
+        folder, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
+    )
+    assert not any(notes.values()), notes
+    return model
+
+
+def assert_same_logits(ours, theirs):
+    for tokens in (TOKENS, TOKENS[:, :12]):  # on each side of LongRoPE's switch
+        with torch.no_grad():
+            expected = theirs(tokens).logits
+        assert expected.std() > 0.3
+        torch.testing.assert_close(ours.logits(tokens), expected, rtol=0, atol=1e-4)
