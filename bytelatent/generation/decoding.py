@@ -27,34 +27,42 @@ def decode(
     `is_finished(row)` is asked after each step. Ids from `vocab_size` on are padding that the
     tokenizer lacks, and are never chosen.
     """
-
-    def last_logits(head: VocabularyHead, hidden: Tensor) -> Tensor:
-        return head.logits(hidden[:, -1])[:, :vocab_size]
-
     texts = {row: list(prompt) for row, prompt in enumerate(prompts)}
     streams = [random.Random(seed) for seed in seeds]
-    tokens, cache = _start(model, list(texts.values()), sampling.max_new_tokens)
+    logits, cache = _read_prompts(model, list(texts.values()), sampling.max_new_tokens)
     for left in reversed(range(sampling.max_new_tokens)):
-        logits = model(tokens, cache.advance(tokens.shape[1]), last_logits, cache=cache)
-        tokens = choose(logits, sampling, [streams[row] for row in texts])[:, None]
-        chosen = dict(zip(texts, tokens.flatten().tolist(), strict=True))
+        tokens = choose(logits[:, :vocab_size], sampling, [streams[row] for row in texts])
+        chosen = dict(zip(texts, tokens.tolist(), strict=True))
         yield chosen
         going = {place: row for place, row in enumerate(texts) if not is_finished(row)}
-        if not going:
+        if not going or not left:
             return
         texts = {row: [*texts[row], chosen[row]] for row in going.values()}
         if any(len(text) - 1 == model.config.short_context for text in texts.values()):
-            tokens, cache = _start(model, list(texts.values()), left)  # its keys rotate anew
-        elif len(going) < len(chosen):
+            logits, cache = _read_prompts(model, list(texts.values()), left)  # its keys rotate anew
+            continue
+        if len(going) < len(chosen):
             places = torch.tensor(list(going), device=model.device)
             cache.keep(places)
             tokens = tokens[places]
+        logits = model(tokens[:, None], cache.advance(1), VocabularyHead.logits, cache=cache)[:, 0]
 
 
-def _start(model: Decoder, texts: list[list[int]], new_tokens: int) -> tuple[Tensor, KVCache]:
-    """The texts, padded on the left, and an empty cache for them."""
-    length = max(map(len, texts))
+def _read_prompts(
+    model: Decoder, texts: list[list[int]], new_tokens: int
+) -> tuple[Tensor, KVCache]:
+    """Each text's next logits, and a cache with room for the new tokens."""
+    length, device = max(map(len, texts)), model.device
     padding = [length - len(text) for text in texts]
-    padded = [[0] * count + text for count, text in zip(padding, texts, strict=True)]
-    cache = KVCache(torch.tensor(padding, device=model.device), length + new_tokens)
-    return torch.tensor(padded, device=model.device), cache
+    cache = KVCache(torch.tensor(padding, device=device), length + new_tokens)
+    is_packed = model.config.short_context is None  # LongRoPE must see each row's own length
+    if not is_packed:
+        texts = [[0] * count + text for count, text in zip(padding, texts, strict=True)]
+    tokens = torch.tensor([token for text in texts for token in text], device=device)
+    ends = torch.tensor(list(map(len, texts)), device=device).cumsum(0) - 1
+
+    def last_logits(head: VocabularyHead, hidden: Tensor) -> Tensor:
+        return head.logits(hidden.flatten(0, 1)[ends])
+
+    positions = cache.advance(length, is_packed)
+    return model(tokens.view_as(positions), positions, last_logits, cache=cache), cache

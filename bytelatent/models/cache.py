@@ -19,13 +19,19 @@ class KVCache:
         self._is_real = slots >= 0
         self._stored: dict[int, Tensor] = {}  # layer -> [2, rows, heads, capacity, head width]
         self._kernels: dict[int | None, Sdpa] = {}
+        self._places: tuple[Tensor, ...] | None = None  # rows and columns of packed tokens
         self._start = self._stop = 0
 
-    def advance(self, length: int) -> Tensor:
-        """Makes room for `length` more tokens in each row. Returns their positions."""
+    def advance(self, length: int, packed: bool = False) -> Tensor:
+        """Makes room for `length` more tokens in each row. Returns their positions.
+
+        With `packed`, they come as one row without the filler, which then costs no matmuls.
+        """
         self._start, self._stop = self._stop, self._stop + length
         self._kernels.clear()
-        return self._positions[:, self._start : self._stop]
+        new = slice(self._start, self._stop)
+        self._places = self._is_real[:, new].nonzero(as_tuple=True) if packed else None
+        return self._positions[:, new][self._places][None] if packed else self._positions[:, new]
 
     def keep(self, rows: Tensor) -> None:
         """Drops all other rows, which have finished."""
@@ -44,9 +50,16 @@ class KVCache:
     def _store_and_attend(
         self, layer: int, kernel: Sdpa, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
+        if self._places is not None:
+            query, key, value = (self._unpack(x, self._places) for x in (query, key, value))
         if layer not in self._stored:
             rows, capacity = self._positions.shape
             self._stored[layer] = key.new_empty(2, rows, key.shape[2], capacity, key.shape[3])
         keys, values = self._stored[layer].transpose(2, 3)[:, :, : self._stop]
         keys[:, self._start :], values[:, self._start :] = key, value
-        return kernel(query, keys, values)
+        attended = kernel(query, keys, values)
+        return attended if self._places is None else attended[self._places][None]
+
+    def _unpack(self, x: Tensor, places: tuple[Tensor, ...]) -> Tensor:
+        rows = x.new_zeros(len(self._positions), self._stop - self._start, *x.shape[2:])
+        return rows.index_put_(places, x[0])
