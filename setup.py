@@ -22,6 +22,7 @@ setup(
         "filelock>=3.13",
         "huggingface-hub>=0.34",
         "hydra-core>=1.3.2,<1.4",
+        "hydra-submitit-launcher>=1.2",
         "jinja2>=3.1.6",
         "joblib>=1.3",
         "lm-eval>=0.4.13,<0.5",
@@ -46,6 +47,7 @@ setup(
         "xformers": ["xformers>=0.0.35,<0.0.36"],
         "dev": [
             "accelerate",
+            "azure-ai-ml",
             "build",
             "import-linter",
             "mypy",

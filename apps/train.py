@@ -4,18 +4,22 @@
   python -m apps.train +experiment=large_lm +scale=tiny  any experiment, shrunk to seconds
   python -m apps.train +experiment=my_run.yaml           your own file, or a run's config.yaml
   python -m apps.train --multirun optim.lr=1e-3,3e-3     a sweep
+  python -m apps.train +experiment=large_lm launcher=slurm launcher.nodes=8 launcher.gpus_per_node=8
   torchrun --nproc-per-node 8 -m apps.train +experiment=large_lm
 
 The defaults below are the schema's. An experiment changes them: --cfg shows the result.
 """
 
-import json
 import os
+import re
 
 from apps._cli import parser_for, run
+from bytelatent.api.launching import train
 from bytelatent.config.compose import load_config, to_yaml
+from bytelatent.config.overrides import quoted
 from bytelatent.config.schema import RunConfig
-from bytelatent.config.sweeps import expand
+from bytelatent.config.sweeps import load_sweep
+from bytelatent.core.errors import UserError
 
 
 def main() -> None:
@@ -26,17 +30,19 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
     # Hydra's own spelling is `--cfg job`.
     overrides = [each for each in arguments.overrides if not (arguments.cfg and each == "job")]
+    for_hydra = [each for each in overrides if re.match(r"[+~]*hydra[./](?!searchpath)", each)]
+    if for_hydra and not arguments.multirun:
+        raise UserError(f"{for_hydra[0]} is for Hydra's launchers, which need --multirun.")
+    overrides = [each for each in overrides if each not in for_hydra]
     if arguments.config_dir:
-        folder = json.dumps(f"file://{os.path.abspath(arguments.config_dir)}", ensure_ascii=False)
-        overrides.append(f"hydra.searchpath=[{folder}]")
-    configs = expand(overrides) if arguments.multirun else [load_config(overrides)]
+        overrides.append(
+            f"hydra.searchpath=[{quoted(f'file://{os.path.abspath(arguments.config_dir)}')}]"
+        )
+    configs = load_sweep(overrides) if arguments.multirun else [load_config(overrides)]
     if arguments.cfg:
         print("---\n".join(map(to_yaml, configs)), end="")
-        return
-
-    from bytelatent.api.commands import train
-
-    train(configs)
+    else:
+        train(configs, for_hydra)
 
 
 if __name__ == "__main__":

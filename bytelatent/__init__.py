@@ -7,10 +7,13 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from bytelatent.api.job import Job
     from bytelatent.api.language_model import LanguageModel, load
+    from bytelatent.api.launching import launch
     from bytelatent.api.trainer import Trainer
     from bytelatent.config.compose import load_config
     from bytelatent.config.schema import RunConfig
+    from bytelatent.config.sweeps import load_sweep
     from bytelatent.core.batch import Batch
     from bytelatent.core.errors import UserError
     from bytelatent.core.protocols import Objective
@@ -21,27 +24,33 @@ __version__ = "0.1.0"
 __all__ = [
     "Batch",
     "Callback",
+    "Job",
     "LanguageModel",
     "Objective",
     "Run",
     "RunConfig",
     "Trainer",
     "UserError",
+    "launch",
     "load",
     "load_config",
+    "load_sweep",
 ]
 
 _HOMES = {
     "Batch": "core.batch",
     "Callback": "train.loop",
+    "Job": "api.job",
     "LanguageModel": "api.language_model",
     "Objective": "core.protocols",
     "Run": "reporting.run",
     "RunConfig": "config.schema",
     "Trainer": "api.trainer",
     "UserError": "core.errors",
+    "launch": "api.launching",
     "load": "api.language_model",
     "load_config": "config.compose",
+    "load_sweep": "config.sweeps",
 }
 
 

@@ -8,4 +8,5 @@ defaults:
   - distributed: null
   - eval: null
   - objective: next_token
+  - launcher: local
   - _self_

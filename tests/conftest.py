@@ -18,6 +18,9 @@ from tests.helpers import debug_config
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    # Never on a cluster that other people use.
+    if item.get_closest_marker("slurm") and "BYTELATENT_SLURM_LAB" not in os.environ:
+        pytest.skip("runs under scripts/slurm_lab")
 
 
 def pytest_configure(config):

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 from rich.console import Console
 
-from bytelatent.api.preflight import Preflight
+from bytelatent.api.preflight import Preflight, check_own_tasks
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.checkpoint.tensors import named_tensors, read_tensors
@@ -17,9 +17,8 @@ from bytelatent.core.protocols import Objective
 from bytelatent.core.shards import fill
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
-from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.job import Evaluation
-from bytelatent.launch.jobs import LocalCluster, SlurmCluster
+from bytelatent.launchers.eval_clusters import LocalCluster, SlurmCluster, eval_request
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import initial_values
 from bytelatent.models.kernels import check_trainable
@@ -33,9 +32,10 @@ from bytelatent.train.callbacks.evaluations import AsyncEvaluations, Cluster, In
 from bytelatent.train.callbacks.metrics import MetricsLog
 from bytelatent.train.callbacks.probes import Probes
 from bytelatent.train.callbacks.profiling import MemoryRecord, Trace
-from bytelatent.train.callbacks.stopping import PlannedStop
+from bytelatent.train.callbacks.stopping import DivergenceCheck, PlannedStop
 from bytelatent.train.executor import PlainExecutor
 from bytelatent.train.loop import Callback, Loop
+from bytelatent.train.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
@@ -53,8 +53,8 @@ def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
         source = PackedText(mixture, world.rank, world.size, saved)
         origin = None if run.resumes else config.init_from
         read_pretrained = locate(origin).open_weights() if origin else None
-        if config.eval.enabled and world.is_main:
-            _check_own_tasks(config.eval)
+        if world.is_main:
+            check_own_tasks(config)
 
     with torch.device("meta"):
         model = Decoder(run.manifest.model)
@@ -77,6 +77,9 @@ def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
         PlainExecutor(model, objective, dtype, config.seed),
         optimizer,
         world,
+        Watchdog(
+            config.distributed.timeout_minutes if world.size > 1 else None, run.folder, world.rank
+        ),
         config.steps,
         peak_tokens_per_second=peak / model.flops_per_token(config.data.seq_len),
         step=run.manifest.step,
@@ -90,6 +93,7 @@ def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Ca
     yield PlannedStop(config.stop)
     if world.is_main:
         yield MetricsLog(config.logging, folder.metrics, console)
+    yield DivergenceCheck(config.logging.freq)
     if config.probe_freq:
         layers = loop.model.get_submodule("layers").named_children()
         yield Probes(
@@ -107,18 +111,9 @@ def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Ca
         return
     if config.async_eval_gpus is None:
         yield InlineEvaluations(partial(evaluation.settle, world=world), saver, folder)
-    elif world.is_main:
-        yield AsyncEvaluations(
-            evaluation.settle, saver, folder, _cluster(run, config.async_eval_gpus)
-        )
-
-
-def _check_own_tasks(config: EvalConfig) -> None:
-    """Or a mistake in their settings or rows would show only at the first evaluation."""
-    if config.data_dir or any(isinstance(task, dict) for task in config.harness.tasks):
-        from bytelatent.evaluation.tasks import check_tasks  # seconds to import
-
-        check_tasks(config)
+    else:
+        cluster = _cluster(run, config.async_eval_gpus) if world.is_main else None
+        yield AsyncEvaluations(evaluation.settle_as_job, saver, folder, cluster)
 
 
 def _held_out(run: Preflight) -> dict[str, list[Path]]:
@@ -131,7 +126,7 @@ def _held_out(run: Preflight) -> dict[str, list[Path]]:
 
 
 def _cluster(run: Preflight, gpus: int) -> Cluster:
-    folder, minutes = run.folder.logs / "eval", run.config.eval.timeout_minutes
+    config, minutes = run.config, run.config.eval.timeout_minutes
     if SlurmCluster.is_reachable():
-        return SlurmCluster(folder, gpus, minutes)
-    return LocalCluster.beside_training(folder, gpus, minutes, torch.cuda.device_count())
+        return SlurmCluster(run.folder, eval_request(config.launcher, config.name, gpus, minutes))
+    return LocalCluster.beside_training(run.folder, gpus, minutes, torch.cuda.device_count())

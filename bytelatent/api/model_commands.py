@@ -10,7 +10,7 @@ from rich.console import Console
 
 from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateCommand
 from bytelatent.core.errors import UserError
-from bytelatent.core.host import own_rank
+from bytelatent.core.ranks import is_main_process
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.sources import find_source
 from bytelatent.evaluation.task_files import task_folders
@@ -25,9 +25,9 @@ logger = logging.getLogger(__name__)
 
 def evaluate(command: EvalCommand) -> None:
     console, config = Console(highlight=False), command.eval
-    with logging_to_console(console, own_rank() == 0):
+    with logging_to_console(console, is_main_process()):
         stored = locate(command.model_path, command.data.tokenizer)
-        folder = RunFolder(Path(command.dump_dir).expanduser().absolute())
+        folder = RunFolder.at(command.dump_dir)
         task_folders(config)
         held_out = _held_out(command, stored) if config.validation else {}
 

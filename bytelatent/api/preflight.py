@@ -1,7 +1,6 @@
 """What can be checked about a run without torch, and so within a moment."""
 
 from dataclasses import dataclass
-from pathlib import Path
 
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest
 from bytelatent.config.resume import Change, check_resume
@@ -28,19 +27,24 @@ class Preflight:
 
 def preflight(config: RunConfig, ranks: int) -> Preflight:
     """Writes nothing into the run folder."""
-    folder = RunFolder(Path(config.dump_dir).expanduser().absolute())
+    folder = RunFolder.at(config.dump_dir)
     checkpoint = CheckpointStore(folder.checkpoints).newest()
     saved = checkpoint.manifest if checkpoint else None
+    is_ours = checkpoint or folder.environment.exists()
+    if not is_ours and (folder.config.exists() or folder.metrics.exists()):
+        raise UserError(
+            f"{folder.path} has a config.yaml or metrics.jsonl that is not from a run of ours, "
+            "and would be overwritten. Choose another dump_dir."
+        )
     corpus = Corpus.find(config.data, _inherited_tokenizer(config, checkpoint))
     if config.eval.enabled:
         task_folders(config.eval)
-    config.distributed.mesh_shape(ranks)
 
     data = config.data
     if saved and data.global_batch_size is None:
         rows = saved.config["data"]["global_batch_size"]
         data = data.model_copy(update={"global_batch_size": rows})
-    config = config.model_copy(update={"data": data.for_ranks(ranks)})
+    config = check_layout(config.model_copy(update={"data": data}), ranks)
     manifest = Manifest(
         step=saved.step if saved else 0,
         tokens=saved.tokens if saved else 0,
@@ -52,6 +56,24 @@ def preflight(config: RunConfig, ranks: int) -> Preflight:
     )
     changes = check_resume(saved, manifest, config) if saved else []
     return Preflight(config, folder, corpus, manifest, checkpoint, changes)
+
+
+def check_layout(config: RunConfig, ranks: int) -> RunConfig:
+    """Returns the config with its global batch fixed."""
+    config.distributed.mesh_shape(ranks)
+    return config.model_copy(update={"data": config.data.for_ranks(ranks)})
+
+
+def check_own_tasks(config: RunConfig) -> None:
+    """Or a mistake in their settings or rows would show only at the first evaluation.
+
+    It stands apart because it takes seconds, to import lm-eval.
+    """
+    tasks = config.eval.harness.tasks if config.eval.enabled else []
+    if any(config.eval.data_dir or isinstance(task, dict) for task in tasks):
+        from bytelatent.evaluation.tasks import check_tasks
+
+        check_tasks(config.eval)
 
 
 def _inherited_tokenizer(config: RunConfig, checkpoint: Checkpoint | None) -> Tokenizer | None:

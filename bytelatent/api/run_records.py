@@ -18,13 +18,7 @@ from bytelatent.train.config import ResumeConfig
 @contextmanager
 def holding(folder: RunFolder, newest_step: int) -> Iterator[None]:
     """Keeps other jobs out. The lock goes with the process, so a kill leaves none behind."""
-    is_ours = newest_step > 0 or folder.environment.exists()
-    if not is_ours and (folder.config.exists() or folder.metrics.exists()):
-        raise UserError(
-            f"{folder.path} has a config.yaml or metrics.jsonl that is not from a run of ours, "
-            "and would be overwritten. Choose another dump_dir."
-        )
-    lock = FileLock(folder.path / ".lock", thread_local=False)
+    lock = FileLock(folder.lock, thread_local=False)
     try:
         for needed in (folder.logs, folder.checkpoints):
             needed.mkdir(parents=True, exist_ok=True)
@@ -53,6 +47,7 @@ def record_start(run: Preflight, step: int, device: str, ranks: int) -> None:
     # Changes were accepted this once, not for every later start from the file.
     write_file(folder.config, to_yaml(run.config.model_copy(update={"resume": ResumeConfig()})))
     CheckpointStore(folder.checkpoints).remove_unfinished()
+    folder.failures.unlink(missing_ok=True)
     folder.rewind(step)
     # Under the first step that they affect, so that a rewind forgets them with that step.
     changes = [{"step": run.manifest.step + 1, **change._asdict()} for change in run.changes]

@@ -1,6 +1,7 @@
 """`bl.Trainer`."""
 
 import logging
+import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -15,15 +16,15 @@ from bytelatent.api.preflight import preflight
 from bytelatent.api.run_records import holding, record_start
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
+from bytelatent.core import signals
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import Objective
 from bytelatent.objectives.next_token import NextToken
 from bytelatent.parallel.device import device_name, kernel_settings
 from bytelatent.parallel.world import World
-from bytelatent.reporting.logs import logging_to_console, logging_to_file
+from bytelatent.reporting.logs import keeping_records, logging_to_console, logging_to_file
 from bytelatent.reporting.run import Run
-from bytelatent.train.callbacks.stopping import stopping_on_signals
 from bytelatent.train.loop import Callback
 
 logger = logging.getLogger(__name__)
@@ -52,11 +53,12 @@ class Trainer:
         self._path = Path(config.dump_dir).expanduser().resolve()
         if earlier := _LATEST.get(self._path):
             earlier.close()
-        with logging_to_console(self._console, world.is_main):
+        with logging_to_console(self._console, world.is_main), keeping_records() as self._records:
             with world.together():
                 self._run = preflight(config, world.size)
             self.config = self._run.config
-            self._loop = build_loop(self._run, objective or NextToken(), world)
+            with kernel_settings(config.distributed, world.device):
+                self._loop = build_loop(self._run, objective or NextToken(), world)
             self._announce(config)
         _LATEST[self._path] = self
         self._newest_saved = self._loop.step
@@ -85,14 +87,17 @@ class Trainer:
 
     def fit(self) -> Run:
         """Trains to the last step or a planned stop, and waits for saves and local evaluations."""
-        try:
-            with self._working():
-                with stopping_on_signals(self._loop):
+        with signals.holding(signals.ALL):
+            try:
+                with self._working():
                     while not self._loop.is_over:
                         self._loop.update()
-                self._finish()
-        finally:
-            self.close()
+                    if self._share_signals():
+                        logger.info("Saved and stopped after step %d.", self._loop.step)
+                    else:
+                        self._finish()
+            finally:
+                self.close()
         return Run(self.config.dump_dir)
 
     def close(self) -> None:
@@ -124,10 +129,21 @@ class Trainer:
             was_open = self._is_open
             if not was_open:
                 self._take_folder()
-            call.enter_context(logging_to_file(folder.logs / f"rank{world.rank}.log"))
-            if not was_open:
-                self._start_callbacks()
-            yield
+            call.enter_context(logging_to_file(folder.log_of(world.rank), self._records))
+            try:
+                if not was_open:
+                    self._start_callbacks()
+                yield
+            except Exception as error:
+                cause = str(error) if isinstance(error, UserError) else traceback.format_exc()
+                folder.note_failure(world.rank, cause)
+                raise
+
+    def _share_signals(self) -> bool:
+        """A signal may have reached one rank alone. All then end as if it had reached them."""
+        everyones = self._world.gather(list(signals.received))
+        signals.received[:] = dict.fromkeys(number for each in everyones for number in each)
+        return bool(signals.received)
 
     def _take_folder(self) -> None:
         world, loop = self._world, self._loop

@@ -1,7 +1,7 @@
 """Hydra composes; the schema validates."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,17 +16,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from bytelatent.config.init_from import adopt_pretrained
 from bytelatent.config.keys import defaults, validate
-from bytelatent.config.overrides import given_values, rewrite
+from bytelatent.config.overrides import given_values, keys_given, rewrite
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError, did_you_mean
+from bytelatent.core.host import conf_dir
+from bytelatent.launchers.config import LAUNCHERS
 
 HYDRA_VERSION = "1.3"
-
-
-def conf_dir() -> Path:
-    """`conf/` is inside the package once installed, and beside it in a checkout."""
-    package = Path(__file__).parents[1]
-    return package / "conf" if (package / "conf").is_dir() else package.with_name("conf")
 
 
 def load_config(overrides: Sequence[str] = ()) -> RunConfig:
@@ -41,9 +37,25 @@ def load_run(overrides: Sequence[str], subfolder: str | None = None) -> RunConfi
     values = compose(arguments)
     if subfolder and isinstance(values.get("dump_dir"), str):
         values["dump_dir"] = str(Path(values["dump_dir"], subfolder))
+    given = given_values(arguments)
     if values.get("init_from"):
-        values = adopt_pretrained(values, given_values(arguments))
+        values = adopt_pretrained(values, given)
+    if isinstance(values.get("launcher"), dict):
+        values["launcher"] = _for_chosen_launcher(values["launcher"], given)
     return validate(RunConfig, values)
+
+
+def _for_chosen_launcher(values: dict[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
+    """An experiment's keys for one launcher must not keep it from running under another."""
+    if (chosen := LAUNCHERS.get(str(values.get("name")))) is None:
+        return values
+    foreign = {key for kind in LAUNCHERS.values() for key in kind.model_fields}
+    foreign -= chosen.model_fields.keys() - ({"nodes"} if values["name"] == "local" else set())
+    if misplaced := sorted(foreign & keys_given("launcher", given) - {"nodes"}):
+        owner = next(name for name, kind in LAUNCHERS.items() if misplaced[0] in kind.model_fields)
+        raise UserError(f"launcher.{misplaced[0]} is for another launcher. Add launcher={owner}.")
+    foreign -= keys_given("launcher", given)
+    return {key: value for key, value in values.items() if key not in foreign}
 
 
 def compose(arguments: Sequence[str]) -> dict[str, Any]:

@@ -17,7 +17,7 @@ from bytelatent.core.errors import UserError
 def register_experiment(file: str, given: Mapping[str, str], is_scaled: bool) -> str:
     """Returns the option's name. `given` holds the command line's other keys and groups."""
     path = Path(file)
-    values = {"name": path.stem} | _read(path.expanduser())
+    values: dict[Any, Any] = {"name": path.stem} | _read(path.expanduser())
     is_renamed = given.get("name", str(values["name"])).strip("'\"") != str(values["name"])
     if (is_renamed or is_scaled) and "${name}" not in str(values.get("dump_dir", "${name}")):
         values["dump_dir"] = str(Path(str(values["dump_dir"])).parent / "${name}")
@@ -25,6 +25,8 @@ def register_experiment(file: str, given: Mapping[str, str], is_scaled: bool) ->
         for group in [key for key, choice in given.items() if not choice.startswith("{")]:
             if group in GROUPS:
                 values.pop(group, None)
+    if ("launcher" in given or is_scaled) and isinstance(values.get("launcher"), dict):
+        values["launcher"].pop("name", None)
     name = re.sub(r"[^A-Za-z0-9]", "_", path.name)
     ConfigStore.instance().store(name, values, "experiment", "_global_")
     return name

@@ -1,13 +1,11 @@
 """Puts the architecture and the tokenizer of `init_from` in the place of the config's."""
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
-
-import yaml
 
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.keys import validate
+from bytelatent.config.overrides import keys_given
 from bytelatent.core.errors import UserError
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
@@ -25,14 +23,12 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         return values  # which validation refuses
     origin, data = str(values["init_from"]), dict(values["data"])
     # A resume needs nothing of the origin, which may be gone.
-    own = CheckpointStore(
-        RunFolder(Path(str(values["dump_dir"])).expanduser()).checkpoints
-    ).newest()
+    own = CheckpointStore(RunFolder.at(str(values["dump_dir"])).checkpoints).newest()
     resumed = own if own and own.manifest.config.get("init_from") == origin else None
     stored = from_checkpoint(resumed) if resumed else locate(origin)
 
     if stored.tokenizer_config is not None:
-        if _keys_given("data.tokenizer", given):
+        if keys_given("data.tokenizer", given):
             _check_tokenizer(origin, stored, validate(TokenizerConfig, data["tokenizer"]))
         data["tokenizer"] = stored.tokenizer_config.model_dump()
         if resumed:
@@ -53,17 +49,8 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
     return values | {"model": model, "data": data}
 
 
-def _keys_given(section: str, given: Mapping[str, str]) -> set[str]:
-    """The keys directly in `section` that the command line sets."""
-    inside = (key.removeprefix(f"{section}.") for key in given if key.startswith(f"{section}."))
-    keys = {key.partition(".")[0] for key in inside}
-    if given.get(section, "").startswith("{"):
-        keys |= set(yaml.safe_load(given[section].replace(":", ": ")))
-    return keys
-
-
 def _check_model(origin: str, stored: ModelConfig, asked: Values, given: Mapping[str, str]) -> None:
-    keys = _keys_given("model", given)
+    keys = keys_given("model", given)
     if not given.get("model", "{").startswith("{"):  # a preset, which may leave these two open
         keys |= {key for key in asked if asked[key] or key not in ("vocab_size", "max_seqlen")}
     changes = {key: asked[key] for key in keys}

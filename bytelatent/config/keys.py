@@ -41,7 +41,9 @@ def all_keys(schema: type[Section]) -> dict[str, FieldInfo]:
 
 def holds_text(schema: type[Section], key: str) -> bool:
     field = all_keys(schema).get(key)
-    return field is not None and field.annotation in (str, str | None)
+    kinds = () if field is None else get_args(field.annotation) or (field.annotation,)
+    is_plain = field is not None and get_origin(field.annotation) not in (list, dict)
+    return is_plain and any(kind is str or get_args(kind)[:1] == (str,) for kind in kinds)
 
 
 def defaults(schema: type[Section]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """Checks a command line against the schema, and rewrites it so that Hydra does what it means."""
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
@@ -46,6 +47,16 @@ def keeping_text(schema: type[Section], argument: str) -> str:
 def given_values(arguments: Sequence[str]) -> dict[str, str]:
     """Key or group -> the text after its equals sign."""
     return dict(argument.lstrip("+~").partition("=")[::2] for argument in arguments)
+
+
+def keys_given(section: str, given: Mapping[str, str]) -> set[str]:
+    """The keys directly in `section` that the command line sets."""
+    inside = (key.removeprefix(f"{section}.") for key in given if key.startswith(f"{section}."))
+    keys = {key.partition(".")[0] for key in inside}
+    if given.get(section, "").startswith("{"):
+        mapping: Any = parse(f"key={given[section]}").value()
+        keys |= set(mapping)
+    return keys
 
 
 def rewrite(arguments: Sequence[str], experiment: str | None = "quickstart") -> list[str]:
@@ -92,7 +103,7 @@ def rewrite_value(schema: type[Section], argument: str) -> list[str]:
     if override.is_delete():
         return [argument]
     if key == mapping:  # Hydra would merge it into the experiment's
-        return [f"~{key}", f"++{key}={value}"]
+        return [f"++{key}=null", f"++{key}={value}"]
     if mapping and "." in (entry := key.removeprefix(f"{mapping}.")):
         return [f"+{mapping}={{{entry}:{value}}}"]  # the dot would start a level
     if (key, value) == ("data.tokenizer.name", "bytes"):

@@ -11,8 +11,8 @@ from bytelatent.models.config import DROPOUTS, ModelConfig
 # Keys, and whole sections, that leave what is learned alone. The contents of the data and of the
 # tokenizer are compared instead of their paths.
 _FREE = (
-    *("name", "dump_dir", "probe_freq", "async_eval_gpus"),
-    *("checkpoint", "eval", "logging", "profiling", "stop", "resume", "distributed"),
+    *("name", "dump_dir", "init_from", "probe_freq", "async_eval_gpus"),
+    *("checkpoint", "eval", "logging", "profiling", "stop", "resume", "distributed", "launcher"),
     *("data.root_dir", "data.batch_size", "data.load_async", "data.num_workers"),
     *("data.prefetch_size", "data.tokenizer", "model"),
 )
@@ -35,7 +35,7 @@ def check_resume(saved: Manifest, new: Manifest, config: RunConfig) -> list[Chan
     """Refuses what may not change. Returns the changes that `resume.accept_changes` let through."""
     where = f"{config.dump_dir} holds a run at step {saved.step}"
     start_anew = "give this run a new name (or dump_dir)"
-    if (origin := saved.config.get("init_from")) != config.init_from:
+    if (origin := _origin(saved.config)) != _origin(new.config):
         raise UserError(
             f"{where} that began with init_from={origin or 'null'}. "
             f"Set that again (its files need not exist), or {start_anew}."
@@ -62,6 +62,11 @@ def check_resume(saved: Manifest, new: Manifest, config: RunConfig) -> list[Chan
     if config.steps < saved.step:
         raise UserError(f"{where}, past steps={config.steps}. Raise steps, or {start_anew}.")
     return changes
+
+
+def _origin(config: dict[str, Any]) -> str | None:
+    """A mounted one has another path in each job."""
+    return config.get("launcher", {}).get("inputs", {}).get("init_from", config.get("init_from"))
 
 
 def _architecture(model: ModelConfig) -> dict[str, Any]:

@@ -9,13 +9,14 @@ from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.core.schema import Section
 from bytelatent.data.config import DataConfig
 from bytelatent.evaluation.config import EvalConfig
+from bytelatent.launchers.config import Launcher, LocalLauncher
 from bytelatent.models.config import ModelConfig
 from bytelatent.objectives.config import ObjectiveConfig
 from bytelatent.optim.config import OptimConfig
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.train.config import LoggingConfig, ProfilingConfig, ResumeConfig, StopConfig
 
-GROUPS = ("model", "data", "optim", "distributed", "eval", "objective")
+GROUPS = ("model", "data", "optim", "distributed", "eval", "objective", "launcher")
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -39,6 +40,7 @@ class RunConfig(Section):
     optim: OptimConfig = OptimConfig()
     objective: ObjectiveConfig = ObjectiveConfig()
     distributed: DistributedConfig = DistributedConfig()
+    launcher: Launcher = LocalLauncher()
     checkpoint: CheckpointConfig = CheckpointConfig()
     eval: EvalConfig = EvalConfig()
     logging: LoggingConfig = LoggingConfig()
@@ -59,6 +61,10 @@ class Rule(NamedTuple):
 
 
 REFUSED = (
+    Rule(
+        lambda c: c.launcher.name == "local" and c.launcher.nodes > 1,
+        "The local launcher has one node. For more, use launcher=slurm or launcher=azureml.",
+    ),
     Rule(
         lambda c: c.distributed.tp_size > 1,
         "Tensor parallelism is not supported. Set distributed.tp_size=1.",

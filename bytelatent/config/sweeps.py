@@ -15,8 +15,8 @@ from bytelatent.core.errors import UserError
 _LONGEST_LABEL = 120
 
 
-def expand(arguments: Sequence[str]) -> list[RunConfig]:
-    """Validates every run before any starts. Each one's folder is named for its swept values."""
+def load_sweep(arguments: Sequence[str]) -> list[RunConfig]:
+    """The configs that --multirun would run. Each one's folder is named for its swept values."""
     configs = []
     for choice in itertools.product(*map(_axis, arguments)):
         swept = sorted(argument.lstrip("+") for argument, is_swept in choice if is_swept)

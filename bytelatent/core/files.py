@@ -77,6 +77,12 @@ def _line(row: Row) -> str:
     return json.dumps(finite) + "\n"
 
 
+def last_lines(log: Path) -> str:
+    """For a message that quotes them."""
+    lines = log.read_text(errors="replace").splitlines() if log.exists() else []
+    return "\n".join(f"  | {line}" for line in lines[-4:])
+
+
 def format_figure(value: float | None) -> str:
     """For people. A row holds None where the figure was not finite."""
     return "nan" if value is None else f"{value:.4f}"

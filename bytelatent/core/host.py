@@ -1,14 +1,18 @@
 """Facts and settings of this process's machine."""
 
 import ctypes
+import json
 import os
 import platform
 import resource
+import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 # The folder from which `bytelatent` is imported: a checkout, or site-packages.
 IMPORT_ROOT = Path(__file__).parents[2]
+REVISION_FILE = "bytelatent/revision.json"
 
 
 def usable_cores() -> int:
@@ -17,8 +21,28 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def own_rank() -> int:
-    return int(os.environ.get("RANK", 0))
+def conf_dir() -> Path:
+    """`conf/` is inside the package once installed, and beside it in a checkout."""
+    inside = IMPORT_ROOT / "bytelatent/conf"
+    return inside if inside.is_dir() else IMPORT_ROOT / "conf"
+
+
+def code_revision() -> dict[str, str | None]:
+    """Of a checkout, or of the one that a snapshot copies. An install has only its version."""
+
+    def git(*arguments: str) -> str | None:
+        if (IMPORT_ROOT / ".git").exists():
+            with suppress(OSError, subprocess.CalledProcessError):
+                command = ["git", "-C", str(IMPORT_ROOT), *arguments]
+                return subprocess.check_output(command, stderr=subprocess.DEVNULL).decode(
+                    errors="replace"
+                )
+        return None
+
+    if (IMPORT_ROOT / REVISION_FILE).exists():
+        return json.loads((IMPORT_ROOT / REVISION_FILE).read_bytes())
+    revision = git("rev-parse", "HEAD")
+    return {"revision": revision and revision.strip(), "diff": git("diff", "HEAD")}
 
 
 def python_path() -> str:

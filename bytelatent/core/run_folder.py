@@ -1,17 +1,26 @@
 """The layout of a run folder."""
 
+import socket
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from filelock import FileLock
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import Row, read_rows, write_rows
+from bytelatent.core.files import Row, format_figure, read_rows, write_rows
 
 
 @dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    @classmethod
+    def at(cls, dump_dir: str | Path) -> "RunFolder":
+        return cls(Path(dump_dir).expanduser().absolute())
 
     @property
     def config(self) -> Path:
@@ -52,6 +61,38 @@ class RunFolder:
     @property
     def profiling(self) -> Path:
         return self.path / "profiling"
+
+    @property
+    def failures(self) -> Path:
+        return self.logs / "failures.log"
+
+    @property
+    def lock(self) -> Path:
+        return self.path / ".lock"
+
+    def log_of(self, rank: int) -> Path:
+        return self.logs / f"rank{rank}.log"
+
+    def eval_logs(self, step: int) -> Path:
+        return self.logs / "eval" / f"step{step}"
+
+    def append_to_log(self, lines: Iterable[str]) -> None:
+        """From a process other than the trainer."""
+        with self.log_of(0).open("a", errors="backslashreplace") as file:
+            file.write("".join(f"{time.strftime('%F %T')} {line}\n" for line in lines))
+
+    def note_failure(self, rank: int, cause: str) -> None:
+        """In order of time. One rank's failure brings on the others', so the first is the cause."""
+        heading = f"==== rank {rank} on {socket.gethostname()}, {time.strftime('%F %T')}"
+        with suppress(OSError), self.failures.open("a", errors="backslashreplace") as file:
+            file.write(f"{heading}\n{cause.rstrip()}\n\n")
+
+    def describe_evaluation(self, step: int) -> Iterator[str]:
+        """A line for each task."""
+        rows = (row for row in read_rows(self.evals) if row["step"] == step)
+        for task, figures in groupby(rows, key=lambda row: row["task"]):
+            text = "  ".join(f"{row['metric']} {format_figure(row['value'])}" for row in figures)
+            yield f"eval of step {step}  {task}  {text}"
 
     def create(self) -> None:
         try:

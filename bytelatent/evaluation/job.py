@@ -1,5 +1,6 @@
 """One checkpoint's evaluation, the same inside the trainer and as a job of its own."""
 
+import os
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -34,9 +35,21 @@ class Evaluation:
         config = self.config
         return config.enabled and bool(self.held_out or config.harness.tasks or config.prompts)
 
-    def settle(self, step: int, world: World | None = None) -> None:
+    def settle_as_job(self, step: int) -> None:
+        """The trainer may have ended by now, so this writes into its log itself."""
+        world, lines = World.join(self.config.timeout_minutes), []
+        print(f"Rank {world.rank} of {world.size}, GPUs: {os.environ.get('CUDA_VISIBLE_DEVICES')}")
+        try:
+            self.settle(step, world)
+        except Exception as error:
+            lines.append(f"eval of step {step} failed: {error}")
+            raise
+        finally:
+            if world.is_main:
+                self.folder.append_to_log([*self.folder.describe_evaluation(step), *lines])
+
+    def settle(self, step: int, world: World) -> None:
         """Evaluates a checkpoint of the run, if that is still owed, and lets it be pruned."""
-        world = world or World.join(self.config.timeout_minutes)
         checkpoint = CheckpointStore(self.folder.checkpoints)[step]
         # A job that outlived its trainer may be at work on this step.
         with FileLock(self.folder.logs / f".eval-{step}.lock") if world.is_main else nullcontext():

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
+from bytelatent.core.ranks import MEETING_FILE, Place, own_place
 
 Value = TypeVar("Value")
 
@@ -37,12 +38,12 @@ class World:
 
     @classmethod
     def join(cls, timeout_minutes: float = 30.0) -> "World":
-        """Joins the ranks that torchrun's variables describe, or a group that exists already."""
+        """Joins the ranks that the environment describes, or a group that exists already."""
         timeout = timedelta(minutes=timeout_minutes)
         if not dist.is_initialized():
-            if "RANK" not in os.environ or "WORLD_SIZE" not in os.environ:
+            if (place := own_place()) is None:
                 return cls.alone()
-            _start_process_group(timeout)
+            _start_process_group(place, timeout)
         groups = _side_groups(dist.group.WORLD, timeout)
         return cls(cls.alone().device, dist.get_rank(), dist.get_world_size(), *groups)
 
@@ -88,15 +89,24 @@ class World:
             raise next(error for error in self.gather(problem) if error is not None)
 
 
-def _start_process_group(timeout: timedelta) -> None:
-    if torch.cuda.is_available():
-        local_rank, gpus = int(os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+def _start_process_group(place: Place, timeout: timedelta) -> None:
+    device = None
+    if gpus := torch.cuda.is_available() and torch.cuda.device_count():
+        if MEETING_FILE in os.environ and place.ranks > gpus:
+            raise UserError(
+                f"This machine has {gpus} GPU(s). Lower launcher.gpus_per_node to that."
+            )
         # A scheduler may show each rank only its own GPU.
-        device = torch.device("cuda", local_rank % gpus)
+        device = torch.device("cuda", place.local_rank % gpus)
         torch.cuda.set_device(device)
-        dist.init_process_group("nccl", timeout=timeout, device_id=device)
-    else:
-        dist.init_process_group("gloo", timeout=timeout)
+    dist.init_process_group(
+        "nccl" if device else "gloo",
+        place.meeting_point,
+        timeout,
+        world_size=place.ranks,
+        rank=place.rank,
+        device_id=device,
+    )
     atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 

@@ -15,6 +15,7 @@ class _ConsoleHandler(logging.Handler):
     def __init__(self, console: Console, level: int) -> None:
         super().__init__(level)
         self._console = console
+        self._warnings: set[str] = set()
 
     def emit(self, record: logging.LogRecord) -> None:
         has_bar = self._console.is_terminal or self._console.is_jupyter
@@ -22,8 +23,20 @@ class _ConsoleHandler(logging.Handler):
             return
         line = Text(record.getMessage())
         if record.levelno >= logging.WARNING:
+            if line.plain in self._warnings:  # a run is checked before its launch, and again after
+                return
+            self._warnings.add(line.plain)
             line = Text.assemble((f"{record.levelname.lower()}: ", "bold yellow"), line)
         self._console.print(line, soft_wrap=True)
+
+
+class _Keeper(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self.records: list[logging.LogRecord] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.records.append(record)
 
 
 @contextmanager
@@ -44,9 +57,20 @@ def logging_to_console(console: Console, is_main: bool = True) -> Iterator[None]
 
 
 @contextmanager
-def logging_to_file(path: Path) -> Iterator[None]:
+def keeping_records() -> Iterator[list[logging.LogRecord]]:
+    """For what is logged before there is a file."""
+    with _attached(keeper := _Keeper()):
+        yield keeper.records
+
+
+@contextmanager
+def logging_to_file(path: Path, earlier: list[logging.LogRecord]) -> Iterator[None]:
+    """Empties `earlier` into the file first."""
     handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
+    handler.addFilter(lambda record: not getattr(record, "is_in_the_file", False))
+    while earlier:
+        handler.handle(earlier.pop(0))
     with _attached(handler):
         yield
 

@@ -7,12 +7,14 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from bytelatent.core import signals
 from bytelatent.core.batch import Batch
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import BatchSource, Executor, Objective
 from bytelatent.optim.optimizer import Optimizer
 from bytelatent.parallel.device import peak_memory_bytes
 from bytelatent.parallel.world import World
+from bytelatent.train.watchdog import Watchdog
 
 
 class Callback:
@@ -41,6 +43,7 @@ class Loop:
     executor: Executor
     optimizer: Optimizer
     world: World
+    watchdog: Watchdog
     steps: int
     peak_tokens_per_second: float
     """The speed at an MFU of 1."""
@@ -61,10 +64,17 @@ class Loop:
         return self.is_stopping or self.step >= self.steps
 
     def update(self) -> None:
-        for callback in self.callbacks:
-            callback.before_step(self)
-        self._timed_from = self._timed_from or (time.perf_counter(), self.tokens)
+        with self.watchdog.watching():
+            for callback in self.callbacks:
+                callback.before_step(self)
+            self._train_on_next_batches()
+            wishes = {"stop": self.stop_requested or bool(signals.received)}
+            self.is_stopping = self.world.sum_numbers(wishes)["stop"] > 0
+            for callback in self.callbacks:
+                callback.after_step(self)
 
+    def _train_on_next_batches(self) -> None:
+        self._timed_from = self._timed_from or (time.perf_counter(), self.tokens)
         with self.world.together():
             if not self._batches:  # an interrupted step leaves its own for the next try
                 self._batches = [self.objective.prepare(each) for each in self.source.next_update()]
@@ -75,20 +85,15 @@ class Loop:
 
         self.step, self.tokens, self._batches = self.step + 1, self.tokens + tokens, ()
         self._figures, self._row = {**terms, **figures, **statistics}, None
-        for callback in self.callbacks:
-            callback.after_step(self)
 
     def _agree(self, batches: Sequence[Batch]) -> tuple[dict[str, float], dict[str, float], int]:
-        """Sums counts, statistics and tokens over the ranks, and shares any wish to stop."""
+        """Sums counts, statistics and tokens over the ranks."""
         counts: Counter[str] = Counter()
         for batch in batches:
             counts.update(self.objective.counts(batch))
         statistics = self.source.statistics()
         tokens = sum(batch.tokens.numel() for batch in batches)
-        totals = self.world.sum_numbers(
-            {**counts, **statistics, "_tokens": tokens, "_stop": self.stop_requested}
-        )
-        self.is_stopping = totals["_stop"] > 0
+        totals = self.world.sum_numbers({**counts, **statistics, "_tokens": tokens})
         return (
             {name: totals[name] for name in counts},
             {name: totals[name] for name in statistics},

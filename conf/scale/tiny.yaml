@@ -4,6 +4,7 @@ defaults:
   - /reset/sources@_global_
   - /data/embedded@data
   - /eval/embedded@eval
+  - override /launcher: local
   - _self_
 
 steps: 10
@@ -34,6 +35,9 @@ distributed:
   model_dtype: fp32
   compile: false  # compiling would take longer than the run
   dp_replicate: 1
+launcher:
+  nodes: 1
+  gpus_per_node: 1
 checkpoint:
   dump: {every: 5}
   eval: {every: 10}

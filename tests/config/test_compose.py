@@ -5,10 +5,10 @@ import pytest
 from omegaconf import OmegaConf
 
 import bytelatent as bl
-from bytelatent.config.compose import conf_dir, to_yaml
+from bytelatent.config.compose import to_yaml
 from bytelatent.config.keys import all_keys, flatten
 from bytelatent.config.schema import REFUSED
-from bytelatent.config.sweeps import expand
+from bytelatent.core.host import conf_dir
 from tests.helpers import ROOT
 
 EXPERIMENTS = sorted(path.stem for path in (conf_dir() / "experiment").glob("*.yaml"))
@@ -122,7 +122,7 @@ def test_a_saved_config_under_a_new_name_or_scale_keeps_out_of_the_old_folder(tm
 @pytest.mark.parametrize("sweep", ["model=glob(*)", "optim.lr=interval(0,1)", "seed=range(0,0)"])
 def test_a_sweep_needs_listed_values(sweep):
     with pytest.raises(bl.UserError, match="lists no values"):
-        expand([sweep])
+        bl.load_sweep([sweep])
 
 
 def test_a_misspelt_key_in_a_file_gets_the_nearest_key(tmp_path):
@@ -147,7 +147,7 @@ def test_loading_works_inside_another_hydra_app(tmp_path):
 
 
 def test_each_run_of_a_sweep_has_its_own_folder():
-    configs = expand(["optim.lr=1e-3,3e-3", "data.sources={a/b:1},{a_b:1}", "steps=5"])
+    configs = bl.load_sweep(["optim.lr=1e-3,3e-3", "data.sources={a/b:1},{a_b:1}", "steps=5"])
     folders = {Path(config.dump_dir) for config in configs}
     assert len(folders) == 4
     assert {folder.parent for folder in folders} == {Path("runs/quickstart")}
@@ -156,7 +156,7 @@ def test_each_run_of_a_sweep_has_its_own_folder():
 
 def test_a_sweep_is_refused_as_a_whole():
     with pytest.raises(bl.UserError, match="n_heads=5"):
-        expand(["model.n_heads=4,5"])
+        bl.load_sweep(["model.n_heads=4,5"])
 
 
 def test_every_key_has_help_and_every_refusal_is_in_the_docs():

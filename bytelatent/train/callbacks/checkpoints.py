@@ -1,11 +1,9 @@
 """When to save, and what."""
 
-import math
-
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.checkpoint.tensors import named_tensors
-from bytelatent.core.errors import UserError
+from bytelatent.train.callbacks.stopping import check_finite
 from bytelatent.train.loop import Callback, Loop
 
 
@@ -20,11 +18,7 @@ class Checkpoints(Callback):
         is_for_eval = config.eval.is_due(loop.step) or loop.step == loop.steps
         if not (is_for_eval or config.dump.is_due(loop.step) or loop.is_over):
             return
-        if not math.isfinite(loop.metrics()["grad_norm"]):
-            raise UserError(
-                f"Training has diverged: the gradient of step {loop.step} is not finite. It is not "
-                "saved, so earlier checkpoints stay. Try a lower optim.lr or a longer optim.warmup."
-            )
+        check_finite(loop)
         shares = loop.world.gather(loop.source.state())
         self._saver.start(
             self._manifest.model_copy(update={"step": loop.step, "tokens": loop.tokens}),

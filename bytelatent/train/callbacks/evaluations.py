@@ -3,11 +3,13 @@
 import logging
 import time
 from collections.abc import Callable
-from itertools import groupby
+from functools import partial
+from pathlib import Path
 from typing import Protocol
 
 from bytelatent.checkpoint.saver import Saver
-from bytelatent.core.files import format_figure, read_rows
+from bytelatent.core import signals
+from bytelatent.core.files import last_lines
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.train.loop import Callback, Loop
 
@@ -16,13 +18,12 @@ logger = logging.getLogger(__name__)
 
 class Job(Protocol):
     @property
-    def description(self) -> str:
-        """Names the job and its log."""
+    def id(self) -> str: ...
+
+    @property
+    def log(self) -> Path: ...
 
     def is_done(self) -> bool: ...
-
-    def last_words(self) -> str:
-        """The end of the log."""
 
     def cancel(self) -> None: ...
 
@@ -31,7 +32,9 @@ class Cluster(Protocol):
     @property
     def is_local(self) -> bool: ...
 
-    def submit(self, function: Callable[[int], None], step: int) -> Job: ...
+    def earlier_job(self, step: int) -> Job | None: ...
+
+    def submit(self, function: Callable[[], None], step: int) -> Job: ...
 
 
 class InlineEvaluations(Callback):
@@ -45,7 +48,8 @@ class InlineEvaluations(Callback):
 
     def after_step(self, loop: Loop) -> None:
         if self._saver.config.eval.is_due(loop.step) and not loop.is_over:
-            self._evaluate(loop)
+            with loop.watchdog.watching(False):
+                self._evaluate(loop)
 
     def on_end(self, loop: Loop) -> None:
         self._evaluate(loop)
@@ -56,7 +60,8 @@ class InlineEvaluations(Callback):
         for step in loop.world.gather(self._saver.store.awaiting_evaluation())[0]:
             self._settle(step)
             if loop.world.is_main:
-                _log_results(self._folder, step)
+                for line in self._folder.describe_evaluation(step):
+                    logger.info(line)
                 self._saver.prune()
 
 
@@ -64,14 +69,21 @@ class AsyncEvaluations(Callback):
     """In other jobs, which rank 0 submits and watches. Their failures never stop training."""
 
     _SECONDS_BETWEEN_LOOKS = 0.5
+    _SECONDS_BETWEEN_QUESTIONS_TO_SLURM = 15
 
     def __init__(
-        self, settle: Callable[[int], None], saver: Saver, folder: RunFolder, cluster: Cluster
+        self,
+        settle: Callable[[int], None],
+        saver: Saver,
+        folder: RunFolder,
+        cluster: Cluster | None,
     ) -> None:
+        """Only rank 0 has a `cluster`."""
         self._settle, self._saver, self._folder, self._cluster = settle, saver, folder, cluster
+        self._is_local = cluster is not None and cluster.is_local
         self._running: dict[int, Job] = {}
         self._tried: set[int] = set()
-        self._next_look = 0.0
+        self._next_look = self._next_question = 0.0
 
     def on_start(self, loop: Loop) -> None:
         self._look()
@@ -81,45 +93,60 @@ class AsyncEvaluations(Callback):
             self._look()
 
     def on_end(self, loop: Loop) -> None:
+        self._next_question = 0
         self._look()
-        if self._running and self._cluster.is_local:
+        if self._running and self._is_local:
             logger.info("Waiting for the evaluations that are left.")
-            while self._running:
-                time.sleep(0.1)
-                self._look()
-        for step, job in self._running.items():
-            logger.info(
-                "Step %d's results will be added to evals.jsonl by %s", step, job.description
-            )
+        while True:
+            # All ranks keep meeting, or the idle ones would time out.
+            jobs, stops = len(self._running) * self._is_local, len(signals.received)
+            totals = loop.world.sum_numbers({"jobs": jobs, "stops": stops})
+            if not totals["jobs"] or totals["stops"]:
+                break
+            time.sleep(0.1)
+            self._look()
+        for step, job in {} if self._is_local else self._running.items():
+            logger.info("Step %d's results will be added by %s", step, self._describe(job))
 
     def close(self) -> None:
-        if self._cluster.is_local:
-            while self._running:
-                self._running.popitem()[1].cancel()
+        while self._is_local and self._running:
+            self._running.popitem()[1].cancel()
 
     def _look(self) -> None:
-        for step in [step for step, job in self._running.items() if job.is_done()]:
-            self._report(step, self._running.pop(step))
-        for step in self._saver.store.awaiting_evaluation():
+        if self._cluster is None:
+            return
+        now, store = time.monotonic(), self._saver.store
+        if may_ask := self._is_local or now >= self._next_question:
+            self._next_question = now + self._SECONDS_BETWEEN_QUESTIONS_TO_SLURM
+        for step, job in list(self._running.items()):
+            has_succeeded = not self._is_local and not store[step].evaluation_mark.exists()
+            if has_succeeded or (may_ask and job.is_done()):
+                self._report(step, self._running.pop(step))
+        for step in store.awaiting_evaluation():
             # Local jobs share this machine with training, so they take turns.
-            if step not in self._tried and not (self._cluster.is_local and self._running):
-                self._submit(step)
+            if step not in self._tried and not (self._is_local and self._running):
+                self._submit(self._cluster, step)
         self._next_look = time.monotonic() + self._SECONDS_BETWEEN_LOOKS
 
-    def _submit(self, step: int) -> None:
+    def _submit(self, cluster: Cluster, step: int) -> None:
         self._tried.add(step)
         try:
-            job = self._running[step] = self._cluster.submit(self._settle, step)
+            job = cluster.earlier_job(step) or cluster.submit(partial(self._settle, step), step)
         except Exception as error:
             _log_failure(step, f"could not be submitted: {error}")
         else:
-            logger.info("Evaluating step %d in %s", step, job.description)
+            self._running[step] = job
+            logger.info("Evaluating step %d in %s", step, self._describe(job))
 
     def _report(self, step: int, job: Job) -> None:
-        _log_results(self._folder, step)
+        for line in self._folder.describe_evaluation(step):
+            logger.info(line, extra={"is_in_the_file": True})
         if self._saver.store[step].evaluation_mark.exists():
-            _log_failure(step, f"failed in {job.description}\n{job.last_words()}")
+            _log_failure(step, f"failed in {self._describe(job)}\n{last_lines(job.log)}")
         self._saver.prune()
+
+    def _describe(self, job: Job) -> str:
+        return f"{'process' if self._is_local else 'SLURM job'} {job.id} (log: {job.log})"
 
 
 def _log_failure(step: int, what: str) -> None:
@@ -127,10 +154,3 @@ def _log_failure(step: int, what: str) -> None:
         "The evaluation of step %d %s\nIts checkpoint is kept, and the same command tries again.",
         *(step, what),
     )
-
-
-def _log_results(folder: RunFolder, step: int) -> None:
-    rows = (row for row in read_rows(folder.evals) if row["step"] == step)
-    for task, figures in groupby(rows, key=lambda row: row["task"]):
-        text = "  ".join(f"{row['metric']} {format_figure(row['value'])}" for row in figures)
-        logger.info("eval of step %d  %s  %s", step, task, text)

@@ -1,18 +1,11 @@
 """Ways for a run to end early."""
 
-import logging
 import math
-import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
-from types import FrameType
 
+from bytelatent.core.errors import UserError
 from bytelatent.train.config import StopConfig
 from bytelatent.train.loop import Callback, Loop
-
-logger = logging.getLogger(__name__)
 
 
 class PlannedStop(Callback):
@@ -25,26 +18,20 @@ class PlannedStop(Callback):
         loop.stop_requested |= is_due or time.monotonic() >= self._deadline
 
 
-@contextmanager
-def stopping_on_signals(loop: Loop) -> Iterator[None]:
-    """Holds back SIGINT and SIGTERM until the loop has stopped and saved, then lets them act."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    received: list[int] = []
+class DivergenceCheck(Callback):
+    """At the steps that are logged, which wait for the device anyway."""
 
-    def hold(number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGINT and number in received:
-            raise KeyboardInterrupt
-        received.append(number)
-        loop.stop_requested = True
-        logger.warning("Saving after the next step, then stopping. Ctrl-C again stops at once.")
+    def __init__(self, freq: int) -> None:
+        self._freq = freq
 
-    handlers = {number: signal.signal(number, hold) for number in (signal.SIGINT, signal.SIGTERM)}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-    if received:
-        signal.raise_signal(received[0])
+    def after_step(self, loop: Loop) -> None:
+        if loop.step % self._freq == 0:
+            check_finite(loop)
+
+
+def check_finite(loop: Loop) -> None:
+    if not math.isfinite(loop.metrics()["grad_norm"]):
+        raise UserError(
+            f"Training has diverged: the gradient of step {loop.step} is not finite. It is not "
+            "saved, so earlier checkpoints stay. Try a lower optim.lr or a longer optim.warmup."
+        )

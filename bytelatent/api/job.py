@@ -1,0 +1,105 @@
+"""`bl.Job`."""
+
+import math
+import time
+from pathlib import Path
+from typing import Protocol
+
+from bytelatent.api.run_status import evaluation_job, is_being_written
+from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import last_lines
+from bytelatent.core.run_folder import RunFolder
+from bytelatent.reporting.run import Run
+
+
+class Handle(Protocol):
+    @property
+    def id(self) -> str | None: ...
+
+    @property
+    def log(self) -> Path: ...
+
+    @property
+    def state(self) -> str: ...
+
+    def is_done(self) -> bool: ...
+
+    def cancel(self) -> None: ...
+
+
+class Unlaunched:
+    """Stands for a run that needed no job: it is finished, or someone else's process trains it."""
+
+    id = None
+
+    def __init__(self, folder: RunFolder) -> None:
+        self._folder, self.log = folder, folder.log_of(0)
+
+    @property
+    def state(self) -> str:
+        return "RUNNING" if is_being_written(self._folder) else "COMPLETED"
+
+    def is_done(self) -> bool:
+        return self.state != "RUNNING"
+
+    def cancel(self) -> None:
+        if not self.is_done():
+            raise UserError(f"{self._folder.path} was started elsewhere. Stop it there.")
+
+
+class Job:
+    """A launched run. `bl.launch` makes one."""
+
+    def __init__(self, folder: RunFolder, handle: Handle) -> None:
+        self._folder, self._handle = folder, handle
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id or '-'} of {self._folder.path}: {self.state}>"
+
+    @property
+    def id(self) -> str | None:
+        """SLURM's job id, or a process id."""
+        return self._handle.id
+
+    @property
+    def log(self) -> Path:
+        """The job's output."""
+        return self._handle.log
+
+    @property
+    def state(self) -> str:
+        """PENDING, RUNNING, COMPLETED, FAILED, CANCELLED, or another of SLURM's words."""
+        return self._handle.state
+
+    @property
+    def run(self) -> Run:
+        """The results so far, once the job has started."""
+        return Run(self._folder.path)
+
+    def done(self) -> bool:
+        """Whether training and its evaluations have ended."""
+        if not self._handle.is_done():
+            return False
+        owed = CheckpointStore(self._folder.checkpoints).awaiting_evaluation()
+        return not any(evaluation_job(self._folder, step) for step in owed)
+
+    def wait(self, timeout: float | None = None) -> Run:
+        """Waits for `done`, for at most `timeout` seconds. A job that failed raises its cause."""
+        start = time.monotonic()
+        while not self.done():
+            waited = time.monotonic() - start
+            if waited >= (left := math.inf if timeout is None else timeout):
+                raise TimeoutError(f"{self} has not ended.")
+            time.sleep(min(0.5 + waited / 30, 30, left - waited))  # squeue serves a whole cluster
+        state, failures = self.state, self._folder.failures
+        if state == "WRITTEN":
+            raise UserError(f"{self.log} has only been written. Submit and follow it with az.")
+        if state not in ("COMPLETED", "ENDED") or failures.exists():
+            cause = failures.read_text()[:4000] if failures.exists() else last_lines(self.log)
+            raise UserError(f"The job ended as {state}. Its log is {self.log}\n{cause}")
+        return self.run
+
+    def cancel(self) -> None:
+        """Stops training for good, after a save if there is time for one."""
+        self._handle.cancel()

@@ -1,0 +1,181 @@
+"""`bl.launch`, and what `python -m apps.train` does with its configs."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import overload
+
+from rich.console import Console
+
+from bytelatent.api.job import Handle, Job, Unlaunched
+from bytelatent.api.preflight import check_layout, check_own_tasks, preflight
+from bytelatent.api.process import command_for, train_here, train_locally
+from bytelatent.api.run_status import is_being_written, is_finished, training_job
+from bytelatent.config.compose import config_errors, to_yaml
+from bytelatent.config.schema import RunConfig
+from bytelatent.core.errors import UserError
+from bytelatent.core.ranks import is_main_process, own_place
+from bytelatent.core.run_folder import RunFolder
+from bytelatent.launchers.azureml import write_job
+from bytelatent.launchers.config import AzureLauncher, SlurmLauncher
+from bytelatent.launchers.eval_clusters import eval_request
+from bytelatent.launchers.hydra_launchers import HydraLauncher
+from bytelatent.launchers.local import BackgroundProcess
+from bytelatent.launchers.slurm import Request, check_log_folder
+from bytelatent.launchers.snapshot import importing_from, snapshot
+from bytelatent.launchers.tasks import failing_hard, run_task
+from bytelatent.reporting.logs import logging_to_console
+
+logger = logging.getLogger(__name__)
+
+
+@overload
+def launch(configs: RunConfig) -> Job: ...
+@overload
+def launch(configs: Sequence[RunConfig]) -> list[Job]: ...
+def launch(configs: RunConfig | Sequence[RunConfig]) -> Job | list[Job]:
+    """Sends a run, or a sweep's runs, where `launcher` says, and returns at once.
+
+    All are checked before any starts. Those that are finished or have a job are left alone.
+    """
+    if isinstance(configs, RunConfig):
+        return launch([configs])[0]
+    with logging_to_console(Console(highlight=False)):
+        _check(configs)
+        handles = _needing_no_job(configs)
+        left = [config for config in configs if config.dump_dir not in handles]
+        handles |= _send_away(left) | _start_in_background(_going_to("local", left))
+    return [Job(RunFolder.at(config.dump_dir), handles[config.dump_dir]) for config in configs]
+
+
+def train(configs: Sequence[RunConfig], hydra_overrides: Sequence[str] = ()) -> None:
+    """The same for a command, which stays for its local runs."""
+    with logging_to_console(Console(highlight=False), is_main_process()):
+        if place := own_place():
+            _check(configs, place.ranks)
+            with failing_hard():
+                for config in configs:
+                    train_here(config)
+        elif hydra_overrides:
+            _hand_to_hydra(configs, HydraLauncher(hydra_overrides))
+        else:
+            _check(configs)
+            is_one_local_run = len(configs) == 1 and configs[0].launcher.name == "local"
+            settled = {} if is_one_local_run else _needing_no_job(configs)
+            left = [config for config in configs if config.dump_dir not in settled]
+            _send_away(left)
+            for config in _going_to("local", left):
+                train_locally(config)
+
+
+def _going_to(launcher: str, configs: Sequence[RunConfig]) -> list[RunConfig]:
+    return [config for config in configs if config.launcher.name == launcher]
+
+
+def _check(configs: Sequence[RunConfig], ranks: int | None = None) -> None:
+    """With `ranks`, something else has launched the job, or will."""
+    folders = [RunFolder.at(config.dump_dir).path.resolve() for config in configs]
+    if shared := [folder for folder in folders if folders.count(folder) > 1]:
+        raise UserError(f"Two runs would write {shared[0]}. Give each its own name or dump_dir.")
+    accepted: list[Request] = []
+    for config in configs:
+        launcher = None if ranks else config.launcher
+        if isinstance(launcher, AzureLauncher):  # whose files are not here
+            check_layout(config, launcher.ranks)
+            continue
+        preflight(config, ranks or config.launcher.ranks)
+        if isinstance(launcher, SlurmLauncher):
+            check_own_tasks(config)
+            check_log_folder(RunFolder.at(config.dump_dir).path)
+            requests = [Request(launcher, "check")]
+            if config.async_eval_gpus and config.eval.enabled:
+                minutes = config.eval.timeout_minutes
+                requests.append(eval_request(launcher, "check", config.async_eval_gpus, minutes))
+            for request in (each for each in requests if each not in accepted):
+                request.check()
+                accepted.append(request)
+
+
+def _needing_no_job(configs: Sequence[RunConfig]) -> dict[str, Handle]:
+    handles: dict[str, Handle] = {}
+    for config in configs:
+        folder = RunFolder.at(config.dump_dir)
+        if job := training_job(folder):
+            logger.info("%s already has the job %s (%s).", folder.path, job.id, job.state)
+            handles[config.dump_dir] = job
+        elif (is_running := is_being_written(folder)) or is_finished(config):
+            logger.info("%s is %s.", folder.path, "running" if is_running else "finished")
+            handles[config.dump_dir] = Unlaunched(folder)
+    return handles
+
+
+def _send_away(configs: Sequence[RunConfig]) -> dict[str, Handle]:
+    """Those of the runs that do not stay on this machine."""
+    handles: dict[str, Handle] = {}
+    arrays = defaultdict(list)
+    for config in configs:
+        folder, launcher = RunFolder.at(config.dump_dir), config.launcher
+        if isinstance(launcher, SlurmLauncher):
+            arrays[launcher.model_dump_json()].append(config)
+        elif isinstance(launcher, AzureLauncher):
+            folder.create()
+            file = write_job(launcher, config.name, config.dump_dir, to_yaml(config), folder.path)
+            logger.info("Submit the job with:\n%s", file.command)
+            handles[config.dump_dir] = file
+    for members in arrays.values():
+        handles |= _submit(members)
+    return handles
+
+
+def _submit(configs: Sequence[RunConfig]) -> dict[str, Handle]:
+    launcher, folders = configs[0].launcher, _prepare_folders(configs)
+    assert isinstance(launcher, SlurmLauncher)
+    home = _home_of(folders)
+    functions = [partial(run_task, partial(train_here, config)) for config in configs]
+    variables = importing_from(snapshot(home / "code"))
+    jobs = Request(launcher, configs[0].name).submit(home / "logs/slurm", functions, variables)
+    for job, folder in zip(jobs, folders, strict=True):
+        job.record(folder.logs / "job.json")
+        logger.info("Submitted job %s for %s\n  log: %s", job.id, folder.path, job.log)
+    return {config.dump_dir: job for config, job in zip(configs, jobs, strict=True)}
+
+
+def _start_in_background(configs: Sequence[RunConfig]) -> dict[str, Handle]:
+    """One process, which trains them in turn."""
+    if not configs:
+        return {}
+    logs = _prepare_folders(configs)[0].logs
+    process = BackgroundProcess.start(
+        command_for(configs, logs / "launched.json"), logs / "local.log"
+    )
+    logger.info("Started process %s\n  log: %s", process.id, process.log)
+    return {config.dump_dir: process for config in configs}
+
+
+def _hand_to_hydra(configs: Sequence[RunConfig], launcher: HydraLauncher) -> None:
+    if others := [config.launcher.name for config in configs if config.launcher.name != "local"]:
+        raise UserError(f"launcher={others[0]} and hydra/launcher both launch. Keep one of them.")
+    with config_errors():
+        ranks = launcher.ranks
+    _check(configs, ranks)
+    settled = _needing_no_job(configs)
+    if left := [config for config in configs if config.dump_dir not in settled]:
+        functions = [partial(train_here, config) for config in left]
+        launcher.run(functions, left[0].name, _home_of(_prepare_folders(left)))
+
+
+def _prepare_folders(configs: Sequence[RunConfig]) -> list[RunFolder]:
+    folders = [RunFolder.at(config.dump_dir) for config in configs]
+    for folder in folders:
+        folder.create()
+        folder.logs.mkdir(exist_ok=True)
+        folder.failures.unlink(missing_ok=True)
+    return folders
+
+
+def _home_of(folders: Sequence[RunFolder]) -> Path:
+    """Where runs that are launched together keep their code and their jobs' output."""
+    parents = {folder.path.parent for folder in folders}
+    return parents.pop() if len(parents) == 1 < len(folders) else folders[0].path

@@ -1,0 +1,117 @@
+"""Training in this process, or in ranks that it starts: python -m bytelatent.api.process FILE
+
+FILE holds a list of configs, as JSON.
+"""
+
+import os
+import signal
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from rich.console import Console
+
+from bytelatent.api.run_status import is_finished
+from bytelatent.config.schema import RunConfig
+from bytelatent.core import signals
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import read_json, write_file, write_json
+from bytelatent.core.ranks import MEETING_FILE, is_main_process, own_place
+from bytelatent.core.run_folder import RunFolder
+from bytelatent.launchers import local, slurm
+from bytelatent.launchers.tasks import exit_now, failing_hard
+from bytelatent.reporting.logs import logging_to_console
+from bytelatent.reporting.run import print_results
+
+
+def train_locally(config: RunConfig) -> None:
+    """On as many ranks as the local launcher asks for. Returns once they have ended."""
+    launcher = config.launcher
+    variables = launcher.env | ({} if launcher.gpus_per_node else {"CUDA_VISIBLE_DEVICES": ""})
+    if launcher.ranks == 1 and not variables:
+        train_here(config)
+        return
+    with tempfile.TemporaryDirectory() as name:
+        scratch = Path(name)
+        command = command_for([config], scratch / "configs.json")
+        if not (failure := local.run_ranks(command, launcher.ranks, variables, scratch)):
+            return
+        if (scratch / "error").exists():
+            raise UserError((scratch / "error").read_text())
+    (rank, status), folder = failure, RunFolder.at(config.dump_dir)
+    if status < 0:
+        sys.exit(f"error: rank {rank} was killed by {signal.Signals(-status).name}.")
+    sys.exit(f"error: the run failed. The first entry of {folder.failures} has the cause.")
+
+
+def command_for(configs: Sequence[RunConfig], file: Path) -> list[str]:
+    write_json(file, [config.model_dump() for config in configs])
+    return local.python_command("bytelatent.api.process", file)
+
+
+def train_here(config: RunConfig) -> None:
+    """As one rank of a job, or alone. In a SLURM job, a scheduler's signal ends in a requeue."""
+    is_slurms, console = slurm.own_job_id() is not None, Console(highlight=False)
+    with (
+        logging_to_console(console, is_main_process()),
+        _preemptible() if is_slurms else nullcontext(),
+    ):
+        import torch
+
+        from bytelatent.api.trainer import Trainer
+        from bytelatent.parallel.world import World
+
+        trainer = Trainer(config)
+        trainer.fit()
+        world = World.join(config.distributed.timeout_minutes)
+        if is_slurms and any(world.gather(bool(signals.received))):
+            if world.is_main and not is_finished(trainer.config):
+                slurm.requeue_own_job()
+            # A rank that left earlier could take the job down first.
+            world.gather(None)
+            exit_now(0)
+    if world.is_main:
+        print_results(RunFolder.at(trainer.config.dump_dir), console)
+    torch.compiler.reset()  # or a long sweep would reach the limit on recompilations
+
+
+@contextmanager
+def _preemptible() -> Iterator[None]:
+    """Holds signals from the start, and requeues a job whose time ends before it can stop."""
+    is_over = threading.Event()
+
+    def requeue_at_the_limit() -> None:
+        while not is_over.wait(1):
+            if signal.SIGTERM in signals.received:
+                slurm.requeue_own_job(only_if_out_of_time=True)
+                return
+
+    if is_main_process():
+        threading.Thread(target=requeue_at_the_limit, daemon=True).start()
+    try:
+        with signals.holding(signals.FROM_A_SCHEDULER):
+            yield
+    finally:
+        is_over.set()
+
+
+def _main(file: Path) -> None:
+    configs = [RunConfig.model_validate(values) for values in read_json(file)]
+    if own_place() is None or MEETING_FILE not in os.environ:
+        for config in configs:
+            train_locally(config)
+        return
+    local.end_with_parent()
+    try:
+        train_here(*configs)
+    except UserError as error:  # which the parent prints once, not every rank
+        write_file(file.with_name("error"), str(error).encode(errors="backslashreplace"))
+        exit_now(2)
+
+
+if __name__ == "__main__":
+    with failing_hard():
+        _main(Path(sys.argv[1]))

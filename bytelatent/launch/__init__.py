@@ -1,1 +1,0 @@
-"""Jobs beside the current process, through submitit."""

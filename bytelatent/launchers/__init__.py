@@ -1,0 +1,1 @@
+"""Where runs and evaluations go: other processes, SLURM and AzureML."""

@@ -1,0 +1,67 @@
+"""Writes an AzureML command job. Submitting it is left to `az`."""
+
+import re
+import shlex
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+import yaml
+
+from bytelatent.core.files import write_file
+from bytelatent.launchers.config import AzureLauncher
+from bytelatent.launchers.snapshot import snapshot
+
+_SCHEMA = "https://azuremlschemas.azureedge.net/latest/commandJob.schema.json"
+
+
+@dataclass(frozen=True)
+class JobFile:
+    log: Path
+    """The file itself: Azure keeps the job's output."""
+    id = None
+    state = "WRITTEN"
+
+    @property
+    def command(self) -> str:
+        return shlex.join(["az", "ml", "job", "create", "--file", str(self.log)])
+
+    def is_done(self) -> bool:
+        return True
+
+    def cancel(self) -> None:
+        """Nothing was submitted from here."""
+
+
+def write_job(
+    launcher: AzureLauncher, name: str, dump_dir: str, config: str, folder: Path
+) -> JobFile:
+    """The config travels as a file beside the code, so no text of the user's enters the command."""
+    code = snapshot(folder / "code", {"run.yaml": config})
+    inputs, overrides = {}, ["dump_dir=${{outputs.run}}"]
+    for key, path in launcher.inputs.items():
+        is_file = key == "data.tokenizer.path" and not path.endswith("/")
+        mount = key.replace(".", "_")
+        inputs[mount] = {
+            "type": "uri_file" if is_file else "uri_folder",
+            "mode": "ro_mount",
+            "path": path,
+        }
+        overrides.append(f"{key}=${{{{inputs.{mount}}}}}")
+    # The same at each submission, so that a second one resumes the first.
+    output = "/".join([launcher.output.rstrip("/"), *PurePosixPath(dump_dir.lstrip("/")).parts])
+    job = {
+        "$schema": _SCHEMA,
+        "display_name": name,
+        "experiment_name": re.sub(r"[^A-Za-z0-9_-]", "_", name),
+        "command": shlex.join(["python", "-m", "apps.train", "+experiment=run.yaml", *overrides]),
+        "code": str(code.relative_to(folder)),
+        "environment": launcher.environment,
+        "environment_variables": {"LOCAL_WORLD_SIZE": str(launcher.ranks_per_node), **launcher.env},
+        "inputs": inputs,
+        "outputs": {"run": {"type": "uri_folder", "mode": "rw_mount", "path": output}},
+        "compute": launcher.compute,
+        "distribution": {"type": "pytorch", "process_count_per_instance": launcher.ranks_per_node},
+        "resources": {"instance_count": launcher.nodes},
+    }
+    write_file(folder / "azureml.yaml", yaml.safe_dump(job, sort_keys=False, width=1000))
+    return JobFile(folder / "azureml.yaml")

@@ -1,0 +1,87 @@
+"""The `launcher` group."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, NonNegativeInt, PositiveInt
+
+from bytelatent.core.schema import Section
+
+# These become lines of a batch script.
+OneLine = Annotated[str, Field(pattern=r"^[^\n\r\x00]+$")]
+Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Option = Annotated[str, Field(pattern=r"^[a-z][a-z_-]*$")]
+MountedKey = Literal[
+    "data.root_dir",
+    "data.tokenizer.path",
+    "init_from",
+    "eval.data_dir",
+    "eval.harness.include_path",
+]
+
+
+class _Launcher(Section):
+    nodes: PositiveInt = 1
+    """Machines. The local launcher has one."""
+    gpus_per_node: NonNegativeInt = 1
+    """Ranks on each. Locally, they take the CPU if there is no GPU. 0 is one rank and no GPU."""
+    env: dict[Variable, str] = {}
+    """Environment variables of every rank."""
+
+    @property
+    def ranks_per_node(self) -> int:
+        return max(1, self.gpus_per_node)
+
+    @property
+    def ranks(self) -> int:
+        return self.nodes * self.ranks_per_node
+
+
+class LocalLauncher(_Launcher):
+    name: Literal["local"] = "local"
+    """Where the run goes: local, slurm or azureml. Under torchrun or srun it is there already."""
+
+
+class SlurmLauncher(_Launcher):
+    name: Literal["slurm"] = "slurm"
+    partition: OneLine | None = None
+    """slurm: unset, the cluster's default."""
+    account: OneLine | None = None
+    """slurm: the account that is charged."""
+    qos: OneLine | None = None
+    """slurm: quality of service."""
+    constraint: OneLine | None = None
+    """slurm: features that the nodes must have."""
+    time_minutes: PositiveInt | None = None
+    """slurm: time limit, before which the job saves and requeues. Unset, the partition's."""
+    warning_seconds: PositiveInt | None = None
+    """slurm: time left for a step and a save. Unset, a quarter of the limit, up to 5 minutes."""
+    mem_gb: PositiveInt | None = None
+    """slurm: memory on each node. Unset, the partition's default."""
+    cpus_per_gpu: PositiveInt = 4
+    """slurm: cores for each rank and its data workers."""
+    max_parallel: PositiveInt = 256
+    """slurm: most runs of a sweep at one time."""
+    setup: list[str] = []
+    """slurm: shell lines that run first, such as `module load cuda`."""
+    sbatch: dict[Option, OneLine | bool] = {}
+    """slurm: other options of sbatch, such as {exclusive: true, exclude: node7}."""
+
+
+class AzureLauncher(_Launcher):
+    name: Literal["azureml"] = "azureml"
+    compute: str = "azureml:gpu-cluster"
+    """azureml: the cluster."""
+    environment: str = "azureml:bytelatent@latest"
+    """azureml: a registered environment that has the packages in requirements.txt."""
+    inputs: dict[MountedKey, str] = {}
+    """azureml: config key -> the datastore path that is mounted for it."""
+    output: str = "azureml://datastores/workspaceblobstore/paths/bytelatent"
+    """azureml: the datastore folder below which dump_dir is mounted."""
+
+
+Launcher = Annotated[LocalLauncher | SlurmLauncher | AzureLauncher, Field(discriminator="name")]
+LAUNCHERS: dict[str, type[Section]] = {
+    "local": LocalLauncher,
+    "slurm": SlurmLauncher,
+    "azureml": AzureLauncher,
+}

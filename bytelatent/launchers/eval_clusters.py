@@ -1,0 +1,135 @@
+"""Where asynchronous evaluations run: as jobs of their own, with one rank for each GPU."""
+
+import logging
+import os
+import shutil
+import signal
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import submitit
+
+from bytelatent.core.host import python_path, usable_cores
+from bytelatent.core.run_folder import RunFolder
+from bytelatent.launchers.config import Launcher, SlurmLauncher
+from bytelatent.launchers.environment import outside_this_job
+from bytelatent.launchers.slurm import Request, SlurmJob, check_log_folder
+from bytelatent.launchers.tasks import run_task
+
+logger = logging.getLogger(__name__)
+
+# Options of sbatch that give a job's shape, its place or the time of its start.
+_ABOUT_TRAINING_ALONE = (
+    *("ntasks-per-node", "gpus-per-node", "gres", "mem", "mem-per-gpu", "exclusive", "nodelist"),
+    *("dependency", "hold", "begin", "deadline"),
+)
+
+
+@dataclass(frozen=True)
+class LocalJob:
+    job: submitit.Job[None]
+
+    @property
+    def id(self) -> str:
+        return self.job.job_id
+
+    @property
+    def log(self) -> Path:
+        return self.job.task(0).paths.stdout
+
+    def is_done(self) -> bool:
+        return self.job.done()
+
+    def cancel(self) -> None:
+        self.job.cancel(check=False)
+
+
+@dataclass(frozen=True)
+class LocalCluster:
+    """Processes on this machine: on GPUs that training leaves free or, without any, the CPU."""
+
+    folder: RunFolder
+    ranks: int
+    minutes: int
+    gpus: list[str]
+    is_local = True
+
+    @classmethod
+    def beside_training(
+        cls, folder: RunFolder, wanted: int, minutes: int, gpu_count: int
+    ) -> "LocalCluster":
+        if gpu_count == 0:
+            return cls(folder, min(wanted, usable_cores()), minutes, [])
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",") if visible else [str(n) for n in range(gpu_count)]
+        free = gpus[int(os.environ.get("LOCAL_WORLD_SIZE", 1)) : gpu_count]
+        if not free:
+            logger.warning("No GPU is free here, so evaluations will share training's.")
+        chosen = (free or gpus)[-wanted:]
+        return cls(folder, len(chosen), minutes, chosen)
+
+    def earlier_job(self, step: int) -> None:
+        """A local one ends with its trainer."""
+
+    def submit(self, function: Callable[[], None], step: int) -> LocalJob:
+        executor = submitit.LocalExecutor(self.folder.eval_logs(step), max_num_timeout=0)
+        executor.update_parameters(
+            tasks_per_node=self.ranks, timeout_min=self.minutes, stderr_to_stdout=True
+        )
+        threads = max(1, usable_cores() // 2 // self.ranks)  # the other half is training's
+        with outside_this_job({"OMP_NUM_THREADS": str(threads), "PYTHONPATH": python_path()}):
+            return LocalJob(executor.submit(run_task, partial(_on_gpus, self.gpus, function)))
+
+
+def _on_gpus(gpus: list[str], function: Callable[[], None]) -> None:
+    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+    function()
+
+
+@dataclass(frozen=True)
+class SlurmCluster:
+    folder: RunFolder
+    request: Request
+    is_local = False
+
+    @staticmethod
+    def is_reachable() -> bool:
+        return "SLURM_JOB_ID" in os.environ and shutil.which("sbatch") is not None
+
+    def earlier_job(self, step: int) -> SlurmJob | None:
+        """One that an earlier start submitted, if it is still queued or running."""
+        return SlurmJob.alive(self.folder.eval_logs(step) / "job.json")
+
+    def submit(self, function: Callable[[], None], step: int) -> SlurmJob:
+        folder, task = self.folder.eval_logs(step), partial(run_task, function)
+        check_log_folder(folder)
+        [job] = self.request.submit(folder, [task], {"PYTHONPATH": python_path()})
+        job.record(folder / "job.json")
+        return job
+
+
+def eval_request(launcher: Launcher, name: str, gpus: int, minutes: int) -> Request:
+    """Like training's, on whichever nodes have the GPUs free."""
+    if not isinstance(launcher, SlurmLauncher):  # the user's own srun or sbatch started training
+        env = os.environ
+        launcher = SlurmLauncher(
+            gpus_per_node=int(env.get("SLURM_GPUS_ON_NODE", 0)),
+            cpus_per_gpu=int(env.get("SLURM_CPUS_PER_TASK", 4)),
+            partition=env.get("SLURM_JOB_PARTITION"),
+            account=env.get("SLURM_JOB_ACCOUNT"),
+            qos=env.get("SLURM_JOB_QOS"),
+        )
+    has_gpus, share = launcher.gpus_per_node > 0, launcher.ranks_per_node * launcher.cpus_per_gpu
+    changes = {
+        **dict.fromkeys(_ABOUT_TRAINING_ALONE),
+        "nodes": f"1-{gpus}",
+        "ntasks": gpus,
+        "gpus-per-task": int(has_gpus),
+        **({"mem-per-cpu": f"{1024 * launcher.mem_gb // share}M"} if launcher.mem_gb else {}),
+        "time": minutes,
+        "signal": f"{signal.SIGCONT.value}@0",  # it has nothing to save, and needs no warning
+    }
+    # Ranks that cannot see each other's GPUs cannot use the links between them.
+    return Request(launcher, f"{name}-eval", changes, ["--gpu-bind=none"] * has_gpus)

@@ -1,0 +1,48 @@
+"""Copies of the code, which later edits cannot reach."""
+
+import hashlib
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Mapping
+from pathlib import Path
+
+from bytelatent.core.host import IMPORT_ROOT, REVISION_FILE, code_revision, conf_dir
+
+
+def snapshot(parent: Path, extra_files: Mapping[str, str] | None = None) -> Path:
+    """A folder to import from. It is named for its contents, so equal code is stored once."""
+    files = _code_files() | {name: text.encode() for name, text in (extra_files or {}).items()}
+    files[REVISION_FILE] = json.dumps(code_revision()).encode()
+    folder = parent / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
+    draft = parent / f".{uuid.uuid4().hex}"
+    try:
+        if not folder.exists():
+            for name, content in files.items():
+                (draft / name).parent.mkdir(parents=True, exist_ok=True)
+                (draft / name).write_bytes(content)
+            draft.rename(folder)
+    except OSError:
+        if not folder.exists():  # which another command may have made meanwhile
+            raise
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    return folder
+
+
+def importing_from(code: Path) -> dict[str, str]:
+    """Variables under which Python prefers the copy, also to a checkout in the current folder."""
+    paths = filter(None, [str(code), os.environ.get("PYTHONPATH")])
+    return {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
+
+
+def _code_files() -> dict[str, bytes]:
+    """Laid out as an installed package is."""
+    folders = {name: IMPORT_ROOT / name for name in ("bytelatent", "apps")}
+    return {
+        f"{name}/{file.relative_to(folder)}": file.read_bytes()
+        for name, folder in (folders | {"bytelatent/conf": conf_dir()}).items()
+        for file in folder.rglob("*")
+        if file.is_file() and "__pycache__" not in file.parts
+    }
