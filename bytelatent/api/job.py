@@ -1,5 +1,6 @@
 """`bl.Job`."""
 
+import logging
 import math
 import time
 from pathlib import Path
@@ -7,10 +8,13 @@ from typing import Protocol
 
 from bytelatent.api.run_status import evaluation_job, is_being_written
 from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import last_lines
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.reporting.run import Run
+
+logger = logging.getLogger(__name__)
 
 
 class Handle(Protocol):
@@ -38,7 +42,7 @@ class Unlaunched:
 
     @property
     def state(self) -> str:
-        return "RUNNING" if is_being_written(self._folder) else "COMPLETED"
+        return "RUNNING" if is_being_written(self._folder) else "ENDED"
 
     def is_done(self) -> bool:
         return self.state != "RUNNING"
@@ -51,8 +55,10 @@ class Unlaunched:
 class Job:
     """A launched run. `bl.launch` makes one."""
 
-    def __init__(self, folder: RunFolder, handle: Handle) -> None:
-        self._folder, self._handle = folder, handle
+    def __init__(self, config: RunConfig, handle: Handle) -> None:
+        self._config, self._handle = config, handle
+        self._folder = RunFolder.at(config.dump_dir)
+        self._store = CheckpointStore(self._folder.checkpoints)
 
     def __repr__(self) -> str:
         return f"<Job {self.id or '-'} of {self._folder.path}: {self.state}>"
@@ -70,7 +76,11 @@ class Job:
     @property
     def state(self) -> str:
         """PENDING, RUNNING, COMPLETED, FAILED, CANCELLED, or another of SLURM's words."""
-        return self._handle.state
+        if (state := self._handle.state) != "ENDED":
+            return state
+        # Nothing remembers how, so the folder must tell.
+        is_complete = self._folder.planned_end.exists() or self._config.steps in self._store.steps()
+        return "COMPLETED" if is_complete else "FAILED"
 
     @property
     def run(self) -> Run:
@@ -81,7 +91,7 @@ class Job:
         """Whether training and its evaluations have ended."""
         if not self._handle.is_done():
             return False
-        owed = CheckpointStore(self._folder.checkpoints).awaiting_evaluation()
+        owed = self._store.awaiting_evaluation()
         return not any(evaluation_job(self._folder, step) for step in owed)
 
     def wait(self, timeout: float | None = None) -> Run:
@@ -95,9 +105,14 @@ class Job:
         state, failures = self.state, self._folder.failures
         if state == "WRITTEN":
             raise UserError(f"{self.log} has only been written. Submit and follow it with az.")
-        if state not in ("COMPLETED", "ENDED") or failures.exists():
+        if state != "COMPLETED":
             cause = failures.read_text()[:4000] if failures.exists() else last_lines(self.log)
             raise UserError(f"The job ended as {state}. Its log is {self.log}\n{cause}")
+        if owed := self._store.awaiting_evaluation():
+            logger.error(
+                "The evaluation of step(s) %s failed or was lost: see %s. Launch again to retry.",
+                *(", ".join(map(str, owed)), self._folder.eval_logs(owed[0])),
+            )
         return self.run
 
     def cancel(self) -> None:

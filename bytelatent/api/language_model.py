@@ -51,9 +51,13 @@ class LanguageModel:
     def logits(self, token_ids: Tensor | Sequence[Sequence[int]]) -> Tensor:
         """[rows, length] -> [rows, length, vocabulary], in fp32."""
         decoder = self._decoder
-        tokens = torch.as_tensor(token_ids, device=decoder.device)
         size, config = decoder.embedding.weight.shape[0], decoder.config
-        if tokens.ndim != 2 or not tokens.numel() or tokens.min() < 0 or tokens.max() >= size:
+        try:
+            tokens = torch.as_tensor(token_ids, device=decoder.device)
+        except (TypeError, ValueError, RuntimeError):
+            tokens = torch.empty(0)
+        are_ids = tokens.ndim == 2 and tokens.numel() and not tokens.is_floating_point()
+        if not are_ids or (tokens := tokens.long()).min() < 0 or tokens.max() >= size:
             raise UserError(f"logits takes [rows, length] token ids from 0 to {size - 1}.")
         if config.positions == "learned" and tokens.shape[1] > config.context_length:
             raise UserError(f"This model has {config.context_length} positions. Give fewer tokens.")

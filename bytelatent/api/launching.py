@@ -12,7 +12,7 @@ from rich.console import Console
 from bytelatent.api.job import Handle, Job, Unlaunched
 from bytelatent.api.preflight import check_layout, check_own_tasks, preflight
 from bytelatent.api.process import command_for, train_here, train_locally
-from bytelatent.api.run_status import is_being_written, is_finished, training_job
+from bytelatent.api.run_status import claiming, is_being_written, is_finished, training_job
 from bytelatent.config.compose import config_errors, to_yaml
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
@@ -24,7 +24,7 @@ from bytelatent.launchers.eval_clusters import eval_request
 from bytelatent.launchers.hydra_launchers import HydraLauncher
 from bytelatent.launchers.local import BackgroundProcess
 from bytelatent.launchers.slurm import Request, check_log_folder
-from bytelatent.launchers.snapshot import importing_from, snapshot
+from bytelatent.launchers.snapshot import snapshot
 from bytelatent.launchers.tasks import failing_hard, run_task
 from bytelatent.reporting.logs import logging_to_console
 
@@ -47,7 +47,7 @@ def launch(configs: RunConfig | Sequence[RunConfig]) -> Job | list[Job]:
         handles = _needing_no_job(configs)
         left = [config for config in configs if config.dump_dir not in handles]
         handles |= _send_away(left) | _start_in_background(_going_to("local", left))
-    return [Job(RunFolder.at(config.dump_dir), handles[config.dump_dir]) for config in configs]
+    return [Job(config, handles[config.dump_dir]) for config in configs]
 
 
 def train(configs: Sequence[RunConfig], hydra_overrides: Sequence[str] = ()) -> None:
@@ -134,8 +134,8 @@ def _submit(configs: Sequence[RunConfig]) -> dict[str, Handle]:
     assert isinstance(launcher, SlurmLauncher)
     home = _home_of(folders)
     functions = [partial(run_task, partial(train_here, config)) for config in configs]
-    variables = importing_from(snapshot(home / "code"))
-    jobs = Request(launcher, configs[0].name).submit(home / "logs/slurm", functions, variables)
+    code = str(snapshot(home / "code"))
+    jobs = Request(launcher, configs[0].name).submit(home / "logs/slurm", functions, code)
     for job, folder in zip(jobs, folders, strict=True):
         job.record(folder.logs / "job.json")
         logger.info("Submitted job %s for %s\n  log: %s", job.id, folder.path, job.log)
@@ -146,10 +146,10 @@ def _start_in_background(configs: Sequence[RunConfig]) -> dict[str, Handle]:
     """One process, which trains them in turn."""
     if not configs:
         return {}
-    logs = _prepare_folders(configs)[0].logs
-    process = BackgroundProcess.start(
-        command_for(configs, logs / "launched.json"), logs / "local.log"
-    )
+    folders = _prepare_folders(configs)
+    command = command_for(configs, folders[0].logs / "launched.json")
+    with claiming(folders) as claims:
+        process = BackgroundProcess.start(command, folders[0].logs / "local.log", claims)
     logger.info("Started process %s\n  log: %s", process.id, process.log)
     return {config.dump_dir: process for config in configs}
 
@@ -158,12 +158,13 @@ def _hand_to_hydra(configs: Sequence[RunConfig], launcher: HydraLauncher) -> Non
     if others := [config.launcher.name for config in configs if config.launcher.name != "local"]:
         raise UserError(f"launcher={others[0]} and hydra/launcher both launch. Keep one of them.")
     with config_errors():
-        ranks = launcher.ranks
+        ranks = launcher.count_ranks()
     _check(configs, ranks)
     settled = _needing_no_job(configs)
     if left := [config for config in configs if config.dump_dir not in settled]:
         functions = [partial(train_here, config) for config in left]
-        launcher.run(functions, left[0].name, _home_of(_prepare_folders(left)))
+        with claiming(folders := _prepare_folders(left)):
+            launcher.run(functions, left[0].name, _home_of(folders))
 
 
 def _prepare_folders(configs: Sequence[RunConfig]) -> list[RunFolder]:
@@ -171,7 +172,7 @@ def _prepare_folders(configs: Sequence[RunConfig]) -> list[RunFolder]:
     for folder in folders:
         folder.create()
         folder.logs.mkdir(exist_ok=True)
-        folder.failures.unlink(missing_ok=True)
+        folder.forget_last_end()
     return folders
 
 

@@ -67,15 +67,23 @@ def train_here(config: RunConfig) -> None:
         trainer = Trainer(config)
         trainer.fit()
         world = World.join(config.distributed.timeout_minutes)
-        if is_slurms and any(world.gather(bool(signals.received))):
-            if world.is_main and not is_finished(trainer.config):
-                slurm.requeue_own_job()
-            # A rank that left earlier could take the job down first.
-            world.gather(None)
+        received = {number for each in world.gather(signals.received) for number in each}
+        # In a user's own batch script, a SIGTERM may be meant for this command alone.
+        if is_slurms and received and (signal.SIGUSR2 in received or "SLURM_STEP_ID" in os.environ):
+            with world.together():  # a rank that left earlier could take the job down first
+                if world.is_main and not is_finished(trainer.config):
+                    _requeue(RunFolder.at(trainer.config.dump_dir))
             exit_now(0)
     if world.is_main:
         print_results(RunFolder.at(trainer.config.dump_dir), console)
     torch.compiler.reset()  # or a long sweep would reach the limit on recompilations
+
+
+def _requeue(folder: RunFolder) -> None:
+    if cause := slurm.requeue_own_job():
+        message = f"The run is saved, but its job could not be requeued ({cause}). Submit it again."
+        folder.note_failure(0, message)
+        raise UserError(message)
 
 
 @contextmanager

@@ -47,7 +47,7 @@ def record_start(run: Preflight, step: int, device: str, ranks: int) -> None:
     # Changes were accepted this once, not for every later start from the file.
     write_file(folder.config, to_yaml(run.config.model_copy(update={"resume": ResumeConfig()})))
     CheckpointStore(folder.checkpoints).remove_unfinished()
-    folder.failures.unlink(missing_ok=True)
+    folder.forget_last_end()
     folder.rewind(step)
     # Under the first step that they affect, so that a rewind forgets them with that step.
     changes = [{"step": run.manifest.step + 1, **change._asdict()} for change in run.changes]

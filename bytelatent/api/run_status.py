@@ -1,6 +1,8 @@
 """Tells from outside whether a run is finished, or has a job."""
 
-from filelock import FileLock, Timeout
+import fcntl
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
@@ -24,12 +26,22 @@ def evaluation_job(folder: RunFolder, step: int) -> SlurmJob | None:
     return SlurmJob.alive(folder.eval_logs(step) / "job.json")
 
 
+@contextmanager
+def claiming(folders: Sequence[RunFolder]) -> Iterator[list[int]]:
+    """Marks runs as launched before their trainers start, for as long as these files are open."""
+    with ExitStack() as opened:
+        files = [opened.enter_context(folder.claim.open("a")) for folder in folders]
+        for file in files:
+            fcntl.flock(file, fcntl.LOCK_SH)
+        yield [file.fileno() for file in files]
+
+
 def is_being_written(folder: RunFolder) -> bool:
-    """By any trainer, however it was started."""
-    if not folder.lock.exists():
-        return False
+    """By any trainer, however it was started, or soon by one that has a claim."""
     try:
-        with FileLock(folder.lock, blocking=False):
-            return False
-    except Timeout:
+        for lock in (each for each in (folder.lock, folder.claim) if each.exists()):
+            with lock.open("a") as file:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
         return True
+    return False

@@ -57,7 +57,7 @@ class Trainer:
             with world.together():
                 self._run = preflight(config, world.size)
             self.config = self._run.config
-            with kernel_settings(config.distributed, world.device):
+            with kernel_settings(config.distributed, world.device), self._noting_failures(False):
                 self._loop = build_loop(self._run, objective or NextToken(), world)
             self._announce(config)
         _LATEST[self._path] = self
@@ -130,14 +130,21 @@ class Trainer:
             if not was_open:
                 self._take_folder()
             call.enter_context(logging_to_file(folder.log_of(world.rank), self._records))
-            try:
-                if not was_open:
-                    self._start_callbacks()
-                yield
-            except Exception as error:
+            call.enter_context(self._noting_failures(True))
+            if not was_open:
+                self._start_callbacks()
+            yield
+
+    @contextmanager
+    def _noting_failures(self, mistakes_too: bool) -> Iterator[None]:
+        """A run that is refused at its start leaves the folder as it was."""
+        try:
+            yield
+        except Exception as error:
+            if mistakes_too or not isinstance(error, UserError):
                 cause = str(error) if isinstance(error, UserError) else traceback.format_exc()
-                folder.note_failure(world.rank, cause)
-                raise
+                self._run.folder.note_failure(self._world.rank, cause)
+            raise
 
     def _share_signals(self) -> bool:
         """A signal may have reached one rank alone. All then end as if it had reached them."""
@@ -168,6 +175,8 @@ class Trainer:
     def _finish(self) -> None:
         for callback in self._loop.callbacks:
             callback.on_end(self._loop)
+        if self._world.is_main:
+            self._run.folder.planned_end.touch()
         if self._loop.step < self.config.steps:
             logger.info("Stopped after step %d. The same command goes on.", self._loop.step)
         self.close()

@@ -111,7 +111,12 @@ def load_generate_command(arguments: Sequence[str]) -> GenerateCommand:
     command = load_command(GenerateCommand, arguments)
     if not command.chat and (command.system is not None or command.history_turns is not None):
         raise UserError("system and history_turns belong to a chat. Add chat=true.")
-    return command
+
+    def unescaped(token: int | str) -> int | str:
+        return token if isinstance(token, int) else token.replace(r"\n", "\n").replace(r"\t", "\t")
+
+    lists = {key: list(map(unescaped, getattr(command, key))) for key in ("stop", "end_tokens")}
+    return command.model_copy(update=lists)
 
 
 def load_eval_command(arguments: Sequence[str]) -> EvalCommand:

@@ -60,7 +60,9 @@ def _for_chosen_launcher(values: dict[str, Any], given: Mapping[str, str]) -> di
 
 def compose(arguments: Sequence[str]) -> dict[str, Any]:
     """The values that rewritten arguments give, not yet validated."""
-    ConfigStore.instance().store("bytelatent_defaults", defaults(RunConfig))
+    base = defaults(RunConfig)
+    del base["data"]["add_bos"]  # where nothing sets it, init_from may
+    ConfigStore.instance().store("bytelatent_defaults", base)
     # The caller may be a Hydra app itself.
     callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
     try:

@@ -33,8 +33,7 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         data["tokenizer"] = stored.tokenizer_config.model_dump()
         if resumed:
             data["tokenizer"] = resumed.manifest.config["data"]["tokenizer"]
-        if stored.tokenizer.bos_id is None and "data.add_bos" not in given:
-            data["add_bos"] = False
+        data.setdefault("add_bos", stored.add_bos and stored.tokenizer.bos_id is not None)
 
     asked, model = values["model"], stored.model.model_dump()
     _check_model(origin, stored.model, asked, given)

@@ -70,6 +70,19 @@ class RunFolder:
     def lock(self) -> Path:
         return self.path / ".lock"
 
+    @property
+    def claim(self) -> Path:
+        return self.path / ".claim"
+
+    @property
+    def planned_end(self) -> Path:
+        """Exists if the last start ended at the last step, or at a stop in the config."""
+        return self.logs / ".ended"
+
+    def forget_last_end(self) -> None:
+        for mark in (self.failures, self.planned_end):
+            mark.unlink(missing_ok=True)
+
     def log_of(self, rank: int) -> Path:
         return self.logs / f"rank{rank}.log"
 

@@ -41,6 +41,8 @@ def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
         text = _compile(tokenizer.chat_template).render(
             messages=[{**each, "content": disarmed(each["content"])} for each in messages],
             add_generation_prompt=True,
+            tools=None,
+            documents=None,
             **tokenizer.named_tokens,
         )
     except (TemplateError, TypeError, ValueError, OverflowError) as error:

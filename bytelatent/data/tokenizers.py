@@ -7,12 +7,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_file
 from bytelatent.core.hub import download, is_hub_name
 from bytelatent.data.config import TokenizerName
+
+if TYPE_CHECKING:
+    import tokenizers
 
 # How Llama 3 and Lingua cut text before merging. A tiktoken file does not record it.
 TIKTOKEN_PATTERN = (
@@ -55,12 +58,16 @@ class Tokenizer(ABC):
     @property
     def end_ids(self) -> list[int]:
         """The tokens that end a generated text."""
-        listed = self.settings("generation_config.json").get("eos_token_id")
+        generation = self.settings("generation_config.json") or self.settings("config.json")
+        listed = generation.get("eos_token_id")
         others = listed if isinstance(listed, list) else [listed]
         return list(dict.fromkeys([self.eos_id, *(id_ for id_ in others if id_ is not None)]))
 
     def settings(self, file: str = "tokenizer_config.json") -> dict[str, Any]:
-        return dict(json.loads(self.files.get(file, b"{}")))
+        try:
+            return dict(json.loads(self.files.get(file, b"{}")))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"{file} is not a JSON object ({error})") from None
 
     def encode_document(self, text: str, add_bos: bool, add_eos: bool) -> list[int]:
         tokens = self.encode(text)
@@ -166,12 +173,8 @@ class HuggingFaceTokenizer(Tokenizer):
     name = "hf"
 
     def __init__(self, files: dict[str, bytes]) -> None:
-        import tokenizers
-
         super().__init__(files)
-        self._model = tokenizers.Tokenizer.from_str(files[HF_FILES[0]].decode("utf-8-sig"))
-        self._model.no_truncation()
-        self._model.no_padding()
+        self._model = self.build()
         self._model.encode_special_tokens = True
         self.vocab_size = max(self._model.get_vocab().values()) + 1
         self.bos_id, eos_id = self._special_id("bos"), self._special_id("eos")
@@ -180,11 +183,36 @@ class HuggingFaceTokenizer(Tokenizer):
         self.eos_id = eos_id
         added = self._model.get_added_tokens_decoder()
         self.specials = {id_: token.content for id_, token in added.items() if token.special}
-        self.settings("generation_config.json")  # a broken one fails now, not after a download
+        for name in HF_FILES[1:-1]:  # a broken one fails now, not in the middle of some work
+            self.settings(name)
+
+    def build(self) -> "tokenizers.Tokenizer":
+        """A new one, from tokenizer.json or else from SentencePiece's model."""
+        import tokenizers
+
+        from bytelatent.data.sentencepiece_json import from_sentencepiece
+
+        if content := self.files.get(HF_FILES[0]):
+            model = tokenizers.Tokenizer.from_str(content.decode("utf-8-sig"))
+        else:
+            model = from_sentencepiece(self.files[MODEL_FILE])
+        model.no_truncation()
+        model.no_padding()
+        added = self.settings().get("added_tokens_decoder", {})
+        for id_ in sorted(set(map(int, added)) - model.get_added_tokens_decoder().keys()):
+            token = {key: value for key, value in added[str(id_)].items() if key != "__type"}
+            model.add_tokens([tokenizers.AddedToken(**token)])
+            if model.token_to_id(token["content"]) != id_:
+                raise ValueError(
+                    f"tokenizer_config.json cannot give {token['content']} the id {id_}"
+                )
+        return model
 
     @property
     def adds_bos(self) -> bool:
         """Whether transformers' tokenizer of the same files does."""
+        if HF_FILES[0] not in self.files:
+            return self.settings().get("add_bos_token", True)
         return self._model.encode("a").ids[0] == self.bos_id
 
     @cached_property
@@ -259,10 +287,19 @@ def load_tokenizer(name: TokenizerName, path: str | Path | None = None) -> Token
         ) from None
 
 
+def download_tokenizer(hub_name: str) -> Path:
+    folder = download(hub_name, HF_FILES)
+    return (
+        folder if (folder / HF_FILES[0]).exists() else download(hub_name, [*HF_FILES, MODEL_FILE])
+    )
+
+
 def _find_files(name: TokenizerName, path: Path) -> dict[str, Path]:
     if name == "hf" and path.suffix != ".json" and is_hub_name(str(path)):
-        path = download(str(path), HF_FILES)
+        path = download_tokenizer(str(path))
     main_name = HF_FILES[0] if name == "hf" else MODEL_FILE
+    if path.is_dir() and not (path / main_name).exists() and (path / MODEL_FILE).exists():
+        main_name = MODEL_FILE
     main = path / main_name if path.is_dir() else path
     if not main.is_file():
         raise UserError(

@@ -1,6 +1,7 @@
 """One checkpoint's evaluation, the same inside the trainer and as a job of its own."""
 
 import os
+import signal
 from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,10 +40,11 @@ class Evaluation:
         """The trainer may have ended by now, so this writes into its log itself."""
         world, lines = World.join(self.config.timeout_minutes), []
         print(f"Rank {world.rank} of {world.size}, GPUs: {os.environ.get('CUDA_VISIBLE_DEVICES')}")
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
             self.settle(step, world)
-        except Exception as error:
-            lines.append(f"eval of step {step} failed: {error}")
+        except (Exception, KeyboardInterrupt) as error:
+            lines.append(f"eval of step {step} failed: {str(error) or 'its job was stopped'}")
             raise
         finally:
             if world.is_main:

@@ -1,6 +1,7 @@
 """A decoder with its tokenizer: text in, scores or text out."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -32,6 +33,8 @@ class TextModel:
 
     def encode_context(self, prompt: Prompt) -> list[int]:
         """Never empty."""
+        if re.search("[\ud800-\udfff]", prompt if isinstance(prompt, str) else ""):
+            raise UserError("The prompt is not valid Unicode. Give it as UTF-8.")
         if not isinstance(prompt, str):
             return encode_chat(self.tokenizer, prompt) or [self.start_id]
         return self.tokenizer.encode_document(prompt, self.add_bos, False) or [self.start_id]
@@ -48,7 +51,8 @@ class TextModel:
         self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]
     ) -> list[str]:
         rows = self._open(prompts, sampling)
-        lengths = [len(row.prompt) + sampling.max_new_tokens for row in rows]
+        most = min(sampling.max_new_tokens, self.decoder.config.context_length)
+        lengths = [len(row.prompt) + most for row in rows]
         for batch in batches_by_length(lengths, self.max_tokens):
             for _ in self._steps([rows[i] for i in batch], sampling, [seeds[i] for i in batch]):
                 pass
@@ -88,8 +92,10 @@ class TextModel:
         self, rows: Sequence[Continuation], sampling: Sampling, seeds: Sequence[int]
     ) -> Iterator[None]:
         prompts, vocab_size = [row.prompt for row in rows], self.tokenizer.vocab_size
+        most = min(sampling.max_new_tokens, self.decoder.config.context_length)  # sizes the cache
+        bounded = sampling.model_copy(update={"max_new_tokens": most})
         for step in decode(
-            self.decoder, prompts, sampling, seeds, lambda i: rows[i].is_finished, vocab_size
+            self.decoder, prompts, bounded, seeds, lambda i: rows[i].is_finished, vocab_size
         ):
             for number, token in step.items():
                 rows[number].add(token)

@@ -205,7 +205,7 @@ FAMILIES = {
             "scale_attn_by_inverse_layer_idx": False,
             "add_cross_attention": False,
         },
-        unread=("n_ctx", "reorder_and_upcast_attn"),
+        unread=("n_ctx", "n_special", "predict_special_tokens", "reorder_and_upcast_attn"),
     ),
     "bloom": Family(
         "BloomForCausalLM",

@@ -19,7 +19,9 @@ class ModelFiles:
     def weights(self) -> list[Path]:
         self._fetch("config.json", INDEX)  # asking only for an absent file draws a warning
         names = [WEIGHTS]
-        if (self.folder / INDEX).exists():
+        if (self.folder / INDEX).exists() and not (
+            self.folder / WEIGHTS
+        ).exists():  # as transformers
             index = read_json(self.folder / INDEX)
             if not isinstance(index, dict) or not isinstance(index.get("weight_map"), dict):
                 raise UserError(f"{self.folder / INDEX} has no weight_map. Download it again.")

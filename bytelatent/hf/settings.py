@@ -26,7 +26,7 @@ _UNREAD = re.compile(
     r"|architectures|auto_map|(torch_)?dtype|use_cache|cache_implementation|initializer_range"
     r"|pretraining_tp|id2label|label2id|problem_type|task_specific_params|tokenizer_class"
     r"|chunk_size_feed_forward|gradient_checkpointing|torchscript|use_bfloat16|is_decoder"
-    r"|(max|min)_length|do_sample|temperature|top_[kp]|num_beams|early_stopping"
+    r"|(max|min|max_sequence)_length|do_sample|temperature|top_[kp]|num_beams|early_stopping"
 )
 _SLIDING, _FULL = "sliding_attention", "full_attention"
 _LAYER_BY_LAYER = ("qwen2", "qwen3", "gemma2")
@@ -42,7 +42,7 @@ def read_settings(theirs: Any, origin: str) -> ModelConfig:
         )
     family = FAMILIES[name]
     if (classes := theirs.get("architectures")) and not any(
-        each == family.architecture or each.endswith("Model") for each in classes
+        each == family.architecture or str(each).endswith("Model") for each in classes
     ):
         raise UserError(f"{origin} is a {classes[0]}. Only {family.architecture} is supported.")
     left = {family.aliases.get(key, key): value for key, value in theirs.items()}
@@ -56,6 +56,8 @@ def read_settings(theirs: Any, origin: str) -> ModelConfig:
         raise UserError(f"{origin} cannot be followed: {what}{problem['msg']}") from None
     except (TypeError, ValueError, KeyError, AttributeError, ZeroDivisionError) as error:
         raise UserError(f"{origin} cannot be followed: {error}") from None
+    if config.vocab_size is None:
+        raise UserError(f"{origin} has no vocab_size. Give it the embedding's number of rows.")
     if ignored := {key: value for key, value in left.items() if _matters(family, key, value)}:
         raise UserError(
             f"{origin} has settings that would have to be ignored: {ignored}. "
@@ -136,6 +138,8 @@ def write_settings(config: ModelConfig) -> Settings:
     wanted, misfits = config.architecture(), {}
     for name in sorted(FAMILIES, key=lambda name: name != config.family):
         theirs = _nearest_settings(name, config)
+        if name in ("llama", "gemma2") and config.dim % config.n_heads:  # which they refuse
+            continue
         try:
             got = read_settings(theirs, name).architecture()
         except UserError:  # its heads do not fit this family's rules
@@ -158,7 +162,7 @@ def write_settings(config: ModelConfig) -> Settings:
 def _nearest_settings(name: str, config: ModelConfig) -> Settings:
     family = FAMILIES[name]
     ours = config.model_dump() | config.architecture()
-    ours["max_seqlen"] = config.context_length
+    ours["max_seqlen"], ours["vocab_size"] = config.context_length, config.vocab_size or 1
     ours["activation"] = next(
         key for key, kind in _ACTIVATIONS.items() if kind == config.activation
     )

@@ -1,30 +1,29 @@
 """Any of our tokenizers as a tokenizer.json, which AutoTokenizer loads without our code."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, Regex, decoders, models, normalizers, processors
+from tokenizers import decoders, models, processors
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_file, write_json
 from bytelatent.data import tokenizers as ours
 from bytelatent.data.bpe import byte_characters, byte_level_splitter
+from bytelatent.data.sentencepiece_json import from_sentencepiece, merges_of
 
 SAMPLE = "The 12345 naïve cafés—世界!\n\n    def f(x):\n\treturn x  + 1  # it's OK 😀"
-_SPACE = "▁"
 
 
 def export_tokenizer(tokenizer: ours.Tokenizer, add_bos: bool, folder: Path) -> None:
     settings: dict[str, Any] = {}
     if isinstance(tokenizer, ours.HuggingFaceTokenizer):
-        model = tokenizers.Tokenizer.from_str(tokenizer.files["tokenizer.json"].decode("utf-8-sig"))
+        model = tokenizer.build()
         settings = tokenizer.settings("special_tokens_map.json") | tokenizer.settings()
         if template := tokenizer.files.get("chat_template.jinja"):
             write_file(folder / "chat_template.jinja", template)
     elif isinstance(tokenizer, ours.SentencePieceTokenizer):
-        model = _from_sentencepiece(tokenizer.files[ours.MODEL_FILE])
+        model = from_sentencepiece(tokenizer.files[ours.MODEL_FILE])
     else:
         model = _from_ranks(tokenizer)
     if model.encode(SAMPLE, add_special_tokens=False).ids != tokenizer.encode(SAMPLE):
@@ -62,51 +61,14 @@ def _from_ranks(tokenizer: ours.Tokenizer) -> tokenizers.Tokenizer:
     special_ids = sorted(set(range(tokenizer.vocab_size)) - set(ranks.values()))
     specials = {names.get(id_, f"<|reserved_{id_}|>"): id_ for id_ in special_ids}
     # Like tiktoken, take a word that is a token whole, whatever the merges would make of it.
-    model = tokenizers.Tokenizer(models.BPE(ranks | specials, _merges(ranks), ignore_merges=True))
+    model = tokenizers.Tokenizer(models.BPE(ranks | specials, merges_of(ranks), ignore_merges=True))
     model.pre_tokenizer, model.decoder = byte_level_splitter(), decoders.ByteLevel()
     model.add_special_tokens(list(specials))
     return model
 
 
-def _merges(priority: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Every way to make a token of two others, in the order in which the tokens form."""
-    return [
-        (token[:cut], token[cut:])
-        for token in sorted(priority, key=priority.__getitem__)
-        for cut in range(1, len(token))
-        if token[:cut] in priority and token[cut:] in priority
-    ]
-
-
-def _from_sentencepiece(content: bytes) -> tokenizers.Tokenizer:
-    from sentencepiece import sentencepiece_model_pb2
-
-    proto = sentencepiece_model_pb2.ModelProto.FromString(content)
-    training, spec, pieces = proto.trainer_spec, proto.normalizer_spec, proto.pieces
-    model: models.Model
-    if training.model_type == training.BPE:
-        model = models.BPE(
-            {each.piece: id_ for id_, each in enumerate(pieces)},
-            _merges({each.piece: -each.score for each in pieces if each.type == each.NORMAL}),
-            unk_token=pieces[training.unk_id].piece,
-            fuse_unk=True,
-            byte_fallback=training.byte_fallback,
-        )
-    else:
-        scored = [(each.piece, each.score) for each in pieces]
-        model = models.Unigram(scored, training.unk_id, training.byte_fallback)
-    tokenizer = tokenizers.Tokenizer(model)
-    steps: list[normalizers.Normalizer] = []
-    if spec.precompiled_charsmap:
-        steps += [normalizers.Precompiled(spec.precompiled_charsmap)]
-    if spec.remove_extra_whitespaces:
-        steps += [normalizers.Replace(Regex(r"\A +| +\z| +(?= )"), "")]
-    steps += [normalizers.Prepend(_SPACE)] * spec.add_dummy_prefix
-    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", _SPACE)])
-    tokenizer.decoder = decoders.Sequence(
-        [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
-        + [decoders.Strip(" ", 1)] * spec.add_dummy_prefix
-    )
-    tokenizer.add_special_tokens([p.piece for p in pieces if p.type in (p.CONTROL, p.UNKNOWN)])
-    tokenizer.add_tokens([AddedToken(p.piece) for p in pieces if p.type == p.USER_DEFINED])
-    return tokenizer
+def splits_like_qwen(tokenizer: ours.Tokenizer) -> bool:
+    """Whether text keeps its tokens under Qwen's rules, which cut numbers into digits."""
+    content = tokenizer.files.get("tokenizer.json", b"")
+    is_qwens = b'"NFC"' in content and rb"\\p{N}|" in content
+    return is_qwens or isinstance(tokenizer, ours.ByteTokenizer)

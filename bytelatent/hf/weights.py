@@ -93,7 +93,7 @@ def open_weights(paths: Sequence[Path], family: Family, config: ModelConfig) -> 
     owners = {part: stack for stack in expected.values() for part in stack.parts}
     spare = {name for name in found.keys() - expected.keys() if not _BUFFERS.fullmatch(name)}
     embedding = found[owners["embedding.weight"].name][2]
-    if _HEAD in spare and torch.equal(found[_HEAD][2][:64], embedding[:64]):
+    if _HEAD in spare and _are_equal(found[_HEAD][2], embedding):
         spare.remove(_HEAD)  # a tied head that was saved twice
     if spare:
         raise UserError(
@@ -109,6 +109,13 @@ def open_weights(paths: Sequence[Path], family: Family, config: ModelConfig) -> 
             return owners[name].read(file.get_slice(stored_name), name, region)
 
     return region_of
+
+
+def _are_equal(first: Any, second: Any) -> bool:
+    if (shape := first.get_shape()) != second.get_shape():
+        return False
+    parts = (slice(at, min(at + 4096, shape[0])) for at in range(0, shape[0], 4096))
+    return all(torch.equal(first[part], second[part]) for part in parts)
 
 
 def _list_tensors(path: Path) -> dict[str, Any]:

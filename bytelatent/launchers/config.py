@@ -1,8 +1,8 @@
 """The `launcher` group."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
 
 from bytelatent.core.schema import Section
 
@@ -49,6 +49,8 @@ class SlurmLauncher(_Launcher):
     """slurm: the account that is charged."""
     qos: OneLine | None = None
     """slurm: quality of service."""
+    gpu_type: OneLine | None = None
+    """slurm: such as h100, where a partition has several."""
     constraint: OneLine | None = None
     """slurm: features that the nodes must have."""
     time_minutes: PositiveInt | None = None
@@ -65,6 +67,18 @@ class SlurmLauncher(_Launcher):
     """slurm: shell lines that run first, such as `module load cuda`."""
     sbatch: dict[Option, OneLine | bool] = {}
     """slurm: other options of sbatch, such as {exclusive: true, exclude: node7}."""
+
+    def typed_gpus(self, count: int) -> str | int:
+        return f"{self.gpu_type}:{count}" if self.gpu_type and count else count
+
+    @model_validator(mode="after")
+    def _check_warning(self) -> Self:
+        if self.time_minutes and (self.warning_seconds or 0) > 30 * self.time_minutes:
+            raise ValueError(
+                "launcher.warning_seconds is more than half of launcher.time_minutes, so the job "
+                "would do little but requeue. Lower it, or raise the time."
+            )
+        return self
 
 
 class AzureLauncher(_Launcher):

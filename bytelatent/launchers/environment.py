@@ -6,7 +6,9 @@ from contextlib import contextmanager
 
 from bytelatent.core.ranks import MEETING_FILE
 
+IN_BACKGROUND = "BYTELATENT_IN_BACKGROUND"
 _OF_THIS_JOB = (
+    IN_BACKGROUND,
     *("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "TORCHELASTIC_", "MASTER_", MEETING_FILE),
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
 )

@@ -105,7 +105,7 @@ class SlurmCluster:
     def submit(self, function: Callable[[], None], step: int) -> SlurmJob:
         folder, task = self.folder.eval_logs(step), partial(run_task, function)
         check_log_folder(folder)
-        [job] = self.request.submit(folder, [task], {"PYTHONPATH": python_path()})
+        [job] = self.request.submit(folder, [task], python_path())
         job.record(folder / "job.json")
         return job
 
@@ -121,12 +121,13 @@ def eval_request(launcher: Launcher, name: str, gpus: int, minutes: int) -> Requ
             account=env.get("SLURM_JOB_ACCOUNT"),
             qos=env.get("SLURM_JOB_QOS"),
         )
-    has_gpus, share = launcher.gpus_per_node > 0, launcher.ranks_per_node * launcher.cpus_per_gpu
+    has_gpus = launcher.gpus_per_node > 0 or "gpu" in str(launcher.sbatch.get("gres"))
+    share = launcher.ranks_per_node * launcher.cpus_per_gpu
     changes = {
         **dict.fromkeys(_ABOUT_TRAINING_ALONE),
         "nodes": f"1-{gpus}",
         "ntasks": gpus,
-        "gpus-per-task": int(has_gpus),
+        "gpus-per-task": launcher.typed_gpus(int(has_gpus)),
         **({"mem-per-cpu": f"{1024 * launcher.mem_gb // share}M"} if launcher.mem_gb else {}),
         "time": minutes,
         "signal": f"{signal.SIGCONT.value}@0",  # it has nothing to save, and needs no warning

@@ -13,6 +13,7 @@ from pathlib import Path
 from bytelatent.core import signals
 from bytelatent.core.host import python_path, usable_cores
 from bytelatent.core.ranks import variables_of_local_rank
+from bytelatent.launchers.environment import IN_BACKGROUND
 
 _SECONDS_TO_FOLLOW_A_FAILURE = 10
 
@@ -26,7 +27,9 @@ def run_ranks(
 ) -> tuple[int, int] | None:
     """Waits for them all, and passes signals on. Returns the first that failed, and its status."""
     shared = {"OMP_NUM_THREADS": str(max(1, usable_cores() // ranks)), **os.environ, **variables}
-    shared["PYTHONPATH"] = python_path()
+    shared["PYTHONPATH"] = os.pathsep.join(
+        filter(None, [python_path(), variables.get("PYTHONPATH")])
+    )
     processes: list[subprocess.Popen[bytes]] = []
     try:
         with signals.holding(signals.ALL):
@@ -80,15 +83,18 @@ class BackgroundProcess:
     log: Path
 
     @classmethod
-    def start(cls, command: Sequence[str], log: Path) -> "BackgroundProcess":
+    def start(cls, command: Sequence[str], log: Path, claims: Sequence[int]) -> "BackgroundProcess":
+        """It inherits the open files in `claims`, and so their locks."""
         with log.open("ab") as output:
             process = subprocess.Popen(
                 command,
-                env=os.environ | {"PYTHONPATH": python_path(), "PYTHONUNBUFFERED": "1"},
+                env=os.environ
+                | {"PYTHONPATH": python_path(), "PYTHONUNBUFFERED": "1", IN_BACKGROUND: "1"},
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
                 start_new_session=True,
+                pass_fds=claims,
             )
         return cls(process, log)
 

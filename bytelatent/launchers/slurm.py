@@ -1,11 +1,11 @@
 """Submits functions to SLURM through submitit, and asks squeue what became of them."""
 
-import logging
 import os
 import re
 import shlex
 import shutil
 import subprocess
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -15,9 +15,7 @@ from typing import Any, Self
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json, write_json
 from bytelatent.launchers.config import SlurmLauncher
-from bytelatent.launchers.environment import outside_this_job
-
-logger = logging.getLogger(__name__)
+from bytelatent.launchers.environment import IN_BACKGROUND, outside_this_job
 
 _FINAL_STATES = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "ENDED"),
@@ -87,7 +85,7 @@ class Request:
             "job-name": re.sub(r"[\x00-\x1f\\]", "_", self.name),
             "nodes": launcher.nodes,
             "ntasks-per-node": launcher.ranks_per_node,
-            "gpus-per-node": launcher.gpus_per_node,
+            "gpus-per-node": launcher.typed_gpus(launcher.gpus_per_node),
             "cpus-per-task": launcher.cpus_per_gpu,
             "mem": launcher.mem_gb and f"{launcher.mem_gb}G",
             "time": minutes,
@@ -103,11 +101,7 @@ class Request:
 
     def check(self) -> None:
         """Asks SLURM whether it would take the job."""
-        if not (shutil.which("sbatch") and shutil.which("srun")):
-            raise UserError(
-                "launcher=slurm needs SLURM's sbatch and srun, which are not on the PATH. "
-                "Run this on a login node, or use launcher=local."
-            )
+        check_installed()
         flags = [
             f"--{k}" if value is True else f"--{k}={value}" for k, value in self.options.items()
         ]
@@ -122,12 +116,15 @@ class Request:
             )
 
     def submit(
-        self, folder: Path, functions: Sequence[Callable[[], None]], variables: Mapping[str, str]
+        self, folder: Path, functions: Sequence[Callable[[], None]], code: str
     ) -> list[SlurmJob]:
-        """Several functions make one job array. Each runs on every rank of its job."""
+        """Several functions make one job array. Each runs on every rank of its job.
+
+        `code` goes first on the PYTHONPATH, before what the user's own settings put there.
+        """
         import submitit
 
-        options, exported = self.options, {**variables, **self.launcher.env}
+        options, exported = self.options, self.launcher.env | {"PYTHONSAFEPATH": "1"}
         executor = submitit.SlurmExecutor(folder)
         executor.update_parameters(
             time=None,
@@ -140,6 +137,7 @@ class Request:
                 "set -e",
                 *self.launcher.setup,
                 *(f"export {name}={shlex.quote(value)}" for name, value in exported.items()),
+                f"export PYTHONPATH={shlex.quote(code)}${{PYTHONPATH:+:$PYTHONPATH}}",
             ],
             srun_args=[
                 "--kill-on-bad-exit=1",
@@ -162,6 +160,14 @@ class Request:
         )
 
 
+def check_installed() -> None:
+    if not (shutil.which("sbatch") and shutil.which("srun")):
+        raise UserError(
+            "This launcher needs SLURM's sbatch and srun, which are not on the PATH. "
+            "Run it on a login node, or use launcher=local."
+        )
+
+
 def check_log_folder(folder: Path) -> None:
     if odd := re.search(r"[%\\:\x00-\x1f]", str(folder)):
         raise UserError(
@@ -171,19 +177,25 @@ def check_log_folder(folder: Path) -> None:
 
 
 def own_job_id() -> str | None:
-    return os.environ.get("SLURM_JOB_ID") if shutil.which("scontrol") else None
+    """Not of a notebook's job, in whose background this process happens to run."""
+    is_ours = shutil.which("scontrol") and IN_BACKGROUND not in os.environ
+    return os.environ.get("SLURM_JOB_ID") if is_ours else None
 
 
-def requeue_own_job(only_if_out_of_time: bool = False) -> bool:
-    """Says whether it did. A job that SLURM is ending is left to it: scancel is for good, and a
-    preempted job is requeued already."""
+def requeue_own_job(only_if_out_of_time: bool = False) -> str | None:
+    """Returns why it could not. A job that SLURM is ending is left to it: scancel is for good, and
+    the site's rules decide about a preempted one."""
     job = own_job_id() or ""
     if array := os.environ.get("SLURM_ARRAY_JOB_ID"):  # one member's own id is also the array's
         job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
-    status = _call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r").stdout
-    if "TimeLimit" not in status and (only_if_out_of_time or "RUNNING" not in status):
-        return False
-    answer = _call("scontrol", "requeue", job)
-    if answer.returncode:
-        logger.warning("Could not requeue job %s: %s", job, answer.stderr.strip())
-    return not answer.returncode
+    for pause in (0, 1, 3):
+        time.sleep(pause)
+        answer = _call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r")
+        if answer.returncode:
+            continue
+        is_running = "RUNNING" in answer.stdout and not only_if_out_of_time
+        if not (is_running or "TimeLimit" in answer.stdout):
+            return None
+        if not (answer := _call("scontrol", "requeue", job)).returncode:
+            return None
+    return answer.stderr.strip()

@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import os
 import shutil
 import uuid
 from collections.abc import Mapping
@@ -29,12 +28,6 @@ def snapshot(parent: Path, extra_files: Mapping[str, str] | None = None) -> Path
     finally:
         shutil.rmtree(draft, ignore_errors=True)
     return folder
-
-
-def importing_from(code: Path) -> dict[str, str]:
-    """Variables under which Python prefers the copy, also to a checkout in the current folder."""
-    paths = filter(None, [str(code), os.environ.get("PYTHONPATH")])
-    return {"PYTHONPATH": os.pathsep.join(paths), "PYTHONSAFEPATH": "1"}
 
 
 def _code_files() -> dict[str, bytes]:

@@ -1,9 +1,9 @@
 """What every kind of stored model offers."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.core.errors import UserError
@@ -32,6 +32,8 @@ class Pretrained:
     """None where the files do not say."""
     manifest: Manifest | None = None
     """If it is a checkpoint of ours."""
+    token_ids: Mapping[str, Any] = field(default_factory=dict)
+    """`eos_token_id` and the like, from a config.json."""
 
     @cached_property
     def tokenizer(self) -> Tokenizer:

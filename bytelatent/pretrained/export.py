@@ -4,7 +4,9 @@ import logging
 import math
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,9 +21,9 @@ from bytelatent.core.schema import Precision
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.files import INDEX, WEIGHTS
 from bytelatent.hf.settings import write_settings
-from bytelatent.hf.tokenizer_export import export_tokenizer
+from bytelatent.hf.tokenizer_export import export_tokenizer, splits_like_qwen
 from bytelatent.hf.weights import Stack, stacks
-from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.base import Pretrained, Reader
 from bytelatent.pretrained.verify import verify
 
 logger = logging.getLogger(__name__)
@@ -32,6 +34,10 @@ def export(
 ) -> None:
     """`out` appears only once it is whole, and verified if it can be."""
     settings = write_settings(stored.model)
+    is_qwen2 = settings["model_type"] == "qwen2"
+    if is_qwen2 and stored.tokenizer_config and not splits_like_qwen(stored.tokenizer):
+        stored = _as_llama(stored)
+        settings = write_settings(stored.model)
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise UserError(f"{out} exists already. Choose another out=, or delete it first.")
     draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
@@ -54,15 +60,40 @@ def export(
         shutil.rmtree(draft, ignore_errors=True)
 
 
+def _as_llama(stored: Pretrained) -> Pretrained:
+    """AutoTokenizer splits text by Qwen's rules for any Qwen2. With one more bias, at zero, the
+    same model is a Llama."""
+    if stored.model.architecture()["sliding_window"]:
+        logger.warning(
+            "AutoTokenizer splits text by Qwen's rules for any Qwen2, which gives this one other "
+            "tokens. Load its tokenizer with PreTrainedTokenizerFast."
+        )
+        return stored
+
+    def read_with_zero_bias(read: Reader, tensors: Mapping[str, torch.Tensor]) -> None:
+        added = {name: t.zero_() for name, t in tensors.items() if name.endswith(".out.bias")}
+        read({name: tensor for name, tensor in tensors.items() if name not in added})
+
+    logger.info("Exporting as a Llama, since a Qwen2 would not keep this tokenizer.")
+    return replace(
+        stored,
+        model=stored.model.model_copy(update={"family": "llama", "attention_out_bias": True}),
+        open_weights=lambda: partial(read_with_zero_bias, stored.open_weights()),
+    )
+
+
 def _write_tokenizer(stored: Pretrained, folder: Path) -> dict[str, Any]:
     """Returns the special ids. They are spelled out, since each family has defaults of its own."""
     ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
+    ids |= stored.token_ids
     if stored.tokenizer_config is None:
         logger.warning("%s has no tokenizer, so the export has none.", stored.origin)
         return ids
     tokenizer = stored.tokenizer
     export_tokenizer(tokenizer, stored.add_bos, folder)
     ids |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
+    if ids["pad_token_id"] is None:
+        ids["pad_token_id"] = tokenizer.settings("config.json").get("pad_token_id")
     generation = tokenizer.settings("generation_config.json") | ids
     write_json(folder / "generation_config.json", generation | {"eos_token_id": tokenizer.end_ids})
     return ids

@@ -57,7 +57,8 @@ def _model(theirs: dict[str, Any], origin: Path) -> ModelConfig:
         return ModelConfig.model_validate(ours)
     except ValidationError as error:
         problem = error.errors()[0]
-        raise UserError(f"{origin} cannot be followed: {problem['loc']} {problem['msg']}") from None
+        key = ".".join(map(str, ("model", *problem["loc"])))
+        raise UserError(f"{origin} cannot be followed: {key}: {problem['msg']}") from None
 
 
 def _tokenizer(theirs: dict[str, Any], folder: Path) -> TokenizerConfig | None:

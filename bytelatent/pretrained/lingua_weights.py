@@ -30,12 +30,20 @@ def open_weights(path: Path, config: ModelConfig) -> Reader:
     tensors, stored = {}, _load(path)
     for name, shape in parameter_shapes(config).items():
         theirs = ".".join(_THEIR_WORDS.get(word, word) for word in name.split("."))
-        tensors[name] = stored.get(theirs)
-        if not isinstance(tensors[name], Tensor) or stored[theirs].shape != shape:
+        tensors[name] = tensor = stored.pop(theirs, None)
+        if not isinstance(tensor, Tensor) or tensor.shape != shape:
             raise UserError(
                 f"{path} has no tensor {theirs} of the shape {list(shape)}, "
                 "which its params.json calls for."
             )
+    head, embedding = stored.get("output.weight"), tensors["embedding.weight"]
+    if isinstance(head, Tensor) and embedding is not None and torch.equal(head, embedding):
+        del stored["output.weight"]  # a tied head that was saved twice
+    if spare := sorted(name for name in stored if str(name).endswith((".weight", ".bias"))):
+        raise UserError(
+            f"{path} has tensors that its params.json has no place for: {', '.join(spare[:4])}. "
+            "Check that the files belong together."
+        )
 
     def region_of(name: str, region: Region) -> Tensor:
         tensor = tensors[name]

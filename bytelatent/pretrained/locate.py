@@ -7,10 +7,10 @@ from pathlib import Path
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json
-from bytelatent.core.hub import download, is_hub_name
+from bytelatent.core.hub import is_hub_name
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
-from bytelatent.data.tokenizers import HF_FILES, MODEL_FILE
+from bytelatent.data.tokenizers import MODEL_FILE, download_tokenizer
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.files import ModelFiles
 from bytelatent.hf.settings import read_settings
@@ -27,7 +27,7 @@ def locate(path: str | Path, tokenizer: TokenizerConfig | None = None) -> Pretra
 
 def _locate(path: str) -> Pretrained:
     if is_hub_name(path):
-        return _from_hugging_face(ModelFiles(download(path, HF_FILES), path))
+        return _from_hugging_face(ModelFiles(download_tokenizer(path), path))
     folder = Path(path).expanduser().absolute()
     if not folder.exists():
         raise UserError(f"There is no model at {folder}. Check the path.")
@@ -60,13 +60,17 @@ def from_checkpoint(checkpoint: Checkpoint) -> Pretrained:
 
 def _from_hugging_face(files: ModelFiles) -> Pretrained:
     origin = files.hub_name or str(files.folder)
-    model = read_settings(read_json(files.folder / "config.json"), f"{origin}/config.json")
-    tokenizer = None
-    if (files.folder / "tokenizer.json").exists():
+    settings = read_json(files.folder / "config.json")
+    model, tokenizer = read_settings(settings, f"{origin}/config.json"), None
+    present = {file.name for file in files.folder.iterdir()}
+    if "tokenizer.json" in present or {MODEL_FILE, "tokenizer_config.json"} <= present:
         tokenizer = TokenizerConfig(name="hf", path=origin)
-    elif (files.folder / MODEL_FILE).exists():
+    elif MODEL_FILE in present:
         tokenizer = TokenizerConfig(name="sentencepiece", path=str(files.folder))
-    return Pretrained(origin, model, partial(_open_safetensors, files, model), tokenizer)
+    ids = {key: value for key, value in settings.items() if key.endswith("_token_id")}
+    return Pretrained(
+        origin, model, partial(_open_safetensors, files, model), tokenizer, token_ids=ids
+    )
 
 
 def _open_safetensors(files: ModelFiles, model: ModelConfig) -> Reader:

@@ -8,8 +8,9 @@ import psutil
 import torch
 
 from bytelatent.core.errors import UserError
+from bytelatent.core.files import read_json
 from bytelatent.generation.config import GeneratorConfig
-from bytelatent.hf.tokenizer_export import SAMPLE
+from bytelatent.hf.tokenizer_export import SAMPLE, splits_like_qwen
 from bytelatent.models.decoder import parameter_shapes
 from bytelatent.models.head import VocabularyHead
 from bytelatent.pretrained.base import Pretrained
@@ -33,7 +34,11 @@ def verify(stored: Pretrained, folder: Path, dtype: torch.dtype) -> None:
 
     if stored.tokenizer_config is not None:
         expected_ids = stored.tokenizer.encode_document(SAMPLE, stored.add_bos, add_eos=False)
-        theirs = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        # The export has said so if a Qwen2 cannot have its tokenizer.
+        is_qwen2 = read_json(folder / "config.json")["model_type"] == "qwen2"
+        is_plain = is_qwen2 and not splits_like_qwen(stored.tokenizer)
+        loader = transformers.PreTrainedTokenizerFast if is_plain else transformers.AutoTokenizer
+        theirs = loader.from_pretrained(folder, trust_remote_code=False)
         if theirs.encode(SAMPLE) != expected_ids:
             raise UserError(_refusal(f"{type(theirs).__name__} gives other tokens than ours"))
 

@@ -76,6 +76,10 @@ def test_a_prompt_is_taken_verbatim(prompt):
     assert load_generate_command(["model_path=m", f"prompt={prompt}"]).prompt == prompt
 
 
+def test_a_stop_string_can_hold_a_newline():
+    assert load_generate_command(["model_path=m", r'stop=["\n\n",END]']).stop == ["\n\n", "END"]
+
+
 def test_the_generate_command_prints_the_prompt_and_what_the_library_gives(finished_run):
     prompt, settings = "def f(x, 'y'):", {"max_new_tokens": 30, "temperature": 0.7, "seed": 5}
     arguments = [f"{key}={value}" for key, value in settings.items()]

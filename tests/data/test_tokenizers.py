@@ -102,3 +102,16 @@ def test_an_exported_tokenizer_gives_the_same_ids_in_transformers(name, add_bos,
         assert theirs.encode(text) == ours.encode_document(text, add_bos, add_eos=False)
         assert theirs.decode(theirs.encode(text), skip_special_tokens=True) == text
     assert load_tokenizer("hf", tmp_path).adds_bos == add_bos
+
+
+def test_a_folder_without_tokenizer_json_keeps_its_settings(paths, tmp_path):
+    (tmp_path / "tokenizer.model").write_bytes(paths["sentencepiece"].read_bytes())
+    added = {"600": {"content": "<|im_end|>", "special": True}}
+    settings = {"added_tokens_decoder": added, "eos_token": "<|im_end|>", "add_bos_token": False}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(settings))
+    (tmp_path / "config.json").write_text(json.dumps({"eos_token_id": [600, 2]}))
+    tokenizer = load_tokenizer("hf", tmp_path)
+    assert (tokenizer.end_ids, tokenizer.adds_bos) == ([600, 2], False)
+    text = TEXT.replace("<s></s>", "<|im_end|>")
+    assert tokenizer.encode(text) == load_tokenizer("sentencepiece", tmp_path).encode(text)
+    assert not tokenizer.specials.keys() & tokenizer.encode(TEXT)

@@ -35,6 +35,7 @@ def test_launch_trains_on_two_ranks_in_the_background_and_only_once(tmp_path, fi
     config = debug_config(tmp_path, TWO_RANKS, "launcher.env={OMP_NUM_THREADS:1}")
     job = bl.launch(config)
     assert (job.state, job.done()) == ("RUNNING", False)
+    assert (bl.launch(config).id, bl.launch(config).state) == (None, "RUNNING")
     run = job.wait(timeout=300)
     assert run.metrics["loss"].tolist() == pytest.approx(column(finished_run.path), abs=1e-4)
     assert "on 2 x CPU, 1 thread" in job.log.read_text()
@@ -103,10 +104,12 @@ def test_a_hung_rank_times_out_and_dumps_its_stacks(start, tmp_path):
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
 def test_no_rank_outlives_the_command(number, start, tmp_path):
     process, ranks = start()
+    watched = bl.launch(debug_config(tmp_path / "run", *ENDLESS))
     process.send_signal(number)
     assert process.wait(60) == {signal.SIGINT: 130, signal.SIGKILL: -9}[number]
     wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in ranks))
     assert len(saved_steps(tmp_path / "run")) == (number == signal.SIGINT)
+    assert watched.state == "FAILED"
 
 
 @pytest.mark.parametrize(

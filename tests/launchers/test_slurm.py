@@ -167,6 +167,15 @@ def test_a_signal_to_one_rank_requeues_once_and_scancel_stops_for_good(tmp_path)
     assert saved_steps(tmp_path)[1:] == [len(column(tmp_path))]
 
 
+def test_a_job_that_cannot_be_requeued_fails(tmp_path):
+    never = "launcher.sbatch={requeue:false,no-requeue:true}"
+    job = bl.launch(debug_config(tmp_path, "launcher=slurm", "steps=9000", *UNSAVED, never))
+    until(lambda: column(tmp_path))
+    slurm("scancel", "--signal=USR2", job.id)
+    with pytest.raises(bl.UserError, match="saved, but its job could not be requeued"):
+        job.wait(60)
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGUSR1])
 def test_a_rank_that_dies_or_raises_fails_the_job_within_a_minute(
     number, tmp_path, saboteur, monkeypatch
@@ -210,7 +219,11 @@ def test_the_job_runs_the_code_and_gets_the_text_that_it_was_submitted_with(tmp_
         "launcher=slurm",
         f"name={name}",
     ]
-    settings += ["launcher.sbatch.hold=true", "launcher.env.NOTE='a \"$b\"'"]
+    settings += [
+        "launcher.sbatch.hold=true",
+        f"launcher.env.PYTHONPATH={checkout}",
+        "launcher.env.NOTE='a \"$b\"'",
+    ]
     settings += [
         "launcher.setup=['export SEEN=yes']",
         "launcher.mem_gb=3",

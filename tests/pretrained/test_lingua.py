@@ -82,3 +82,10 @@ def test_no_code_runs_from_one(weights, tmp_path):
     with pytest.raises(bl.UserError, match="could run code"):
         bl.load(path)
     assert not (tmp_path / "ran").exists()
+
+
+def test_tensors_that_the_settings_leave_out_are_refused(weights, tmp_path):
+    params = tmp_path / "0000000100/consolidated/params.json"
+    params.write_text(json.dumps({"model": MODEL | {"weight_tying": True}}))
+    with pytest.raises(bl.UserError, match=r"no place for: output\.weight"):
+        bl.load(params.parent)

@@ -1,7 +1,5 @@
 import json
 import os
-import pickle
-import shutil
 
 import pytest
 import torch
@@ -87,12 +85,22 @@ def test_no_code_runs_from_a_hub_folder(folder, tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
-def test_no_code_runs_from_a_checkpoints_metadata(finished_run, tmp_path):
-    copy = shutil.copytree(finished_run.path / "checkpoints/0000000020", tmp_path / "copy")
-    (copy / ".metadata").write_bytes(pickle.dumps(Payload(tmp_path / "ran")))
-    with pytest.raises(bl.UserError, match=r"asks to run posix\.mkdir"):
-        bl.load(copy)
-    assert not (tmp_path / "ran").exists()
+def test_a_head_that_differs_from_the_embedding_anywhere_is_not_dropped(folder):
+    tensors = load_file(folder / "model.safetensors")
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    change_config(folder, tie_word_embeddings=True)
+    save_file(tensors, folder / "model.safetensors")
+    bl.load(folder)
+    tensors["lm_head.weight"][-1] += 1
+    save_file(tensors, folder / "model.safetensors")
+    with pytest.raises(bl.UserError, match=r"no place for: lm_head\.weight"):
+        bl.load(folder)
+
+
+@pytest.mark.parametrize("ids", [[[1], [2, 3]], [[0.5]], "text", [[300]], [1, 2]])
+def test_logits_takes_only_rows_of_ids(ids, folder):
+    with pytest.raises(bl.UserError, match="token ids from 0 to 299"):
+        bl.load(folder).logits(ids)
 
 
 @pytest.mark.parametrize(

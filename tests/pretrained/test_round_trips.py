@@ -80,7 +80,8 @@ def test_the_origin_wins_over_the_experiment_but_not_over_the_command_line(tmp_p
     origin = "init_from=HuggingFaceTB/SmolLM2-135M"
     config = debug_config(tmp_path, origin, "model.dim=576", "model.attn_impl=sdpa")
     assert (config.model.n_layers, config.model.attn_impl) == (30, "sdpa")
-    assert config.data.tokenizer.name == "hf"
+    assert (config.data.tokenizer.name, config.data.add_bos) == ("hf", False)
+    assert debug_config(tmp_path, origin, "data.add_bos=true").data.add_bos
     assert debug_config(tmp_path, origin, "model=smollm2_135m").model.dim == 576
     for override, message in [
         ("model.dim=64", r"model.dim=576 \(not 64\)"),
@@ -119,3 +120,15 @@ def test_greedy_text_equals_transformers(name):
         new = tokens[0, inputs.input_ids.shape[1] :]
         expected.append(tokenizer.decode(new, skip_special_tokens=True))
     assert bl.load(name).generate(prompts, max_new_tokens=16, temperature=0.0) == expected
+
+
+def test_a_model_like_qwen2_keeps_a_tokenizer_that_is_not_qwens(tmp_path):
+    tokenizer = "data.tokenizer={name:tiktoken,path:'embedded://bpe-1792'}"
+    fit(debug_config(tmp_path / "run", tokenizer, "model.qkv_bias=true", *BRIEFLY))
+    export(locate(tmp_path / "run"), tmp_path / "out", "fp32", 1e9, check=True)
+    ours, theirs = (
+        bl.load(tmp_path / "run"),
+        transformers.AutoTokenizer.from_pretrained(tmp_path / "out"),
+    )
+    assert theirs.encode("in 1000 or 32") == ours._model.encode_context("in 1000 or 32")
+    assert_same_logits(ours, reload(tmp_path / "out"))
