@@ -20,6 +20,7 @@ setup(
     install_requires=[
         "datasets>=4",
         "filelock>=3.13",
+        "fsspec>=2024.6",
         "huggingface-hub>=0.34",
         "hydra-core>=1.3.2,<1.4",
         "hydra-submitit-launcher>=1.2",
@@ -33,6 +34,7 @@ setup(
         "pandas>=2.1",
         "protobuf>=4",
         "psutil>=5.9",
+        "pyarrow>=15",
         "pydantic>=2.8,<3",
         "pyyaml>=6",
         "rich>=13",
@@ -42,6 +44,8 @@ setup(
         "tiktoken>=0.7",
         "tokenizers>=0.20",
         "torch>=2.11",
+        "xxhash>=3",
+        "zstandard>=0.22",
     ],
     extras_require={
         "xformers": ["xformers>=0.0.35,<0.0.36"],
@@ -49,6 +53,7 @@ setup(
             "accelerate",
             "azure-ai-ml",
             "build",
+            "hypothesis",
             "import-linter",
             "mypy",
             "pandas-stubs",

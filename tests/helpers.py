@@ -113,15 +113,20 @@ def wait_until(condition, seconds=120, pause=0.01):
         time.sleep(pause)
 
 
-def on_ranks(count, function, *arguments):
-    """Calls `function` on real ranks, and returns what each returned."""
+def start_ranks(count, folder, function, *arguments):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["bytelatent.api.trainer", "torch._dynamo", "tests.helpers"])
+    job = (count, folder, dict(os.environ), function, arguments)
+    processes = [context.Process(target=_rank, args=(rank, *job)) for rank in range(count)]
+    for process in processes:
+        process.start()
+    return processes
+
+
+def on_ranks(count, function, *arguments):
+    """Calls `function` on real ranks, and returns what each returned."""
     with tempfile.TemporaryDirectory() as folder:
-        job = (count, Path(folder), dict(os.environ), function, arguments)
-        processes = [context.Process(target=_rank, args=(rank, *job)) for rank in range(count)]
-        for process in processes:
-            process.start()
+        processes = start_ranks(count, Path(folder), function, *arguments)
         try:
             wait_until(
                 lambda: (

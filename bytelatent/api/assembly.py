@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from functools import partial
-from pathlib import Path
 
 import torch
 from rich.console import Console
@@ -17,6 +16,7 @@ from bytelatent.core.protocols import Objective
 from bytelatent.core.shards import fill
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
+from bytelatent.data.sources import Documents, Source
 from bytelatent.evaluation.job import Evaluation
 from bytelatent.launchers.eval_clusters import LocalCluster, SlurmCluster, eval_request
 from bytelatent.models.decoder import Decoder
@@ -32,7 +32,8 @@ from bytelatent.train.callbacks.evaluations import AsyncEvaluations, Cluster, In
 from bytelatent.train.callbacks.metrics import MetricsLog
 from bytelatent.train.callbacks.probes import Probes
 from bytelatent.train.callbacks.profiling import MemoryRecord, Trace
-from bytelatent.train.callbacks.stopping import DivergenceCheck, PlannedStop
+from bytelatent.train.callbacks.spikes import Spikes
+from bytelatent.train.callbacks.stopping import PlannedStop
 from bytelatent.train.executor import PlainExecutor
 from bytelatent.train.loop import Callback, Loop
 from bytelatent.train.watchdog import Watchdog
@@ -45,9 +46,7 @@ def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
     config = run.config
     check_trainable(config.model.attn_impl, world.device)
     with world.together():
-        documents = run.corpus.training(world.rank, world.size)
-        if config.eval.enabled and config.eval.validation:
-            run.corpus.validation()
+        documents = _open_documents(run, world)
         mixture = Mixture(config.data, documents, run.corpus.tokenizer, config.seed)
         saved = run.resumes.data_state() if run.resumes else None
         source = PackedText(mixture, world.rank, world.size, saved)
@@ -93,7 +92,6 @@ def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Ca
     yield PlannedStop(config.stop)
     if world.is_main:
         yield MetricsLog(config.logging, folder.metrics, console)
-    yield DivergenceCheck(config.logging.freq)
     if config.probe_freq:
         layers = loop.model.get_submodule("layers").named_children()
         yield Probes(
@@ -105,7 +103,8 @@ def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Ca
 
     store = CheckpointStore(folder.checkpoints)
     saver = Saver(store, config.checkpoint, run.corpus.tokenizer, world.background_group)
-    evaluation = Evaluation(config.eval, folder, _held_out(run), config.data.add_eos)
+    evaluation = Evaluation(config.eval, folder, _held_out(run))
+    yield Spikes(config.optim.spikes, config.logging.freq, saver, folder)
     yield Checkpoints(saver, run.manifest, evaluation.has_work)
     if not evaluation.has_work:
         return
@@ -116,13 +115,28 @@ def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Ca
         yield AsyncEvaluations(evaluation.settle_as_job, saver, folder, cluster)
 
 
-def _held_out(run: Preflight) -> dict[str, list[Path]]:
+def _open_documents(run: Preflight, world: World) -> dict[str, Documents]:
+    vocab_size, lanes = run.manifest.model.vocab_size or 0, run.config.data.rows_per_update
+    documents = run.corpus.training(vocab_size, world.rank, world.size)
+    for source in _held_out(run):
+        source.open_validation(vocab_size)
+    for name in (name for name in documents if len(documents[name]) < lanes):
+        logger.warning(
+            "The source %s has %d document(s) for %d rows, so rows of a batch repeat each other. "
+            "data.text_unit=paragraph splits a text file.",
+            *(name, len(documents[name]), lanes),
+        )
+    return documents
+
+
+def _held_out(run: Preflight) -> list[Source]:
     if not (run.config.eval.enabled and run.config.eval.validation):
-        return {}
-    files = {name: source.validation for name, source in run.corpus.files.items()}
-    if without := [name for name in files if not files[name]]:
-        logger.warning("No validation loss for %s: there is no *.val.jsonl.", ", ".join(without))
-    return {name: paths for name, paths in files.items() if paths}
+        return []
+    if without := [name for name, each in run.corpus.sources.items() if not each.has_validation]:
+        logger.warning(
+            "No validation loss for %s: add a *.val.* file, or set data.split.", ", ".join(without)
+        )
+    return run.corpus.held_out
 
 
 def _cluster(run: Preflight, gpus: int) -> Cluster:

@@ -12,7 +12,7 @@ from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateComma
 from bytelatent.core.errors import UserError
 from bytelatent.core.ranks import is_main_process
 from bytelatent.core.run_folder import RunFolder
-from bytelatent.data.sources import find_source
+from bytelatent.data.sources import Source
 from bytelatent.evaluation.task_files import task_folders
 from bytelatent.generation.config import GeneratorConfig, Sampling
 from bytelatent.pretrained.base import Pretrained
@@ -29,13 +29,13 @@ def evaluate(command: EvalCommand) -> None:
         stored = locate(command.model_path, command.data.tokenizer)
         folder = RunFolder.at(command.dump_dir)
         task_folders(config)
-        held_out = _held_out(command, stored) if config.validation else {}
+        held_out = _held_out(command, stored) if config.validation else []
 
         from bytelatent.evaluation.job import Evaluation
         from bytelatent.parallel.world import World
         from bytelatent.pretrained.loading import load_text_model
 
-        evaluation = Evaluation(config, folder, held_out, command.data.add_eos)
+        evaluation = Evaluation(config, folder, held_out)
         if not evaluation.has_work:
             raise UserError(
                 "There is nothing to evaluate. Give tasks ('eval.harness.tasks=[piqa]' or "
@@ -55,9 +55,9 @@ def evaluate(command: EvalCommand) -> None:
                 print_results(folder, console, step)
 
 
-def _held_out(command: EvalCommand, stored: Pretrained) -> dict[str, list[Path]]:
+def _held_out(command: EvalCommand, stored: Pretrained) -> list[Source]:
     """The run's own data may be on another machine. Data that the user names must be here."""
-    data, held_out = command.data, {}
+    data, held_out = command.data, []
     run_data = stored.manifest.config["data"] if stored.manifest else {}
     is_the_runs = (data.root_dir, data.sources) == (
         run_data.get("root_dir"),
@@ -65,14 +65,16 @@ def _held_out(command: EvalCommand, stored: Pretrained) -> dict[str, list[Path]]
     )
     for name in sorted(name for name, weight in data.sources.items() if weight):
         try:
-            held_out[name] = find_source(data.root_dir, name).validation
-            if not held_out[name]:
-                raise UserError(f"The source {name} has no *.val.jsonl. Add one, or leave it out.")
+            if not (source := Source.find(name, data)).has_validation:
+                raise UserError(
+                    f"The source {name} has no *.val.* file. Add one, or set data.split."
+                )
+            held_out.append(source)
         except UserError as error:
             if not is_the_runs:
                 raise
             logger.warning("No validation loss: %s", str(error).partition(". ")[0])
-    return {name: files for name, files in held_out.items() if files}
+    return held_out
 
 
 def generate(command: GenerateCommand) -> None:

@@ -1,5 +1,6 @@
 """What can be checked about a run without torch, and so within a moment."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest
@@ -22,13 +23,19 @@ class Preflight:
     manifest: Manifest
     """For this run's checkpoints, at the step from which it goes on."""
     resumes: Checkpoint | None
+    damaged: dict[int, str]
+    """The later checkpoints, by step, which are to be set aside."""
     changes: list[Change]
 
 
-def preflight(config: RunConfig, ranks: int) -> Preflight:
+def preflight(
+    config: RunConfig,
+    ranks: int,
+    find_damage: Callable[[Checkpoint], str | None] = Checkpoint.find_damage,
+) -> Preflight:
     """Writes nothing into the run folder."""
     folder = RunFolder.at(config.dump_dir)
-    checkpoint = CheckpointStore(folder.checkpoints).newest()
+    checkpoint, damaged = CheckpointStore(folder.checkpoints).newest_sound(find_damage)
     saved = checkpoint.manifest if checkpoint else None
     is_ours = checkpoint or folder.environment.exists()
     if not is_ours and (folder.config.exists() or folder.metrics.exists()):
@@ -55,7 +62,7 @@ def preflight(config: RunConfig, ranks: int) -> Preflight:
         config=config.model_dump(),
     )
     changes = check_resume(saved, manifest, config) if saved else []
-    return Preflight(config, folder, corpus, manifest, checkpoint, changes)
+    return Preflight(config, folder, corpus, manifest, checkpoint, damaged, changes)
 
 
 def check_layout(config: RunConfig, ranks: int) -> RunConfig:

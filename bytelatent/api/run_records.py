@@ -46,7 +46,10 @@ def record_start(run: Preflight, step: int, device: str, ranks: int) -> None:
     write_json(environment, describe_environment(device, ranks))
     # Changes were accepted this once, not for every later start from the file.
     write_file(folder.config, to_yaml(run.config.model_copy(update={"resume": ResumeConfig()})))
-    CheckpointStore(folder.checkpoints).remove_unfinished()
+    store = CheckpointStore(folder.checkpoints)
+    store.remove_unfinished()
+    for damaged in run.damaged.keys() & {each for each in store.steps() if each > step}:
+        store.set_aside(damaged)
     folder.forget_last_end()
     folder.rewind(step)
     # Under the first step that they affect, so that a rewind forgets them with that step.

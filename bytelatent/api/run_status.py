@@ -15,7 +15,8 @@ def is_finished(config: RunConfig) -> bool:
     folder = RunFolder.at(config.dump_dir)
     store = CheckpointStore(folder.checkpoints)
     owed = store.awaiting_evaluation() if config.eval.enabled else []
-    return store.steps()[-1:] == [config.steps] and all(evaluation_job(folder, n) for n in owed)
+    is_trained = store.steps()[-1:] == [config.steps] and not store[config.steps].find_damage()
+    return is_trained and all(evaluation_job(folder, n) for n in owed)
 
 
 def training_job(folder: RunFolder) -> SlurmJob | None:

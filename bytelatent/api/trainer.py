@@ -1,5 +1,6 @@
 """`bl.Trainer`."""
 
+import errno
 import logging
 import traceback
 import weakref
@@ -14,7 +15,7 @@ from torch import nn
 from bytelatent.api.assembly import build_callbacks, build_loop
 from bytelatent.api.preflight import preflight
 from bytelatent.api.run_records import holding, record_start
-from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.checkpoint.store import Checkpoint, CheckpointStore
 from bytelatent.config.schema import RunConfig
 from bytelatent.core import signals
 from bytelatent.core.errors import UserError
@@ -55,13 +56,13 @@ class Trainer:
             earlier.close()
         with logging_to_console(self._console, world.is_main), keeping_records() as self._records:
             with world.together():
-                self._run = preflight(config, world.size)
+                self._run = preflight(config, world.size, self._find_damage)
             self.config = self._run.config
             with kernel_settings(config.distributed, world.device), self._noting_failures(False):
                 self._loop = build_loop(self._run, objective or NextToken(), world)
             self._announce(config)
         _LATEST[self._path] = self
-        self._newest_saved = self._loop.step
+        self._newest_saved = max([self._loop.step, *self._run.damaged])
         self._held = ExitStack()
         self._is_open = False
         weakref.finalize(self, self._held.close)
@@ -128,7 +129,8 @@ class Trainer:
             call.enter_context(kernel_settings(self.config.distributed, world.device))
             was_open = self._is_open
             if not was_open:
-                self._take_folder()
+                with self._noting_failures(False):
+                    self._take_folder()
             call.enter_context(logging_to_file(folder.log_of(world.rank), self._records))
             call.enter_context(self._noting_failures(True))
             if not was_open:
@@ -144,7 +146,18 @@ class Trainer:
             if mistakes_too or not isinstance(error, UserError):
                 cause = str(error) if isinstance(error, UserError) else traceback.format_exc()
                 self._run.folder.note_failure(self._world.rank, cause)
+            if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise UserError(
+                    f"The disk of {self._path} is full. Its checkpoints are intact: "
+                    "make room, and run the command again."
+                ) from error
             raise
+
+    def _find_damage(self, checkpoint: Checkpoint) -> str | None:
+        """Each rank reads a share of the files."""
+        with self._world.together():
+            mine = checkpoint.find_damage(slice(self._world.rank, None, self._world.size))
+        return next(filter(None, self._world.gather(mine)), None)
 
     def _share_signals(self) -> bool:
         """A signal may have reached one rank alone. All then end as if it had reached them."""
@@ -204,5 +217,11 @@ class Trainer:
             logger.info("This run has finished. For another, give it a new name.")
         elif loop.step:
             logger.info("Resuming after step %d.", loop.step)
+        for step, cause in self._run.damaged.items():
+            logger.error(
+                "The checkpoint of step %d is damaged (%s). It is set aside as "
+                "checkpoints/damaged-*, and the run falls back to step %d.",
+                *(step, cause, loop.step),
+            )
         for change in self._run.changes:
             logger.warning("Going on with a change:%s", change)

@@ -21,10 +21,13 @@ class CheckpointConfig(Section):
     eval: Retention = Retention()
     """Checkpoints that are evaluated."""
 
+    def is_due(self, step: int) -> bool:
+        return self.dump.is_due(step) or self.eval.is_due(step)
+
     def survivors(self, steps: list[int]) -> set[int]:
         """The newest of each family, and saves that belong to neither, such as a stop's."""
         families = (self.dump, self.eval)
-        kept = {step for step in steps if not any(family.is_due(step) for family in families)}
+        kept = {step for step in steps if not self.is_due(step)}
         for family in families:
             members = sorted(filter(family.is_due, steps))
             kept.update(members[-family.keep :] if family.keep > 0 else members)

@@ -3,11 +3,13 @@
 import logging
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor
 
+from bytelatent.checkpoint import checksums
 from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.checkpoint.store import CheckpointStore, Manifest
 from bytelatent.checkpoint.tensors import write_tensors
@@ -67,14 +69,24 @@ class Saver:
         except OSError as error:
             logger.warning("Could not delete an old checkpoint: %s", error)
 
+    def _checksums_of_all_ranks(self, folder: Path) -> checksums.Checksums:
+        """Each reads the files that it has just written, and so still has in memory."""
+        if self._group is None:
+            return checksums.measure(folder, folder.glob("*.distcp"))
+        mine = checksums.measure(folder, folder.glob(f"__{self._group.rank()}_*.distcp"))
+        shares: list[Any] = [None] * self._group.size()
+        dist.all_gather_object(shares, mine, group=self._group)
+        return {name: entry for share in shares for name, entry in share.items()}
+
     def _write(
         self, manifest: Manifest, tensors: dict[str, Tensor], data: dict[str, Any], evaluate: bool
     ) -> None:
         draft = self.store.draft(manifest.step)
         try:
             write_tensors(tensors, draft.path, self._group)
+            shards = self._checksums_of_all_ranks(draft.path)
             if self._is_main:
-                draft.describe(manifest, self._tokenizer, data)
+                draft.describe(manifest, self._tokenizer, data, shards)
                 if evaluate:
                     draft.evaluation_mark.touch()
                 self.store.commit(manifest.step)

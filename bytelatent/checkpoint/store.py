@@ -2,13 +2,16 @@
 
 import os
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
+from bytelatent.checkpoint import checksums
 from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json, write_file, write_json
@@ -62,16 +65,40 @@ class Checkpoint:
             "Restore it, or move it out of its folder to use the one before."
         )
 
+    def verify(self, rank: int = 0, ranks: int = 1) -> None:
+        """Reads this rank's share of the files."""
+        if cause := self.find_damage(slice(rank, None, ranks)):
+            raise self.damaged(cause)
+
+    def find_damage(self, share: slice = slice(0)) -> str | None:
+        """By default it takes a moment, and reads none of the tensors' files."""
+        try:
+            return checksums.find_damage(self.path, share)
+        except OSError as error:  # which may be the machine's fault, and no reason to fall back
+            raise UserError(
+                f"Cannot read {error.filename or self.path}: {error.strerror}."
+            ) from None
+
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.manifest.tokenizer, self.path / "tokenizer")
 
     def data_state(self) -> dict[str, Any]:
         return read_json(self.path / "data.json")
 
-    def describe(self, manifest: Manifest, tokenizer: Tokenizer, data: dict[str, Any]) -> None:
+    def describe(
+        self,
+        manifest: Manifest,
+        tokenizer: Tokenizer,
+        data: dict[str, Any],
+        shards: checksums.Checksums,
+    ) -> None:
         tokenizer.save(self.path / "tokenizer")
         write_json(self.path / "data.json", data)
         write_file(self.manifest_file, manifest.model_dump_json(indent=2))
+        others = [
+            file for file in self.path.rglob("*") if file.is_file() and file.name not in shards
+        ]
+        write_json(self.path / checksums.FILE, shards | checksums.measure(self.path, others))
 
     @property
     def evaluation_mark(self) -> Path:
@@ -93,6 +120,27 @@ class CheckpointStore:
 
     def newest(self) -> Checkpoint | None:
         return self[steps[-1]] if (steps := self.steps()) else None
+
+    def newest_sound(
+        self, find_damage: Callable[[Checkpoint], str | None] = Checkpoint.find_damage
+    ) -> tuple[Checkpoint | None, dict[int, str]]:
+        """Also returns the later steps, each with its damage. It never falls back to nothing."""
+        damaged: dict[int, str] = {}
+        for step in reversed(self.steps()):
+            if (cause := find_damage(self[step])) is None:
+                return self[step], damaged
+            damaged[step] = cause
+        if damaged:
+            newest = self[max(damaged)]
+            raise UserError(
+                f"The checkpoint {newest.path} is damaged ({damaged[max(damaged)]}), and there is "
+                "no sound one before it. Restore one, or start a run with a new name."
+            )
+        return None, damaged
+
+    def set_aside(self, step: int) -> Path:
+        names = (self.path / f"damaged-{step:010d}-{n}" for n in count(1))
+        return self[step].path.rename(next(name for name in names if not name.exists()))
 
     def awaiting_evaluation(self) -> list[int]:
         return [step for step in self.steps() if self[step].evaluation_mark.exists()]

@@ -1,9 +1,10 @@
-"""The keys of apps.eval, apps.generate and apps.export."""
+"""The keys of the commands other than apps.train."""
 
+import re
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from bytelatent.config.compose import compose
 from bytelatent.config.keys import validate
@@ -18,12 +19,14 @@ from bytelatent.config.overrides import (
 from bytelatent.config.schema import Name
 from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Precision, Section
-from bytelatent.data.config import TokenizerConfig
+from bytelatent.data.config import SourcesConfig, TokenizerConfig
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.generation.config import GeneratorConfig, Sampling
+from bytelatent.launchers.config import LocalLauncher, SlurmLauncher
+from bytelatent.preparation.config import PreparationConfig
 from bytelatent.pretrained.locate import locate
 
-Command = TypeVar("Command", bound="ModelCommand")
+Command = TypeVar("Command", bound=Section)
 _VERBATIM = ("prompt", "system")
 
 
@@ -38,13 +41,8 @@ class ModelCommand(Section):
     data: TextConfig = TextConfig()
 
 
-class HeldOutConfig(TextConfig):
-    root_dir: str = "."
-    """Folder that the sources are named from."""
-    sources: dict[str, NonNegativeFloat] = {}
-    """Each one with a positive weight gets a validation loss."""
-    add_eos: bool = True
-    """Score each document's EOS too."""
+class HeldOutConfig(TextConfig, SourcesConfig):
+    """Each source with a positive weight gets a validation loss."""
 
 
 class EvalCommand(ModelCommand):
@@ -76,6 +74,12 @@ class ExportCommand(ModelCommand):
     """Largest size of a safetensors file."""
     verify: bool = True
     """Compare logits and tokens with transformers', if it is installed and the model fits."""
+
+
+class PrepareCommand(PreparationConfig):
+    launcher: Annotated[LocalLauncher | SlurmLauncher, Field(discriminator="name")] = (
+        LocalLauncher()
+    )
 
 
 def load_command(
@@ -119,6 +123,17 @@ def load_generate_command(arguments: Sequence[str]) -> GenerateCommand:
     return command.model_copy(update=lists)
 
 
+def load_prepare_command(arguments: Sequence[str]) -> PrepareCommand:
+    choices = [each for each in arguments if re.match(r"\+*launcher=[^{]", each)]
+    base = {"launcher": compose(rewrite(choices, experiment=None))["launcher"]}
+    command = load_command(
+        PrepareCommand, [each for each in arguments if each not in choices], base
+    )
+    if command.launcher.name == "local" and command.launcher.nodes > 1:
+        raise UserError("The local launcher has one node. For more, use launcher=slurm.")
+    return command
+
+
 def load_eval_command(arguments: Sequence[str]) -> EvalCommand:
     """Starts from the experiment or groups that are named, or else from the checkpoint's run."""
 
@@ -141,7 +156,5 @@ def load_eval_command(arguments: Sequence[str]) -> EvalCommand:
     if named := given_values(choices).keys():
         composed = compose(rewrite(choices, experiment=None))
         run |= {key: composed[key] for key in ("eval", "data") if named & {key, *LAYERS}}
-    data = {
-        key: run["data"][key] for key in ("root_dir", "sources", "add_eos") if key in run["data"]
-    }
+    data = {key: run["data"][key] for key in SourcesConfig.model_fields if key in run["data"]}
     return load_command(EvalCommand, others, {"eval": run["eval"], "data": data})

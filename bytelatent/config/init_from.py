@@ -23,7 +23,7 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         return values  # which validation refuses
     origin, data = str(values["init_from"]), dict(values["data"])
     # A resume needs nothing of the origin, which may be gone.
-    own = CheckpointStore(RunFolder.at(str(values["dump_dir"])).checkpoints).newest()
+    own, _ = CheckpointStore(RunFolder.at(str(values["dump_dir"])).checkpoints).newest_sound()
     resumed = own if own and own.manifest.config.get("init_from") == origin else None
     stored = from_checkpoint(resumed) if resumed else locate(origin)
 

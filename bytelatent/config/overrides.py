@@ -1,6 +1,7 @@
 """Checks a command line against the schema, and rewrites it so that Hydra does what it means."""
 
 import difflib
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -35,6 +36,8 @@ def quoted(text: str) -> str:
 def keeping_text(schema: type[Section], argument: str) -> str:
     """Quotes a name or a path that Hydra would refuse, or would read as a number or a list."""
     key, equals, value = argument.partition("=")
+    if key.lstrip("+") == "data.split" and re.fullmatch(r"[\d., ]+", value):
+        return f"{key}=[{value}]"  # Megatron's spelling, which Hydra would take for a sweep
     if not equals or not holds_text(schema, key.lstrip("+")):
         return argument
     with suppress(UserError):

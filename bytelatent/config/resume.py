@@ -6,6 +6,7 @@ from bytelatent.checkpoint.store import Manifest
 from bytelatent.config.keys import flatten, validate
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
+from bytelatent.data.config import ReadingConfig
 from bytelatent.models.config import DROPOUTS, ModelConfig
 
 # Keys, and whole sections, that leave what is learned alone. The contents of the data and of the
@@ -15,6 +16,8 @@ _FREE = (
     *("checkpoint", "eval", "logging", "profiling", "stop", "resume", "distributed", "launcher"),
     *("data.root_dir", "data.batch_size", "data.load_async", "data.num_workers"),
     *("data.prefetch_size", "data.tokenizer", "model"),
+    *(f"data.{key}" for key in ReadingConfig.model_fields),
+    "optim.spikes.max_skips",
 )
 _NOT_FREE = (
     "distributed.model_dtype",

@@ -117,10 +117,11 @@ class RunFolder:
                 f"Cannot write the folder {self.path}: {error.strerror}. Choose another dump_dir."
             ) from None
 
-    def rewind(self, step: int) -> None:
+    def rewind(self, step: int, keep_changes: bool = False) -> None:
         """Forgets the steps after `step`, which are about to be trained again."""
         with self._results_lock():
-            for table in (self.metrics, self.probes, self.evals, self.samples, self.changes):
+            tables = [self.metrics, self.probes, self.evals, self.samples]
+            for table in tables if keep_changes else [*tables, self.changes]:
                 if table.exists():
                     write_rows(table, [row for row in read_rows(table) if row["step"] <= step])
 

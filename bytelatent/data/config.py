@@ -1,13 +1,23 @@
 """The `data` group."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Section
 
 TokenizerName = Literal["bytes", "tiktoken", "sentencepiece", "hf"]
+TextUnit = Literal["file", "paragraph", "line"]
+Mix = dict[str, NonNegativeFloat]
 
 
 class TokenizerConfig(Section):
@@ -28,11 +38,46 @@ class TokenizerConfig(Section):
         return self
 
 
-class DataConfig(Section):
+class ReadingConfig(Section):
+    text_field: str | None = None
+    """The field or column that holds a document. Unset, text or else content."""
+    text_unit: TextUnit = "file"
+    """What makes a document in a text file. Blank lines part paragraphs."""
+    max_record_mb: PositiveFloat = 64.0
+    """A larger record is bad, and is not loaded. A long book has 5 MB."""
+    max_bad_records: NonNegativeInt = 0
+    """How many bad records a source may have. They are skipped and counted."""
+
+    @property
+    def text_fields(self) -> tuple[str, ...]:
+        return (self.text_field,) if self.text_field else ("text", "content")
+
+
+class SourcesConfig(ReadingConfig):
     root_dir: str = "."
     """Folder that the sources are named from."""
-    sources: dict[str, NonNegativeFloat] = {}
-    """Folder or JSONL file -> weight, as shares of tokens."""
+    sources: Mix = {}
+    """Folder, file or Megatron prefix -> weight, as shares of tokens."""
+    split: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=3)] | None = None
+    """Shares to train on, validate on and leave, as in 90,5,5, where there is no *.val.* file."""
+    add_eos: bool = True
+    """End each text with the tokenizer's EOS."""
+
+    @field_validator("split", mode="before")
+    @classmethod
+    def _take_megatrons_spelling(cls, split: Any) -> Any:
+        return split.split(",") if isinstance(split, str) else split
+
+    @model_validator(mode="after")
+    def _check_split(self) -> Self:
+        if self.split and not self.split[0]:
+            raise ValueError("data.split leaves nothing for training. Raise its first share.")
+        return self
+
+
+class DataConfig(SourcesConfig):
+    sources_after: dict[PositiveInt, Mix] = {}
+    """Steps -> the mix that takes over after them, as in {9000: {web: 1, math: 1}}."""
     batch_size: PositiveInt = 2
     """Rows per rank and forward pass."""
     global_batch_size: PositiveInt | None = None
@@ -42,9 +87,7 @@ class DataConfig(Section):
     n_views: Annotated[int, Field(ge=2)] = 2
     """Shifted copies of each row: inputs, targets, then Batch.extras["later_targets"]."""
     add_bos: bool = True
-    """Start each document with the tokenizer's BOS."""
-    add_eos: bool = True
-    """End each document with the tokenizer's EOS."""
+    """Start each text with the tokenizer's BOS."""
     doc_masking: bool = False
     """Attention, positions and the loss stop at document boundaries."""
     load_async: bool = True
@@ -55,19 +98,33 @@ class DataConfig(Section):
     """Batches that the workers may run ahead. It never changes the order."""
     tokenizer: TokenizerConfig = TokenizerConfig()
 
+    @field_validator("sources_after", mode="before")
+    @classmethod
+    def _take_a_reset(cls, schedule: Any) -> Any:
+        return {} if schedule is None else schedule
+
     @property
-    def shares(self) -> dict[str, float]:
+    def source_names(self) -> list[str]:
+        """Of those that are in use at any step."""
+        mixes = (self.sources, *self.sources_after.values())
+        return sorted({name for mix in mixes for name, weight in mix.items() if weight})
+
+    def shares_after(self, batches: int) -> dict[str, float]:
         """The sources that are in use, by name, with weights that sum to 1."""
-        total = sum(self.sources.values())
-        return {name: weight / total for name, weight in sorted(self.sources.items()) if weight}
+        changes = [step for step in self.sources_after if step <= batches]
+        mix = self.sources_after[max(changes)] if changes else self.sources
+        total = sum(mix.values())
+        return {name: weight / total for name, weight in sorted(mix.items()) if weight}
 
     @model_validator(mode="after")
-    def _check_mix(self) -> Self:
-        if not any(self.sources.values()):
-            raise ValueError(
-                "data.sources has no source with a positive weight. "
-                "Give one, as in 'data.sources={my_text.jsonl:1}'."
-            )
+    def _check_mixes(self) -> Self:
+        later = {f"sources_after.{step}": mix for step, mix in self.sources_after.items()}
+        for key, mix in ({"sources": self.sources} | later).items():
+            if not any(mix.values()):
+                raise ValueError(
+                    f"data.{key} has no source with a positive weight. "
+                    f"Give one, as in 'data.{key}={{my_text.jsonl:1}}'."
+                )
         return self
 
     @property

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from bytelatent.core.errors import UserError
 from bytelatent.data import embedded
 from bytelatent.data.config import DataConfig, TokenizerConfig
-from bytelatent.data.sources import Documents, SourceFiles, find_sources, open_documents
+from bytelatent.data.sources import Documents, Source, find_sources
 from bytelatent.data.tokenizers import Tokenizer, load_tokenizer
 
 
@@ -15,7 +15,7 @@ def config_tokenizer(config: TokenizerConfig) -> Tokenizer:
 
 @dataclass(frozen=True)
 class Corpus:
-    files: dict[str, SourceFiles]
+    sources: dict[str, Source]
     tokenizer: Tokenizer
 
     @classmethod
@@ -23,7 +23,7 @@ class Corpus:
         """Reads no data. A missing source and a missing tokenizer are reported together."""
         problems = []
         try:
-            files = find_sources(config)
+            sources = find_sources(config.source_names, config)
         except UserError as error:
             problems.append(str(error))
         try:
@@ -37,18 +37,14 @@ class Corpus:
                 f"data.add_bos is true, but {config.tokenizer.path} has no BOS token. "
                 "Set data.add_bos=false."
             )
-        return cls(files, tokenizer)
+        return cls(sources, tokenizer)
 
-    def training(self, rank: int = 0, ranks: int = 1) -> dict[str, Documents]:
-        return {
-            name: open_documents(name, files.training, rank, ranks)
-            for name, files in self.files.items()
-        }
+    def training(
+        self, vocab_size: int | None = None, rank: int = 0, ranks: int = 1
+    ) -> dict[str, Documents]:
+        size = vocab_size or self.tokenizer.vocab_size
+        return {name: each.open_training(size, rank, ranks) for name, each in self.sources.items()}
 
-    def validation(self) -> dict[str, Documents]:
-        """Of the sources that have held-out files."""
-        return {
-            name: open_documents(name, files.validation)
-            for name, files in self.files.items()
-            if files.validation
-        }
+    @property
+    def held_out(self) -> list[Source]:
+        return [source for source in self.sources.values() if source.has_validation]

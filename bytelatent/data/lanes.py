@@ -4,6 +4,7 @@ A source is an endless stream of shuffled passes. Lane i of L takes its document
 and mixes, tokenizes and packs them alone. So a row's tokens depend on no rank and on no worker.
 """
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -27,10 +28,12 @@ class LaneState:
 
     cursors: dict[str, int]
     """Source -> the place in its stream of this lane's next document."""
-    clocks: dict[str, float]
-    """Source -> tokens taken, over its share. The source that is furthest behind goes next."""
     tokens: dict[str, int]
     """Source -> tokens packed into rows."""
+    shares: dict[str, float] = field(default_factory=dict)
+    """The mix of the last row."""
+    clocks: dict[str, float] = field(default_factory=dict)
+    """Source -> tokens taken, over its share. The source that is furthest behind goes next."""
     open_document: tuple[str, int, int] | None = None
     """The source, place and tokens used of the document that the last row ended in."""
     overlap: list[list[int]] = field(default_factory=lambda: [[], []])
@@ -54,34 +57,41 @@ class Mixture:
         documents = self.documents[source]
         pass_number, index = divmod(place, len(documents))
         order = derive_seed(self.seed, "order", source, pass_number)
-        text = documents[permute(index, len(documents), order)]
-        tokens = self.tokenizer.encode_document(text, self.config.add_bos, self.config.add_eos)
-        return np.array(tokens, np.int32)
+        document = documents[permute(index, len(documents), order)]
+        if not isinstance(document, str):
+            return document
+        tokens = self.tokenizer.encode_document(document, self.config.add_bos, self.config.add_eos)
+        return np.frombuffer(array("i", tokens), np.int32)
 
-    def starting_clocks(self, lane: int) -> dict[str, float]:
+    def starting_clocks(self, lane: int, shares: Mapping[str, float]) -> dict[str, float]:
         """Staggered, or every lane would open with one document of each source, however rare."""
         return {
             source: derive_seed(self.seed, "mix", source, lane) % _TYPICAL_DOCUMENT_TOKENS / share
-            for source, share in self.config.shares.items()
+            for source, share in shares.items()
         }
 
 
 class Lane:
-    def __init__(self, mixture: Mixture, state: LaneState) -> None:
-        self._mixture, self._shares = mixture, mixture.config.shares
+    def __init__(self, mixture: Mixture, number: int, state: LaneState) -> None:
+        self._mixture, self._number = mixture, number
         self.state = state
         self._document = np.empty(0, np.int32)
         if state.open_document is not None:
             self._document = mixture.tokens_at(*state.open_document[:2])
 
-    def next_row(self) -> Packed:
+    def next_row(self, shares: dict[str, float]) -> Packed:
         """Leaves in `state` a new object, which describes the lane after this row."""
         config, old = self._mixture.config, self.state
-        state = replace(old, cursors={**old.cursors}, clocks={**old.clocks}, tokens={**old.tokens})
-        source, place, used = state.open_document or ("", 0, 0)
-        filled, length = len(state.overlap[0]), config.seq_len + config.n_views - 1
+        clocks = (
+            old.clocks
+            if shares == old.shares
+            else self._mixture.starting_clocks(self._number, shares)
+        )
+        state = LaneState({**old.cursors}, {**old.tokens}, shares, {**clocks})
+        source, place, used = old.open_document or ("", 0, 0)
+        filled, length = len(old.overlap[0]), config.seq_len + config.n_views - 1
         row = np.zeros((2, max(length, filled)), np.int32)
-        row[:, :filled] = state.overlap
+        row[:, :filled] = old.overlap
         while filled < length:
             if used >= len(self._document):
                 source, place = self._open_next_document(state)
@@ -98,12 +108,12 @@ class Lane:
         return row[:, :length]
 
     def _open_next_document(self, state: LaneState) -> tuple[str, int]:
-        source = min(self._shares, key=state.clocks.__getitem__)
+        source = min(state.shares, key=state.clocks.__getitem__)
         for _ in range(_MOST_EMPTY_DOCUMENTS_IN_A_ROW):
             place = state.cursors[source]
             state.cursors[source] += self._mixture.config.rows_per_update
             self._document = self._mixture.tokens_at(source, place)
             if len(self._document):
-                state.clocks[source] += len(self._document) / self._shares[source]
+                state.clocks[source] += len(self._document) / state.shares[source]
                 return source, place
         raise UserError(f"The documents of the source {source} give no tokens. Check their text.")

@@ -38,17 +38,19 @@ class PackedText:
         packed = torch.from_numpy(np.stack([rows[lane][0] for lane in position.lanes])).long()
         row_ids = position.rows + torch.tensor(list(position.lanes))
         position.lanes = {lane: rows[lane][1] for lane in position.lanes}
+        position.batches += 1
         position.rows += self._config.rows_per_update
         parts = (tensor.split(self._config.batch_size) for tensor in (packed, row_ids))
         return [_to_batch(self._config, *part) for part in zip(*parts, strict=True)]
 
     def _start_packers(self) -> list[Worker | Generator[Rows, None, None]]:
         config, lanes = self._config, list(self._position.lanes.items())
+        done = self._position.batches
         if not config.load_async:
-            return [pack(self._mixture, dict(lanes))]
+            return [pack(self._mixture, dict(lanes), done)]
         count = min(config.num_workers, len(lanes))
         ahead = max(1, config.prefetch_size * config.batch_size // len(lanes))
-        return [Worker(self._mixture, dict(lanes[i::count]), ahead) for i in range(count)]
+        return [Worker(self._mixture, dict(lanes[i::count]), done, ahead) for i in range(count)]
 
     def state(self) -> dict[str, Any]:
         return self._position.to_json()

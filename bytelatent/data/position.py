@@ -13,16 +13,17 @@ logger = logging.getLogger(__name__)
 
 @dataclass
 class Position:
+    batches: int
+    """Global batches consumed."""
     rows: int
     """Rows consumed by all ranks together."""
-    sizes: dict[str, int]
-    """Documents in each source that was ever in the mix. A pass's order depends on the number."""
-    shares: dict[str, float]
+    contents: dict[str, tuple[int, str]]
+    """The documents and fingerprint of each source that was ever in the mix."""
     lanes: dict[int, LaneState]
 
     def to_json(self) -> dict[str, Any]:
         lanes = {f"lane {number}": asdict(state) for number, state in self.lanes.items()}
-        return {"rows": self.rows, "sizes": self.sizes, "shares": self.shares, **lanes}
+        return {"batches": self.batches, "rows": self.rows, "contents": self.contents, **lanes}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Position":
@@ -31,39 +32,37 @@ class Position:
             for key, state in saved.items()
             if key.startswith("lane ")
         }
-        return cls(saved["rows"], saved["sizes"], saved["shares"], lanes)
+        return cls(saved["batches"], saved["rows"], saved["contents"], lanes)
 
 
 def starting_position(mixture: Mixture, saved: Mapping[str, Any] | None) -> Position:
     """Of all lanes. Whatever has changed since `saved`, no document is read again within a pass."""
-    old = Position.from_json(saved) if saved else Position(0, {}, {}, {})
-    sizes = {name: len(documents) for name, documents in mixture.documents.items()}
-    for name in sorted(sizes.keys() & old.sizes.keys()):
-        if sizes[name] != old.sizes[name]:
+    old = Position.from_json(saved) if saved else Position(0, 0, {}, {})
+    contents = {name: (len(each), each.fingerprint) for name, each in mixture.documents.items()}
+    for name in sorted(contents.keys() & old.contents.keys()):
+        if contents[name] != tuple(old.contents[name]):
+            now, then = contents[name][0], old.contents[name][0]
             raise UserError(
-                f"The source {name} had {old.sizes[name]} documents when the checkpoint was saved, "
-                f"and has {sizes[name]} now, so its order is lost. Restore its files, add the new "
-                "ones as another source, or start a run with a new name."
+                f"The source {name} has changed: it had {then} documents when the checkpoint was "
+                f"saved, and has {'others' if now == then else now} now. Restore its files, add "
+                "the new ones as another source, or start a run with a new name."
             )
-    shares, count = mixture.config.shares, mixture.config.rows_per_update
-    lanes = {}
+    count, lanes = mixture.config.rows_per_update, {}
     for number, state in (old.lanes if len(old.lanes) == count else _new_lanes(old, count)).items():
-        keeps_clocks = state.clocks and shares == old.shares
-        keeps_document = state.open_document and state.open_document[0] in shares
+        keeps_document = state.open_document and state.open_document[0] in contents
         lanes[number] = replace(
             state,
-            cursors=dict.fromkeys(shares, number) | state.cursors,
-            tokens=dict.fromkeys(shares, 0) | state.tokens,
-            clocks=state.clocks if keeps_clocks else mixture.starting_clocks(number),
+            cursors=dict.fromkeys(contents, number) | state.cursors,
+            tokens=dict.fromkeys(contents, 0) | state.tokens,
             open_document=state.open_document if keeps_document else None,
         )
-    return Position(old.rows, old.sizes | sizes, shares, lanes)
+    return Position(old.batches, old.rows, old.contents | contents, lanes)
 
 
 def _new_lanes(old: Position, count: int) -> dict[int, LaneState]:
     """Another number of lanes, which go on from the furthest document that an old one reached."""
     firsts, tokens = {}, {}
-    for source in old.sizes:
+    for source in old.contents:
         cursors = [state.cursors[source] for state in old.lanes.values()]
         firsts[source] = max(cursors) - len(cursors) + 1
         tokens[source] = sum(state.tokens[source] for state in old.lanes.values())
@@ -76,7 +75,6 @@ def _new_lanes(old: Position, count: int) -> dict[int, LaneState]:
     return {
         number: LaneState(
             cursors={source: first + number for source, first in firsts.items()},
-            clocks={},
             tokens=tokens if number == 0 else dict.fromkeys(tokens, 0),
         )
         for number in range(count)

@@ -1,4 +1,4 @@
-"""Finds a source's files, and numbers its documents across them."""
+"""A source's documents, numbered across its files."""
 
 import logging
 from bisect import bisect_right
@@ -7,45 +7,111 @@ from dataclasses import dataclass
 from itertools import accumulate
 from pathlib import Path
 
-from bytelatent.core.errors import UserError, did_you_mean
+from bytelatent.core.errors import UserError
 from bytelatent.core.host import usable_cores
-from bytelatent.data import embedded
-from bytelatent.data.config import DataConfig
-from bytelatent.data.jsonl import JsonlFile
+from bytelatent.data.config import SourcesConfig
+from bytelatent.data.discovery import find_files, locate
+from bytelatent.data.formats.reading import Skipped
+from bytelatent.data.indexes import Contents, Document, Index, indexes_of
 
 logger = logging.getLogger(__name__)
 
-_VALIDATION_SUFFIX = ".val.jsonl"
 _BYTES_WORTH_A_PROCESS = 2**28
-
-
-@dataclass(frozen=True)
-class SourceFiles:
-    training: list[Path]
-    validation: list[Path]
+_TRAINING, _VALIDATION = 0, 1
 
 
 class Documents:
-    """The texts of several files, by number."""
-
-    def __init__(self, files: Sequence[JsonlFile]) -> None:
-        self._files = files
-        self._firsts = [0, *accumulate(map(len, files))]
+    def __init__(
+        self, indexes: Sequence[Index], split: Sequence[float] = (1,), part: int = 0
+    ) -> None:
+        """Of the stretch number `part`, among stretches with the shares in `split`."""
+        self._indexes = indexes
+        self._firsts = [0, *accumulate(map(len, indexes))]
+        self._numbers = range(*_cuts(self._firsts[-1], split)[part : part + 2])
 
     def __len__(self) -> int:
-        return self._firsts[-1]
+        return len(self._numbers)
 
-    def __getitem__(self, number: int) -> str:
-        file = bisect_right(self._firsts, number) - 1
-        return self._files[file][number - self._firsts[file]]
+    def __getitem__(self, number: int) -> Document:
+        number = self._numbers[number]
+        index = bisect_right(self._firsts, number) - 1
+        return self._indexes[index][number - self._firsts[index]]
+
+    @property
+    def fingerprint(self) -> str:
+        """Equal for the same documents in the same order, however they are stored."""
+        contents = sum((index.summary.contents for index in self._indexes), Contents())
+        return f"{contents.ordered % 2**64:016x}"
 
 
-def find_sources(config: DataConfig) -> dict[str, SourceFiles]:
-    """Looks at names only, and reports everything that is missing at once."""
+def _cuts(size: int, split: Sequence[float]) -> list[int]:
+    """Rounded as Megatron does, so that the same documents are held out."""
+    ends = list(accumulate(round(share / sum(split) * size) for share in split))
+    return [0, *(max(0, end - ends[-1] + size) for end in ends)]
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    training: list[Path]
+    validation: list[Path]
+    config: SourcesConfig
+
+    @classmethod
+    def find(cls, name: str, config: SourcesConfig) -> "Source":
+        return cls(name, *find_files(name, locate(config.root_dir, name)), config)
+
+    @property
+    def has_validation(self) -> bool:
+        return bool(self.validation or (self.config.split and self.config.split[_VALIDATION]))
+
+    def open_training(self, vocab_size: int, rank: int = 0, ranks: int = 1) -> Documents:
+        """Ranks start indexing at different files, and so share the work."""
+        indexes = self._indexes(self.training, vocab_size, rank / ranks)
+        split = None if self.validation else self.config.split
+        return self._filled(Documents(indexes, split or (1,), _TRAINING), self.training)
+
+    def open_validation(self, vocab_size: int) -> Documents:
+        if self.validation:
+            return self._filled(
+                Documents(self._indexes(self.validation, vocab_size)), self.validation
+            )
+        indexes = self._indexes(self.training, vocab_size)
+        return self._filled(Documents(indexes, self.config.split or (), _VALIDATION), self.training)
+
+    def _indexes(self, paths: Sequence[Path], vocab_size: int, start: float = 0) -> list[Index]:
+        indexes = indexes_of(paths, self.config)
+        first = int(start * len(indexes))
+        _build([index for index in indexes[first:] + indexes[:first] if not index.is_built])
+        skipped = sum((index.summary.skipped for index in indexes), Skipped())
+        skipped.check(self.config)
+        if skipped.empty or skipped.bad:
+            logger.warning("The source %s: skipping %s", self.name, skipped)
+        for index in indexes:
+            if outside := [id_ for id_ in index.summary.id_range if not 0 <= id_ < vocab_size]:
+                raise UserError(
+                    f"{index.paths[-1]} has the token id {outside[0]}, and the vocabulary has "
+                    f"{vocab_size}. Set data.tokenizer to its own, or raise model.vocab_size."
+                )
+        return indexes
+
+    def _filled(self, documents: Documents, paths: Sequence[Path]) -> Documents:
+        if len(documents):
+            return documents
+        is_split = self.config.split and not self.validation
+        raise UserError(
+            f"The source {self.name} is empty: there is no text in {', '.join(map(str, paths[:3]))}"
+            f"{', or too little for data.split' if is_split else ''}. "
+            'Add documents, as in {"text": "..."}, or take the file away.'
+        )
+
+
+def find_sources(names: Sequence[str], config: SourcesConfig) -> dict[str, Source]:
+    """Reports everything that is missing at once."""
     found, problems = {}, []
-    for name in config.shares:
+    for name in names:
         try:
-            found[name] = find_source(config.root_dir, name)
+            found[name] = Source.find(name, config)
         except UserError as error:
             problems.append(str(error))
     if problems:
@@ -53,69 +119,15 @@ def find_sources(config: DataConfig) -> dict[str, SourceFiles]:
     return found
 
 
-def _locate(root_dir: str, name: str) -> Path:
-    if root_dir == embedded.CORPUS:
-        # Other names are found from the current folder, so any experiment takes a user's file.
-        root_dir = str(embedded.corpus()) if name in embedded.SOURCES else "."
-    return (Path(root_dir).expanduser() / Path(name).expanduser()).absolute()
-
-
-def find_source(root_dir: str, name: str) -> SourceFiles:
-    path = _locate(root_dir, name)
-    if path.is_file():
-        held_out = path.with_name(path.stem + _VALIDATION_SUFFIX)
-        return SourceFiles([path], [held_out] if held_out.is_file() else [])
-    if not path.is_dir():
-        siblings = [*(sibling.name for sibling in path.parent.glob("*")), *embedded.SOURCES]
-        siblings = [sibling for sibling in siblings if sibling != path.name]
-        raise UserError(
-            f"The source {name} is missing: there is no {path}.{did_you_mean(path.name, siblings)} "
-            f"It should be a JSONL file, or a folder of files such as {path.name}.chunk.00.jsonl. "
-            "Put it there, or set data.root_dir or data.sources."
-        )
-    files = sorted(
-        file
-        for file in path.glob("*")
-        if file.suffix.lower() == ".jsonl" and not file.name.startswith(".") and file.is_file()
-    )
-    validation = [file for file in files if file.name.lower().endswith(_VALIDATION_SUFFIX)]
-    others = sorted(set(files) - set(validation))
-    training = [file for file in others if ".chunk." in file.name.lower()] or others
-    if not training:
-        raise UserError(
-            f"The source {name} is empty: {path} has no .jsonl file to train on. "
-            "Add one, or take the source out of data.sources."
-        )
-    if unread := sorted(file.name for file in set(others) - set(training)):
-        logger.warning("%s has chunk files, so these are not read: %s", path, ", ".join(unread))
-    return SourceFiles(training, validation)
-
-
-def open_documents(name: str, paths: Sequence[Path], rank: int = 0, ranks: int = 1) -> Documents:
-    """Indexes the files that need it. Ranks start at different files, and so share the work."""
-    files = [JsonlFile(path) for path in paths]
-    first = rank * len(files) // ranks
-    _index([file for file in files[first:] + files[:first] if not file.is_indexed])
-    documents = Documents(files)
-    if not len(documents):
-        raise UserError(
-            f"The source {name} is empty: there is no text in {', '.join(map(str, paths[:3]))}. "
-            'Give each line a document, as in {"text": "..."}, or take the file away.'
-        )
-    return documents
-
-
-def _index(files: list[JsonlFile]) -> None:
-    size = sum(file.size for file in files)
-    processes = min(usable_cores(), len(files), size // _BYTES_WORTH_A_PROCESS)
+def _build(indexes: list[Index]) -> None:
+    size = sum(index.size for index in indexes)
+    processes = min(usable_cores(), len(indexes), size // _BYTES_WORTH_A_PROCESS)
     if processes:
-        logger.info("Indexing %d file(s), %.1f GB. This happens once.", len(files), size / 1e9)
+        logger.info("Indexing %.1f GB. This happens once.", size / 1e9)
     if processes > 1:
         from joblib import Parallel, delayed
 
-        skipped = Parallel(processes)(delayed(file.build_index)() for file in files)
+        Parallel(processes)(delayed(index.build)() for index in indexes)
     else:
-        skipped = [file.build_index() for file in files]
-    for file, count in zip(files, skipped, strict=True):
-        if count:
-            logger.warning("%s: skipping %d record(s) whose text is empty.", file.path, count)
+        for index in indexes:
+            index.build()

@@ -14,6 +14,7 @@ import threading
 import traceback
 from collections.abc import Generator, Mapping
 from contextlib import suppress
+from itertools import count
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.host import python_path
@@ -23,16 +24,21 @@ from bytelatent.data.lanes import Lane, LaneState, Mixture, Packed
 Rows = dict[int, tuple[Packed, LaneState]]
 
 
-def pack(mixture: Mixture, states: Mapping[int, LaneState]) -> Generator[Rows, None, None]:
-    lanes = {number: Lane(mixture, state) for number, state in states.items()}
-    while True:
-        yield {number: (lane.next_row(), lane.state) for number, lane in lanes.items()}
+def pack(
+    mixture: Mixture, states: Mapping[int, LaneState], done: int
+) -> Generator[Rows, None, None]:
+    """Goes on after `done` global batches."""
+    lanes = {number: Lane(mixture, number, state) for number, state in states.items()}
+    for shares in map(mixture.config.shares_after, count(done)):
+        yield {number: (lane.next_row(shares), lane.state) for number, lane in lanes.items()}
 
 
 class Worker:
     """Yields what `pack` does, up to `ahead` updates early."""
 
-    def __init__(self, mixture: Mixture, states: Mapping[int, LaneState], ahead: int) -> None:
+    def __init__(
+        self, mixture: Mixture, states: Mapping[int, LaneState], done: int, ahead: int
+    ) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
             stdin=subprocess.PIPE,
@@ -43,7 +49,7 @@ class Worker:
         assert self._process.stdin and self._process.stdout
         self._output = self._process.stdout
         with suppress(BrokenPipeError), self._process.stdin as job:  # `next` reports an early death
-            pickle.dump((mixture, states, ahead), job)
+            pickle.dump((mixture, states, done, ahead), job)
 
     def __next__(self) -> Rows:
         try:
@@ -70,12 +76,12 @@ def _serve() -> None:
         signal.signal(number, signal.SIG_IGN)
     output = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a stray print must not enter the pipe
-    mixture, states, ahead = pickle.load(sys.stdin.buffer)
+    mixture, states, done, ahead = pickle.load(sys.stdin.buffer)
     ready: queue.Queue[bytes] = queue.Queue(ahead)
 
     def produce() -> None:
         try:
-            for rows in pack(mixture, states):
+            for rows in pack(mixture, states, done):
                 ready.put(pickle.dumps(rows))
         except UserError as error:
             ready.put(pickle.dumps(error))

@@ -42,7 +42,7 @@ class EvalConfig(Section):
     """false, which is what eval=none sets, turns off all evaluation during training."""
     harness: HarnessConfig = HarnessConfig()
     validation: ValidationConfig | None = ValidationConfig()
-    """Loss and bits per byte on each source's *.val.jsonl. null turns it off."""
+    """Loss and bits per byte on each source's held-out documents. null turns it off."""
     generator: GeneratorConfig = GeneratorConfig()
     data_dir: str | None = None
     """<dir>/<task>/<split>.jsonl stands in for a task's hub data."""

@@ -11,7 +11,7 @@ from filelock import FileLock
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.core.files import Row
 from bytelatent.core.run_folder import RunFolder
-from bytelatent.data.sources import open_documents
+from bytelatent.data.sources import Source
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.validation import validate
 from bytelatent.generation.config import Sampling
@@ -27,9 +27,7 @@ _SAMPLING = Sampling(max_new_tokens=96, temperature=0.7, top_p=0.9)
 class Evaluation:
     config: EvalConfig
     folder: RunFolder
-    held_out: dict[str, list[Path]]
-    """Source -> its validation files."""
-    add_eos: bool
+    held_out: list[Source]
 
     @property
     def has_work(self) -> bool:
@@ -73,10 +71,10 @@ class Evaluation:
                 self.folder.record(table, rows, ("step", *identity))
 
         limit = self.config.validation.max_steps if self.config.validation else None
-        for source, files in self.held_out.items():
-            rows = validate(
-                model, source, open_documents(source, files), limit, self.add_eos, world
-            )
+        for source in self.held_out:
+            with world.together():
+                documents = source.open_validation(len(model.decoder.embedding.weight))
+            rows = validate(model, source.name, documents, limit, source.config.add_eos, world)
             record(self.folder.evals, rows, "task", "metric")
         if (prompts := self.config.prompts) and world.is_main:
             texts = model.generate(prompts, _SAMPLING, seeds=range(len(prompts)))

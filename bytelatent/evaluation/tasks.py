@@ -14,7 +14,7 @@ from lm_eval.tasks._factory import TaskFactory
 from lm_eval.tasks._index import Entry, Kind, TaskIndex
 
 from bytelatent.core.errors import UserError, did_you_mean
-from bytelatent.data.jsonl import read_records
+from bytelatent.data.formats.reading import read_all_fields
 from bytelatent.evaluation import embedded_tasks
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
 from bytelatent.evaluation.task_files import find_stock, name_of, task_folders
@@ -164,7 +164,7 @@ def _local_rows(folder: Path, task: dict[str, Any]) -> dict[str, Any]:
 def _read_split(path: Path) -> datasets.Dataset:
     if not path.is_file():
         raise UserError(f"The task {path.parent.name} reads {path}, which does not exist. Add it.")
-    rows = list(read_records(path))
+    rows = list(read_all_fields(path))
     if not rows:
         raise UserError(f"{path} is empty. Put one of the task's documents on each line.")
     return datasets.Dataset.from_list(rows)

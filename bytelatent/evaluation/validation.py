@@ -23,18 +23,23 @@ def validate(
     """Scores each document alone and whole. Ranks meet once, so their shares may be unequal."""
     totals = {"nats": 0.0, "tokens": 0.0, "bytes": 0.0}
     numbers = iter(range(len(documents))[:limit][world.rank :: world.size])
-    while texts := [documents[number] for number in islice(numbers, _DOCUMENTS_AT_ONCE)]:
-        requests = [
-            Request([model.start_id], model.tokenizer.encode_document(text, False, add_eos))
-            for text in texts
-        ]
+    tokenizer = model.tokenizer
+    while batch := [documents[number] for number in islice(numbers, _DOCUMENTS_AT_ONCE)]:
+        requests = []
+        for document in batch:
+            if isinstance(document, str):
+                text, tokens = document, tokenizer.encode_document(document, False, add_eos)
+            else:
+                text = tokenizer.decode(tokens := document.tolist())
+                tokens = tokens[tokens[:1] == [tokenizer.bos_id] :]
+            requests.append(Request([model.start_id], tokens))
+            totals["tokens"] += len(tokens)
+            totals["bytes"] += len(text.encode())
         totals["nats"] -= sum(score.log_prob for score in model.score(requests))
-        totals["tokens"] += sum(len(request.continuation) for request in requests)
-        totals["bytes"] += sum(len(text.encode()) for text in texts)
     totals = world.sum_numbers(totals)
     figures = {
         "loss": totals["nats"] / max(1, totals["tokens"]),
-        "bits_per_byte": totals["nats"] / math.log(2) / totals["bytes"],
+        "bits_per_byte": totals["nats"] / math.log(2) / max(1, totals["bytes"]),
     }
     return [
         {"task": f"validation/{source}", "metric": metric, "value": value}

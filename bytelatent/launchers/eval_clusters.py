@@ -3,7 +3,6 @@
 import logging
 import os
 import shutil
-import signal
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +14,7 @@ from bytelatent.core.host import python_path, usable_cores
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.launchers.config import Launcher, SlurmLauncher
 from bytelatent.launchers.environment import outside_this_job
-from bytelatent.launchers.slurm import Request, SlurmJob, check_log_folder
+from bytelatent.launchers.slurm import NO_WARNING, Request, SlurmJob, check_log_folder
 from bytelatent.launchers.tasks import run_task
 
 logger = logging.getLogger(__name__)
@@ -130,7 +129,7 @@ def eval_request(launcher: Launcher, name: str, gpus: int, minutes: int) -> Requ
         "gpus-per-task": launcher.typed_gpus(int(has_gpus)),
         **({"mem-per-cpu": f"{1024 * launcher.mem_gb // share}M"} if launcher.mem_gb else {}),
         "time": minutes,
-        "signal": f"{signal.SIGCONT.value}@0",  # it has nothing to save, and needs no warning
+        **NO_WARNING,
     }
     # Ranks that cannot see each other's GPUs cannot use the links between them.
     return Request(launcher, f"{name}-eval", changes, ["--gpu-bind=none"] * has_gpus)

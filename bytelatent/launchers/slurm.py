@@ -22,6 +22,8 @@ _FINAL_STATES = (
     *("OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"),
 )
 _PATIENCE_SECONDS = 20
+# For a job with nothing to save. submitit always asks for some signal, and this one is harmless.
+NO_WARNING = {"signal": "CONT@0"}
 
 
 def _call(*command: str) -> subprocess.CompletedProcess[str]:

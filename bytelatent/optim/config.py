@@ -9,6 +9,15 @@ from bytelatent.core.schema import Section
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
 
+class SpikesConfig(Section):
+    factor: Annotated[float, Field(gt=1)] | None = None
+    """A gradient norm is a spike if it is not finite, or above this times the recent median."""
+    max_skips: NonNegativeInt = 5
+    """A spike's update is skipped. More than this many in a row end the run."""
+    max_rollbacks: NonNegativeInt = 0
+    """So many times, go back to the last checkpoint instead, and pass over the data since."""
+
+
 class OptimConfig(Section):
     lr: NonNegativeFloat = 3e-4
     """Peak learning rate of AdamW."""
@@ -30,3 +39,4 @@ class OptimConfig(Section):
     """Final rate, as a share of the peak."""
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
     """Share of all steps over which wsd decays."""
+    spikes: SpikesConfig = SpikesConfig()

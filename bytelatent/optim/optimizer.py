@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from bytelatent.core.shards import local_shard
 from bytelatent.optim.config import OptimConfig
+from bytelatent.optim.guard import Guard
 from bytelatent.optim.schedule import learning_rate
 
 
@@ -22,6 +23,7 @@ class Optimizer:
             weight_decay=config.weight_decay,
             fused=True,
         )
+        self.guard = Guard(config.spikes.factor, next(model.parameters()).device)
         # Made now rather than at the first update, so that a checkpoint has somewhere to load.
         for parameter in self._parameters.values():
             self._adamw.state[parameter] = {
@@ -45,12 +47,15 @@ class Optimizer:
         rate = learning_rate(self._config, done, self._steps)
         for group in self._adamw.param_groups:
             group["lr"] = rate
+        # The fused kernel's switch for loss scaling, which leaves all state as it is.
+        self._adamw.found_inf = self.guard.refuses(norm).float()  # type: ignore[attr-defined]
         self._adamw.step()
-        return {"grad_norm": norm, "lr": rate}
+        counts = {name: self.guard.counts[name].clone() for name in ("skipped", "rollbacks")}
+        return {"grad_norm": norm, "lr": rate, **counts}
 
     def tensors(self) -> dict[str, Tensor]:
         """The live state, named `<parameter>.<field>`. Writing into it restores the optimizer."""
-        return {
+        return self.guard.tensors() | {
             f"{name}.{field}": tensor
             for name, parameter in self._parameters.items()
             for field, tensor in self._adamw.state[parameter].items()

@@ -8,6 +8,7 @@ from bytelatent.checkpoint.store import Checkpoint, CheckpointStore
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json
 from bytelatent.core.hub import is_hub_name
+from bytelatent.core.ranks import is_main_process
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.tokenizers import MODEL_FILE, download_tokenizer
@@ -48,6 +49,8 @@ def from_checkpoint(checkpoint: Checkpoint) -> Pretrained:
     def open_weights() -> Reader:
         from bytelatent.checkpoint.tensors import read_weights
 
+        if is_main_process():  # one reader of every file is enough
+            checkpoint.verify()
         return partial(read_weights, checkpoint=checkpoint)
 
     manifest = checkpoint.manifest

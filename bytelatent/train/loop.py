@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from torch import Tensor, nn
@@ -48,6 +48,8 @@ class Loop:
     peak_tokens_per_second: float
     """The speed at an MFU of 1."""
     callbacks: Sequence[Callback] = ()
+    go_back: Callable[["Loop"], bool] | None = None
+    """May undo steps after an update, before any callback sees it. Says whether it did."""
     step: int = 0
     """Updates done."""
     tokens: int = 0
@@ -68,6 +70,9 @@ class Loop:
             for callback in self.callbacks:
                 callback.before_step(self)
             self._train_on_next_batches()
+            while self.go_back and self.go_back(self):
+                self._timed_from = None
+                self._train_on_next_batches()
             wishes = {"stop": self.stop_requested or bool(signals.received)}
             self.is_stopping = self.world.sum_numbers(wishes)["stop"] > 0
             for callback in self.callbacks:

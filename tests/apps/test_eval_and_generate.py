@@ -64,7 +64,7 @@ def test_a_hub_model_needs_something_to_score_and_is_step_0(tmp_path):
         evaluate(load_eval_command(base))
     write_jsonl(tmp_path / "a.jsonl", ["trained on"])
     own_text = [*base, f"data.root_dir={tmp_path}", "data.sources={a.jsonl:1}"]
-    with pytest.raises(bl.UserError, match=r"no \*\.val\.jsonl"):
+    with pytest.raises(bl.UserError, match=r"no \*\.val\."):
         evaluate(load_eval_command(own_text))
     write_jsonl(tmp_path / "a.val.jsonl", ["held out"])
     evaluate(load_eval_command(own_text))

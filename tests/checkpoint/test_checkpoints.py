@@ -8,9 +8,9 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.checkpoint import saver
+from bytelatent.checkpoint import checksums, saver
 from bytelatent.checkpoint.config import CheckpointConfig
-from tests.helpers import debug_config, digest, logits_of, on_ranks, saved_steps
+from tests.helpers import column, debug_config, digest, fit, logits_of, on_ranks, saved_steps
 
 TOKENS = torch.arange(40).view(2, 20)
 
@@ -18,6 +18,47 @@ TOKENS = torch.arange(40).view(2, 20)
 @pytest.fixture
 def newest(finished_run, tmp_path):
     return shutil.copytree(finished_run.path / "checkpoints/0000000020", tmp_path / "copy")
+
+
+def sign_again(folder):
+    (folder / checksums.FILE).unlink()
+    files = [file for file in folder.rglob("*") if file.is_file()]
+    (folder / checksums.FILE).write_text(json.dumps(checksums.measure(folder, files)))
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize("harm", [flip_a_bit, os.unlink, lambda path: os.truncate(path, 9)])
+@pytest.mark.parametrize("name", ["__0_0.distcp", "manifest.json", "checksums.json"])
+def test_a_damaged_newest_checkpoint_is_set_aside_and_trained_again(
+    harm, name, finished_run, tmp_path, capsys
+):
+    run = shutil.copytree(finished_run.path, tmp_path / "run")
+    harm(run / "checkpoints/0000000020" / name)
+    before = sorted(digest(run / "checkpoints/0000000020").values())
+    with bl.Trainer(debug_config(run, "data.load_async=false")) as trainer:
+        assert trainer.step()["loss"] == column(finished_run.path)[10]
+    assert "checkpoint of step 20 is damaged" in capsys.readouterr().out
+    assert (saved_steps(run), len(column(run))) == ([10], 11)
+    assert sorted(digest(run / "checkpoints/damaged-0000000020-1").values()) == before
+
+
+def test_each_rank_checks_a_share_and_a_run_never_falls_back_to_nothing(tmp_path):
+    config = debug_config(tmp_path, "steps=2", "checkpoint.dump.every=1", "eval=none")
+    on_ranks(2, fit, config)
+    flip_a_bit(tmp_path / "checkpoints/0000000002/__1_0.distcp")
+    on_ranks(2, fit, config)
+    assert (tmp_path / "checkpoints/damaged-0000000002-1").exists()
+    for step in (1, 2):
+        flip_a_bit(tmp_path / f"checkpoints/{step:010}/__1_0.distcp")
+    for use in (lambda: fit(config), lambda: bl.load(tmp_path)):
+        with pytest.raises(bl.UserError, match="does not match its checksum"):
+            use()
+    assert saved_steps(tmp_path) == [1, 2]
 
 
 def test_survivors_are_each_familys_newest_and_the_off_grid_saves():
@@ -91,6 +132,7 @@ def test_a_later_format_is_refused(newest):
     manifest = json.loads((newest / "manifest.json").read_text())
     assert manifest["format_version"] == 1
     (newest / "manifest.json").write_text(json.dumps(manifest | {"format_version": 99}))
+    sign_again(newest)
     with pytest.raises(bl.UserError, match=r"version 99.*Upgrade"):
         bl.load(newest)
 
@@ -108,6 +150,7 @@ def test_loading_runs_no_code_from_the_metadata(newest, tmp_path):
             return os.mkdir, (str(tmp_path / "ran"),)
 
     (newest / ".metadata").write_bytes(pickle.dumps(MakesAFolder()))
+    sign_again(newest)
     with pytest.raises(bl.UserError, match=r"asks to run posix\.mkdir"):
         bl.load(newest)
     assert not (tmp_path / "ran").exists()

@@ -140,12 +140,35 @@ def test_another_global_batch_repeats_no_document(tmp_path):
     assert len(set(names)) == len(names) > 100
 
 
-def test_a_source_that_has_grown_is_refused(tmp_path):
-    numbered(tmp_path, 10)
+@pytest.mark.parametrize(
+    ("texts", "message"), [("abcd", "has 4 now"), ("abx", "has others"), ("bac", "has others")]
+)
+def test_a_source_that_has_changed_is_refused(texts, message, tmp_path):
+    write_jsonl(tmp_path / "a/1.jsonl", "abc")
     saved = Ranks(tmp_path).state()
-    numbered(tmp_path, 11)
-    with pytest.raises(UserError, match=r"had 10 documents.*has 11"):
+    write_jsonl(tmp_path / "a/1.jsonl", "a")
+    write_jsonl(tmp_path / "a/2.jsonl", "bc")
+    Ranks(tmp_path, saved=saved)
+    write_jsonl(tmp_path / "a/1.jsonl", texts[:1])
+    write_jsonl(tmp_path / "a/2.jsonl", texts[1:])
+    with pytest.raises(UserError, match=f"had 3 documents.*{message}"):
         Ranks(tmp_path, saved=saved)
+
+
+def test_a_scheduled_mix_equals_one_changed_by_hand_whatever_is_prefetched(tmp_path):
+    for source in "abc":
+        numbered(tmp_path, 500, source=source)
+    first, second = {"a": 1, "b": 1}, {"a": 1, "b": 2, "c": 5}
+    before = Ranks(tmp_path, sources=first)
+    expected = before.rows(9) + Ranks(tmp_path, saved=before.state(), sources=second).rows(40)
+    settings = {"sources": first, "sources_after": {9: second}, "load_async": True}
+    job = Ranks(tmp_path, 2, **settings)
+    rows = job.rows(12)
+    job.close()
+    job = Ranks(tmp_path, 1, job.state(), **settings)
+    assert rows + job.rows(37) == expected
+    job.close()
+    assert "c" in ByteTokenizer({}).decode([token for row in expected[-99:] for token in row])
 
 
 def test_a_batch_is_shifted_views_with_masks_at_documents(tmp_path):

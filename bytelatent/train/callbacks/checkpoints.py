@@ -1,10 +1,13 @@
 """When to save, and what."""
 
+import logging
+
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.checkpoint.tensors import named_tensors
-from bytelatent.train.callbacks.stopping import check_finite
 from bytelatent.train.loop import Callback, Loop
+
+logger = logging.getLogger(__name__)
 
 
 class Checkpoints(Callback):
@@ -18,7 +21,10 @@ class Checkpoints(Callback):
         is_for_eval = config.eval.is_due(loop.step) or loop.step == loop.steps
         if not (is_for_eval or config.dump.is_due(loop.step) or loop.is_over):
             return
-        check_finite(loop)
+        if loop.optimizer.guard.counts["in_a_row"] and not (is_for_eval or loop.is_over):
+            # If the weights are at fault, saving them could prune the last good ones.
+            logger.warning("Step %d is not saved, since its update was skipped.", loop.step)
+            return
         shares = loop.world.gather(loop.source.state())
         self._saver.start(
             self._manifest.model_copy(update={"step": loop.step, "tokens": loop.tokens}),

@@ -53,7 +53,7 @@ class MetricsLog(Callback):
 
     def _summarise(self, row: Row, steps: int) -> str:
         summary = "loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  MFU {mfu:.1%}".format(**row)
-        if self._first is None:
+        if self._first is None or row["step"] <= self._first[1]:  # as after a rollback
             self._first = time.monotonic(), row["step"]
             return summary
         pace = (time.monotonic() - self._first[0]) / (row["step"] - self._first[1])

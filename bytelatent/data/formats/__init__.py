@@ -1,0 +1,1 @@
+"""The files that people have, as records and as texts."""

@@ -1,0 +1,130 @@
+"""Any file's records, and their texts."""
+
+import re
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from bytelatent.core.errors import UserError
+from bytelatent.data.config import ReadingConfig
+from bytelatent.data.formats.json_records import read_json
+from bytelatent.data.formats.plain_text import read_text
+from bytelatent.data.formats.streams import BadRecord, Record, open_stream
+from bytelatent.data.formats.tables import read_arrow, read_csv, read_parquet
+
+Format = Literal["json", "csv", "parquet", "arrow", "text", "megatron"]
+_FORMATS: dict[str, Format] = {
+    **dict.fromkeys(("jsonl", "json", "ndjson"), "json"),
+    **dict.fromkeys(("csv", "tsv"), "csv"),
+    **dict.fromkeys(("arrow", "feather"), "arrow"),
+    **dict.fromkeys(("txt", "text", "md"), "text"),
+    "parquet": "parquet",
+    "idx": "megatron",
+}
+EXTENSION = re.compile(rf"\.({'|'.join(_FORMATS)})(\.gz|\.zstd?)?$", re.IGNORECASE)
+_EXAMPLES_KEPT = 3
+
+
+def format_of(name: str) -> Format | None:
+    return _FORMATS[match[1].lower()] if (match := EXTENSION.search(name)) else None
+
+
+def read_records(path: Path, config: ReadingConfig, wanted: Sequence[str] = ()) -> Iterator[Record]:
+    """A file of no known extension is read as JSON. A table gives only the `wanted` columns."""
+    kind, limit = format_of(path.name), int(config.max_record_mb * 1e6)
+    try:
+        if kind in ("parquet", "arrow"):
+            yield from _read_columnar(path, kind, limit, wanted)
+            return
+        with open_stream(path) as stream:
+            if kind == "text":
+                yield from read_text(stream, limit, config.text_unit, config.text_fields[0])
+            else:
+                yield from (read_csv if kind == "csv" else read_json)(stream, limit)
+    except (OSError, EOFError, ValueError, RecursionError, zlib.error) as error:
+        cause = str(getattr(error, "strerror", None) or error).partition("\n")[0][:300].rstrip(".")
+        raise UserError(f"Cannot read {path}: {cause}. Mend the file, or fetch it again.") from None
+
+
+def _read_columnar(path: Path, kind: Format, limit: int, wanted: Sequence[str]) -> Iterator[Record]:
+    import pyarrow
+
+    try:
+        yield from (read_parquet if kind == "parquet" else read_arrow)(path, limit, wanted)
+    except (pyarrow.ArrowException, LookupError, OverflowError) as error:
+        raise ValueError(str(error)) from None
+
+
+def place_of(path: Path, record: Record) -> str:
+    unit = "row" if format_of(path.name) in ("parquet", "arrow") else "line"
+    return f"{path}, {unit} {record.number}"
+
+
+def read_all_fields(path: Path) -> Iterator[dict[str, Any]]:
+    """For a file in which every record counts."""
+    for record in read_records(path, ReadingConfig()):
+        if isinstance(record.fields, BadRecord):
+            raise UserError(f"{place_of(path, record)}: {record.fields}")
+        yield record.fields
+
+
+@dataclass
+class Skipped:
+    """The records that gave no document."""
+
+    empty: int = 0
+    bad: int = 0
+    examples: list[str] = field(default_factory=list)
+
+    def __add__(self, other: "Skipped") -> "Skipped":
+        examples = (self.examples + other.examples)[:_EXAMPLES_KEPT]
+        return Skipped(self.empty + other.empty, self.bad + other.bad, examples)
+
+    def check(self, config: ReadingConfig) -> None:
+        if self.bad > (most := config.max_bad_records):
+            remedy = (
+                f"That makes more than data.max_bad_records={most}."
+                if most
+                else ("To skip such records, set data.max_bad_records.")
+            )
+            raise UserError("\n".join([*self.examples, remedy]))
+
+    def __str__(self) -> str:
+        return "\n  ".join([f"{self.empty} empty and {self.bad} bad record(s)", *self.examples])
+
+
+def read_texts(
+    path: Path, config: ReadingConfig, skipped: Skipped
+) -> Iterator[tuple[str, tuple[int, int] | None]]:
+    """Each document, with its record's span. Counts the other records in `skipped`."""
+    names = config.text_fields
+    for record in read_records(path, config, names):
+        try:
+            text = text_of(record.fields, names)
+        except BadRecord as problem:
+            skipped.bad += 1
+            if len(skipped.examples) < _EXAMPLES_KEPT:
+                skipped.examples.append(f"{place_of(path, record)}: {problem}")
+            skipped.check(config)
+            continue
+        if text:
+            yield text, record.span
+        else:
+            skipped.empty += 1
+
+
+def text_of(fields: dict[str, Any] | BadRecord, names: Sequence[str]) -> str:
+    if isinstance(fields, BadRecord):
+        raise fields
+    for name in names:
+        if isinstance(text := fields.get(name), str):
+            return text
+    for name, text in fields.items():  # as a spreadsheet's header may spell it
+        if isinstance(text, str) and name.lower() in map(str.lower, names):
+            return text
+    raise BadRecord(
+        f"it has no string in {' or '.join(map(repr, names))} (its fields are "
+        f"{str(list(fields)[:10])[:200]}). If the text is in another field, set data.text_field."
+    )

@@ -1,0 +1,32 @@
+"""Decides whether an update is applied, on the device, so that no step waits for the answer."""
+
+import torch
+from torch import Tensor
+
+_REMEMBERED, _FEWEST_TO_JUDGE_BY = 100, 10
+
+
+class Guard:
+    def __init__(self, outlier_factor: float | None, device: torch.device) -> None:
+        self._factor = outlier_factor
+        self._norms = torch.full((_REMEMBERED,), torch.nan, device=device)  # of applied updates
+        self.counts = {
+            name: torch.zeros((), dtype=torch.int64, device=device)
+            for name in ("skipped", "in_a_row", "most_in_a_row", "rollbacks")
+        }
+
+    def refuses(self, norm: Tensor) -> Tensor:
+        """A boolean: whether the gradient of this norm is not finite, or is an outlier."""
+        refused = ~norm.isfinite()
+        if self._factor is not None:
+            can_judge = self._norms[-_FEWEST_TO_JUDGE_BY].isfinite()
+            refused |= can_judge & (norm > self._factor * self._norms.nanquantile(0.5))
+        self._norms.copy_(self._norms.where(refused, torch.cat([self._norms[1:], norm[None]])))
+        counts = self.counts
+        counts["skipped"] += refused
+        counts["in_a_row"].add_(1).mul_(refused)
+        counts["most_in_a_row"].clamp_(min=counts["in_a_row"])
+        return refused
+
+    def tensors(self) -> dict[str, Tensor]:
+        return {f"guard.{name}": t for name, t in {"norms": self._norms, **self.counts}.items()}

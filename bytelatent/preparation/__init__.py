@@ -1,0 +1,1 @@
+"""Turns any corpus into shuffled shards: fetches, shuffles, splits and tokenizes."""

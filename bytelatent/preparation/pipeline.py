@@ -1,0 +1,119 @@
+"""A whole preparation, as each of its processes goes through it."""
+
+import logging
+import shutil
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import write_file
+from bytelatent.data.bpe import train_bpe
+from bytelatent.data.corpus import config_tokenizer
+from bytelatent.data.formats.reading import Skipped
+from bytelatent.data.tokenizers import load_tokenizer
+from bytelatent.preparation.config import NewTokenizerConfig, PreparationConfig
+from bytelatent.preparation.inputs import download, list_inputs, name_of
+from bytelatent.preparation.source import SourceJob
+
+logger = logging.getLogger(__name__)
+
+_TOKENIZERS = {"llama3": "hf://meta-llama/Meta-Llama-3-8B/original/tokenizer.model"}
+
+
+@dataclass(frozen=True)
+class Preparation:
+    config: PreparationConfig
+    jobs: Sequence[SourceJob]
+
+    @classmethod
+    def plan(cls, config: PreparationConfig) -> "Preparation":
+        """Lists the files and checks the rest, once for all processes."""
+        names = list(map(name_of, config.sources))
+        if twice := [name for name, count in Counter(names).items() if count > 1]:
+            raise UserError(
+                f"Two sources would be named {twice[0]}. Prepare them into two root_dirs."
+            )
+        if config.new_tokenizer is None:
+            config_tokenizer(config.tokenizer)
+        jobs = [
+            SourceJob(name, list_inputs(source, config.max_files, config.seed), config)
+            for name, source in zip(names, config.sources, strict=True)
+        ]
+        for job in jobs:
+            if job.summary() is None and (job.work / "indexes").exists():
+                shutil.rmtree(job.work)  # it was finished once, and its result has been deleted
+            for stale in set(job.work.parent.glob(f"*-{'?' * 12}/piles/*/*.keys")):
+                if (work := stale.parents[2]) != job.work and work.name[:-13] == job.name:
+                    logger.warning("%s is left from other settings, and can be deleted.", work)
+                    break
+        return cls(config, jobs)
+
+    def run(self) -> None:
+        """Any number of processes may call this, at the same time or one after another."""
+        try:
+            if (new := self.config.new_tokenizer) and new.fetch:
+                self._make_tokenizer(new)
+            for job in self.jobs:
+                job.read()
+            if new:
+                self._make_tokenizer(new)
+            tokenizer = config_tokenizer(self.config.final_tokenizer)
+            for job in self.jobs:
+                job.write(tokenizer)
+                job.clean_up()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write {error.filename or self.config.root_dir}: {error.strerror}. "
+                "Mend that, and the same command goes on."
+            ) from None
+
+    def _make_tokenizer(self, config: NewTokenizerConfig) -> None:
+        path = Path(config.path).expanduser()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(path.with_name(f".{path.name}.lock")):
+            if path.exists():
+                ranks = load_tokenizer("tiktoken", path).vocab_size - 256
+                if config.ranks and ranks > config.ranks:
+                    raise UserError(f"{path} exists, with {ranks} tokens. Choose another path.")
+            elif config.fetch:
+                draft = path.with_name(f".{path.name}.fetched")
+                download(_TOKENIZERS.get(config.fetch, config.fetch), draft)
+                try:
+                    load_tokenizer("tiktoken", draft)
+                except UserError:
+                    draft.unlink()
+                    raise UserError(
+                        f"{config.fetch} is not a tiktoken file. Fetch another."
+                    ) from None
+                draft.rename(path)
+            else:
+                logger.info("Training %s", path)
+                size = config.sample_mb * 1e6 / len(self.jobs)
+                texts = (text for job in self.jobs for text in job.sample(size))
+                write_file(path, train_bpe(texts, config.ranks or 0))
+
+    def print_summary(self, console: Console) -> None:
+        table = Table("source", "documents", "held out", "bytes", "tokens", "tokenizer", box=None)
+        for job in self.jobs:
+            if summary := job.summary():
+                documents, held_out, size, tokens = (
+                    f"{summary[key]:,}" for key in ("documents", "held_out", "bytes", "tokens")
+                )
+                tokens = tokens if summary["tokens_are_exact"] else f"about {tokens}"
+                table.add_row(
+                    Text(job.name), documents, held_out, size, tokens, summary["tokenizer"]["name"]
+                )
+                if (skipped := Skipped(**summary["skipped"])) != Skipped():
+                    logger.warning("%s: skipped %s", job.name, skipped)
+        if self.jobs:
+            console.print(table)
+            logger.info("Train on them with data.root_dir=%s", self.jobs[0].out.parent)
+        if self.config.new_tokenizer:
+            logger.info("The tokenizer is %s", self.config.new_tokenizer.path)
