@@ -3,6 +3,7 @@
 import logging
 import multiprocessing
 import os
+import threading
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from functools import partial
@@ -55,7 +56,9 @@ def _run_here(preparation: Preparation, processes: int) -> None:
         _take_part(preparation)
     else:
         try:
-            with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+            with ProcessPoolExecutor(
+                processes, multiprocessing.get_context("spawn"), _end_with_parent
+            ) as pool:
                 list(pool.map(_take_part, [preparation] * processes))
         except BrokenProcessPool:
             raise UserError(
@@ -64,6 +67,15 @@ def _run_here(preparation: Preparation, processes: int) -> None:
             ) from None
     with logging_to_console(console := Console(highlight=False)):
         preparation.print_summary(console)
+
+
+def _end_with_parent() -> None:
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def _take_part(preparation: Preparation) -> None:

@@ -6,6 +6,7 @@ import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +16,7 @@ from torch import nn
 from bytelatent.api.assembly import build_callbacks, build_loop
 from bytelatent.api.preflight import preflight
 from bytelatent.api.run_records import holding, record_start
-from bytelatent.checkpoint.store import Checkpoint, CheckpointStore
+from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
 from bytelatent.core import signals
 from bytelatent.core.errors import UserError
@@ -26,6 +27,7 @@ from bytelatent.parallel.device import device_name, kernel_settings
 from bytelatent.parallel.world import World
 from bytelatent.reporting.logs import keeping_records, logging_to_console, logging_to_file
 from bytelatent.reporting.run import Run
+from bytelatent.train.callbacks.checkpoints import find_damage
 from bytelatent.train.loop import Callback
 
 logger = logging.getLogger(__name__)
@@ -56,7 +58,7 @@ class Trainer:
             earlier.close()
         with logging_to_console(self._console, world.is_main), keeping_records() as self._records:
             with world.together():
-                self._run = preflight(config, world.size, self._find_damage)
+                self._run = preflight(config, world.size, partial(find_damage, world))
             self.config = self._run.config
             with kernel_settings(config.distributed, world.device), self._noting_failures(False):
                 self._loop = build_loop(self._run, objective or NextToken(), world)
@@ -152,12 +154,6 @@ class Trainer:
                     "make room, and run the command again."
                 ) from error
             raise
-
-    def _find_damage(self, checkpoint: Checkpoint) -> str | None:
-        """Each rank reads a share of the files."""
-        with self._world.together():
-            mine = checkpoint.find_damage(slice(self._world.rank, None, self._world.size))
-        return next(filter(None, self._world.gather(mine)), None)
 
     def _share_signals(self) -> bool:
         """A signal may have reached one rank alone. All then end as if it had reached them."""

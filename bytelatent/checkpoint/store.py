@@ -65,9 +65,8 @@ class Checkpoint:
             "Restore it, or move it out of its folder to use the one before."
         )
 
-    def verify(self, rank: int = 0, ranks: int = 1) -> None:
-        """Reads this rank's share of the files."""
-        if cause := self.find_damage(slice(rank, None, ranks)):
+    def verify(self) -> None:
+        if cause := self.find_damage(slice(None)):
             raise self.damaged(cause)
 
     def find_damage(self, share: slice = slice(0)) -> str | None:

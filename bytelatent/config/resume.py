@@ -17,7 +17,6 @@ _FREE = (
     *("data.root_dir", "data.batch_size", "data.load_async", "data.num_workers"),
     *("data.prefetch_size", "data.tokenizer", "model"),
     *(f"data.{key}" for key in ReadingConfig.model_fields),
-    "optim.spikes.max_skips",
 )
 _NOT_FREE = (
     "distributed.model_dtype",

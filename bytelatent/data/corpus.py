@@ -1,12 +1,17 @@
 """Everything that a data config names, found and checked."""
 
+import logging
 from dataclasses import dataclass
 
 from bytelatent.core.errors import UserError
+from bytelatent.core.files import read_json
 from bytelatent.data import embedded
 from bytelatent.data.config import DataConfig, TokenizerConfig
+from bytelatent.data.discovery import SUMMARY
 from bytelatent.data.sources import Documents, Source, find_sources
 from bytelatent.data.tokenizers import Tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
 
 
 def config_tokenizer(config: TokenizerConfig) -> Tokenizer:
@@ -37,6 +42,15 @@ class Corpus:
                 f"data.add_bos is true, but {config.tokenizer.path} has no BOS token. "
                 "Set data.add_bos=false."
             )
+        for name, source in sources.items():
+            summary = source.training[0].with_name(SUMMARY)
+            if summary.exists() and read_json(summary)["ids_of"] not in (
+                None,
+                tokenizer.fingerprint,
+            ):
+                logger.warning(
+                    "The source %s was tokenized with another file than data.tokenizer's.", name
+                )
         return cls(sources, tokenizer)
 
     def training(

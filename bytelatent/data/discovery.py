@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 from bytelatent.core.errors import UserError, did_you_mean
@@ -12,7 +12,9 @@ from bytelatent.data.formats.reading import EXTENSION, format_of
 
 logger = logging.getLogger(__name__)
 
-_HIDDEN = re.compile(r"\.|~\$|__MACOSX$")
+SUMMARY = ".prepared.json"  # which apps.prepare leaves in a source's folder
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX(/|$))")
+_SPLIT = re.compile(r"(^|/)(test|val|valid|validation|dev)[-./]", re.IGNORECASE)
 _NOT_DATA = re.compile(
     r".*\.(tmp|part|partial|incomplete)\.[^.]*(\.gz|\.zstd?)?|readme\.(md|txt)"
     r"|(dataset_infos?|dataset_dict|state)\.json",  # which Hugging Face's datasets writes
@@ -48,26 +50,50 @@ def find_files(name: str, path: Path) -> tuple[list[Path], list[Path]]:
 
 
 def _in_folder(name: str, folder: Path) -> tuple[list[Path], list[Path]]:
-    files = sorted(_walk(folder))
-    known = [file for file in files if format_of(file.name)]
-    # Text beside records is a note on them, and records beside tokens are their origin.
-    rank = {"megatron": 2, "text": 0}
-    best = max((rank.get(str(format_of(file.name)), 1) for file in known), default=0)
-    usable = [file for file in known if rank.get(str(format_of(file.name)), 1) == best]
-    validation = [file for file in usable if ".val." in file.name.lower()]
-    others = [file for file in usable if ".val." not in file.name.lower()]
-    training = [file for file in others if ".chunk." in file.name.lower()] or others
+    training, validation = choose_files(
+        str(folder), [str(each.relative_to(folder)) for each in _walk(folder)]
+    )
     if not training:
         raise UserError(
             f"The source {name} is empty: {folder} has no file to train on. Add JSON, CSV, "
             "Parquet, Arrow, text or Megatron files, or take the source out of data.sources."
         )
+    return [folder / file for file in training], [folder / file for file in validation]
+
+
+def choose_files(folder: str, names: Iterable[str]) -> tuple[list[str], list[str]]:
+    """Of the paths within a folder, those for training and those for validation."""
+    base = {
+        name: name.rpartition("/")[2].lower() for name in sorted(names) if not _HIDDEN.search(name)
+    }
+    known = [
+        name
+        for name in base
+        if format_of(name)
+        and not _NOT_DATA.fullmatch(base[name])
+        and not _is_packed_twin(name, base)
+    ]
+    # Text beside records is a note on them, and records beside tokens are their origin.
+    rank = {name: {"megatron": 2, "text": 0}.get(str(format_of(name)), 1) for name in known}
+    best = max(rank.values(), default=0)
+    validation = [name for name in known if rank[name] == best and ".val." in base[name]]
+    others = [name for name in known if rank[name] == best and ".val." not in base[name]]
+    training = [name for name in others if ".chunk." in base[name]] or others
     read = {*training, *validation}
-    read |= {file.with_suffix(".bin") for file in read if file.suffix == ".idx"}
-    if unread := [str(file.relative_to(folder)) for file in files if file not in read]:
-        listing = ", ".join(unread[:5]) + (", ..." if len(unread) > 5 else "")
-        logger.warning("In %s, %d file(s) are not read: %s", folder, len(unread), listing)
+    read |= {name.removesuffix("idx") + "bin" for name in read}
+    for what, files in (
+        ("are not read", [name for name in base if name not in read]),
+        ("look held out, but are trained on", [name for name in training if _SPLIT.search(name)]),
+    ):
+        if files and training:
+            listing = ", ".join(files[:5]) + (", ..." if len(files) > 5 else "")
+            logger.warning("In %s, %d file(s) %s: %s", folder, len(files), what, listing)
     return training, validation
+
+
+def _is_packed_twin(name: str, others: Container[str]) -> bool:
+    plain, _, packing = name.rpartition(".")
+    return packing.lower() in ("gz", "zst", "zstd") and plain in others
 
 
 def _walk(top: Path) -> Iterator[Path]:
@@ -80,6 +106,4 @@ def _walk(top: Path) -> Iterator[Path]:
             folders[:], files = [], []
         seen.add(real)
         folders[:] = sorted(folder for folder in folders if not _HIDDEN.match(folder))
-        for file in files:
-            if not (_HIDDEN.match(file) or _NOT_DATA.fullmatch(file)):
-                yield Path(parent, file)
+        yield from (Path(parent, file) for file in files)

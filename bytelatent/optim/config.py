@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from bytelatent.core.schema import Section
 
@@ -12,8 +12,8 @@ Beta = Annotated[float, Field(ge=0, lt=1)]
 class SpikesConfig(Section):
     factor: Annotated[float, Field(gt=1)] | None = None
     """A gradient norm is a spike if it is not finite, or above this times the recent median."""
-    max_skips: NonNegativeInt = 5
-    """A spike's update is skipped. More than this many in a row end the run."""
+    max_skips: PositiveInt = 5
+    """Spikes skipped in a row. One more ends the run, or if it is finite, sets a new level."""
     max_rollbacks: NonNegativeInt = 0
     """So many times, go back to the last checkpoint instead, and pass over the data since."""
 

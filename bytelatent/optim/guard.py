@@ -3,12 +3,14 @@
 import torch
 from torch import Tensor
 
+from bytelatent.optim.config import SpikesConfig
+
 _REMEMBERED, _FEWEST_TO_JUDGE_BY = 100, 10
 
 
 class Guard:
-    def __init__(self, outlier_factor: float | None, device: torch.device) -> None:
-        self._factor = outlier_factor
+    def __init__(self, config: SpikesConfig, device: torch.device) -> None:
+        self._config = config
         self._norms = torch.full((_REMEMBERED,), torch.nan, device=device)  # of applied updates
         self.counts = {
             name: torch.zeros((), dtype=torch.int64, device=device)
@@ -17,12 +19,14 @@ class Guard:
 
     def refuses(self, norm: Tensor) -> Tensor:
         """A boolean: whether the gradient of this norm is not finite, or is an outlier."""
-        refused = ~norm.isfinite()
-        if self._factor is not None:
+        refused, counts = ~norm.isfinite(), self.counts
+        if factor := self._config.factor:
+            # Outliers that last are the new level, as after a change of the mix.
+            has_lasted = counts["in_a_row"] >= self._config.max_skips
+            self._norms.masked_fill_(has_lasted, torch.nan)
             can_judge = self._norms[-_FEWEST_TO_JUDGE_BY].isfinite()
-            refused |= can_judge & (norm > self._factor * self._norms.nanquantile(0.5))
+            refused |= can_judge & (norm > factor * self._norms.nanquantile(0.5))
         self._norms.copy_(self._norms.where(refused, torch.cat([self._norms[1:], norm[None]])))
-        counts = self.counts
         counts["skipped"] += refused
         counts["in_a_row"].add_(1).mul_(refused)
         counts["most_in_a_row"].clamp_(min=counts["in_a_row"])

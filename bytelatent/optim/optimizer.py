@@ -23,7 +23,7 @@ class Optimizer:
             weight_decay=config.weight_decay,
             fused=True,
         )
-        self.guard = Guard(config.spikes.factor, next(model.parameters()).device)
+        self.guard = Guard(config.spikes, next(model.parameters()).device)
         # Made now rather than at the first update, so that a checkpoint has somewhere to load.
         for parameter in self._parameters.values():
             self._adamw.state[parameter] = {

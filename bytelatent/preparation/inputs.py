@@ -1,6 +1,7 @@
 """The files that a source is made from, here or at a URL."""
 
 import random
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from typing import NamedTuple
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import replacing
-from bytelatent.data.discovery import find_files
+from bytelatent.data.discovery import choose_files, find_files
 from bytelatent.data.formats.reading import EXTENSION, format_of
 
 # Preset -> the source's name, and its files.
@@ -36,7 +37,8 @@ def name_of(source: str) -> str:
     if source.startswith("hf://datasets/"):
         return source.rstrip("/").split("/")[3:5][-1].partition("@")[0]
     parts = PurePosixPath(source if "://" in source else Path(source).expanduser().resolve()).parts
-    return EXTENSION.sub("", next(part for part in reversed(parts) if "*" not in part))
+    name = EXTENSION.sub("", next(part for part in reversed(parts) if "*" not in part))
+    return re.sub(r"\.(val)(?=\.|$)", r"_\1", name, flags=re.IGNORECASE)  # or all would be held out
 
 
 def list_inputs(source: str, most: int | None, seed: int) -> list[InputFile]:
@@ -54,7 +56,10 @@ def _list_local(source: str) -> list[InputFile]:
             f"There is no {path}. A source is a file, a folder, a URL such as "
             f"hf://datasets/org/name, or one of: {', '.join(PRESETS)}."
         )
-    found = ((file, file.stat()) for file in find_files(source, path)[0])
+    try:
+        found = [(file, file.stat()) for file in find_files(source, path)[0]]
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
     return [InputFile(str(file), status.st_size, status.st_mtime_ns) for file, status in found]
 
 
@@ -64,15 +69,14 @@ def _list_remote(url: str) -> list[InputFile]:
     with _downloading(url):
         system, path = fsspec.url_to_fs(url)
         found = (system.glob if "*" in path else system.find)(path, detail=True)
-    files = [
-        InputFile(system.unstrip_protocol(name), entry["size"])
-        for name, entry in sorted(found.items())
-        if entry["type"] == "file"
-        and format_of(name)
-        and not PurePosixPath(name).name.startswith(".")
-    ]
-    # Text beside records is a note on them.
-    files = [file for file in files if format_of(file.location) != "text"] or files
+    top = re.sub(r"/[^/]*\*.*", "", path).rstrip("/")
+    sizes = {name: entry["size"] for name, entry in found.items() if entry["type"] == "file"}
+    within = {
+        name.removeprefix(f"{top}/").removeprefix(top) or name.rpartition("/")[2]: name
+        for name in sizes
+    }
+    chosen = map(within.__getitem__, choose_files(url, within)[0])
+    files = [InputFile(system.unstrip_protocol(name), sizes[name]) for name in chosen]
     if not files:
         raise UserError(f"{url} has no data files. Check the name, and log in if it is gated.")
     return files

@@ -1,6 +1,7 @@
 """A whole preparation, as each of its processes goes through it."""
 
 import logging
+import re
 import shutil
 from collections import Counter
 from collections.abc import Sequence
@@ -19,7 +20,7 @@ from bytelatent.data.corpus import config_tokenizer
 from bytelatent.data.formats.reading import Skipped
 from bytelatent.data.tokenizers import load_tokenizer
 from bytelatent.preparation.config import NewTokenizerConfig, PreparationConfig
-from bytelatent.preparation.inputs import download, list_inputs, name_of
+from bytelatent.preparation.inputs import PRESETS, download, list_inputs, name_of
 from bytelatent.preparation.source import SourceJob
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,19 @@ class Preparation:
             )
         if config.new_tokenizer is None:
             config_tokenizer(config.tokenizer)
+        elif Path(config.new_tokenizer.path).expanduser().exists():
+            ranks = config_tokenizer(config.final_tokenizer).vocab_size - 256
+            logger.warning(
+                "%s exists, with %d tokens, and is kept.", config.new_tokenizer.path, ranks
+            )
+        root = Path(config.root_dir).expanduser().resolve()
+        for name, source in zip(names, config.sources, strict=True):
+            if source not in PRESETS and (root / name).is_relative_to(
+                Path(source).expanduser().resolve()
+            ):
+                raise UserError(
+                    f"{root / name} would lie in its own source. Choose another root_dir."
+                )
         jobs = [
             SourceJob(name, list_inputs(source, config.max_files, config.seed), config)
             for name, source in zip(names, config.sources, strict=True)
@@ -68,6 +82,8 @@ class Preparation:
             for job in self.jobs:
                 job.write(tokenizer)
                 job.clean_up()
+        except UserError as error:  # the readers name the keys as training has them
+            raise UserError(re.sub(r"\bdata\.(?=max_|text_)", "", str(error))) from None
         except OSError as error:
             raise UserError(
                 f"Cannot write {error.filename or self.config.root_dir}: {error.strerror}. "
@@ -79,9 +95,7 @@ class Preparation:
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f".{path.name}.lock")):
             if path.exists():
-                ranks = load_tokenizer("tiktoken", path).vocab_size - 256
-                if config.ranks and ranks > config.ranks:
-                    raise UserError(f"{path} exists, with {ranks} tokens. Choose another path.")
+                load_tokenizer("tiktoken", path)
             elif config.fetch:
                 draft = path.with_name(f".{path.name}.fetched")
                 download(_TOKENIZERS.get(config.fetch, config.fetch), draft)

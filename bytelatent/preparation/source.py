@@ -17,7 +17,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json, replacing, write_json
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.config import ReadingConfig
-from bytelatent.data.discovery import find_files
+from bytelatent.data.discovery import SUMMARY, find_files
 from bytelatent.data.formats.megatron import write_pair
 from bytelatent.data.formats.reading import Skipped, read_texts
 from bytelatent.data.indexes import Index, indexes_of
@@ -29,7 +29,6 @@ from bytelatent.preparation.tasks import share
 
 logger = logging.getLogger(__name__)
 
-SUMMARY = ".prepared.json"
 FORMAT_VERSION = 1
 _TASK_BYTES, _TASK_FILES, _MOST_SHARDS = 2**26, 4096, 1024
 _SHARD_BYTES = 256e6
@@ -69,13 +68,29 @@ class SourceJob:
         """Once it is finished. Refuses a folder that holds anything else."""
         if not self.out.exists():
             return None
-        summary = read_json(self.out / SUMMARY) if (self.out / SUMMARY).exists() else {}
-        if summary.get("plan") != self.plan:
+        if not (self.out / SUMMARY).exists():
             raise UserError(
-                f"{self.out} exists, and was not prepared from these files with these settings. "
-                "Choose another root_dir, or delete it first."
+                f"{self.out} exists, and apps.prepare did not make it. Choose another root_dir."
             )
+        summary = read_json(self.out / SUMMARY)
+        if summary["plan"] != self.plan:
+            raise self._outdated("was not prepared from these files with these settings")
+        for name, size in summary["files"].items():
+            if not (self.out / name).exists() or (self.out / name).stat().st_size != size:
+                raise self._outdated(f"its {name} has changed since it was prepared")
         return summary
+
+    def _outdated(self, cause: str) -> UserError:
+        return UserError(
+            f"{self.out} exists, but {cause}. Choose another root_dir, or delete it first."
+        )
+
+    @property
+    def _reading_shards(self) -> ReadingConfig:
+        """Escaping can make a record longer than it came."""
+        usual = ReadingConfig()
+        is_raised = self.config.max_record_mb > usual.max_record_mb
+        return ReadingConfig(max_record_mb=6 * self.config.max_record_mb) if is_raised else usual
 
     @cached_property
     def _read(self) -> tuple[Piles, int, Skipped]:
@@ -133,7 +148,9 @@ class SourceJob:
         elif self.config.format == "jsonl":
             files = find_files(self.name, self.out)[0]
             texts = (
-                text for file in files for text, _ in read_texts(file, ReadingConfig(), Skipped())
+                text
+                for file in files
+                for text, _ in read_texts(file, self._reading_shards, Skipped())
             )
         else:
             raise UserError(
@@ -145,9 +162,12 @@ class SourceJob:
 
     def write(self, tokenizer: Tokenizer) -> None:
         if self.summary() is None:
-            share([partial(self._finish, self._write_shards(tokenizer))], self.work / "finish")
+            shards = self._write_shards(tokenizer)
+            share([partial(self._finish, shards, tokenizer)], self.work / "finish")
+        if (self.summary() or {}).get("ids_of") not in (None, tokenizer.fingerprint):
+            raise self._outdated("it holds the ids of another tokenizer")
         files = chain(*find_files(self.name, self.out))
-        indexes = [index for file in files for index in indexes_of([file], ReadingConfig())]
+        indexes = [index for file in files for index in indexes_of([file], self._reading_shards)]
         share([partial(_build, index) for index in indexes], self.work / "indexes")
 
     def _write_shards(self, tokenizer: Tokenizer) -> list[dict[str, Any]]:
@@ -163,7 +183,9 @@ class SourceJob:
             partial(self._write_shard, part, bounds, tokenizer)
             for part, bounds in zip(parts, pairwise(keys), strict=True)
         ]
-        return share(tasks, self.work / "shards", f"{self.name}, writing")
+        return share(
+            tasks, self.work / "shards" / tokenizer.fingerprint[:8], f"{self.name}, writing"
+        )
 
     def _write_shard(
         self, part: str, bounds: tuple[int, int], tokenizer: Tokenizer, folder: Path
@@ -193,7 +215,7 @@ class SourceJob:
         files = [str(path.relative_to(self.work)) for path in folder.iterdir()]
         return counts | {"files": files if counts["documents"] else []}
 
-    def _finish(self, shards: list[dict[str, Any]], _: Path) -> None:
+    def _finish(self, shards: list[dict[str, Any]], tokenizer: Tokenizer, _: Path) -> None:
         """The folder appears whole. A kill at any point leaves what the next try needs."""
         if self.summary() is None:
             (draft := self.work / "draft").mkdir(exist_ok=True)
@@ -210,7 +232,13 @@ class SourceJob:
                 "tokens": round(tokens),
                 "tokens_are_exact": all(shard["bytes"] == shard["tokenized"] for shard in shards),
                 "tokenizer": self.config.final_tokenizer.model_dump(),
+                "ids_of": tokenizer.fingerprint if self.config.format == "megatron" else None,
                 "skipped": asdict(self._read[2]),
+                "files": {
+                    path.name: path.stat().st_size
+                    for path in sorted(draft.iterdir())
+                    if path.name[0] != "."
+                },
             }
             write_json(draft / SUMMARY, summary)
             draft.rename(self.out)

@@ -90,7 +90,7 @@ def test_a_folder_of_text_files_passes_over_hidden_and_partial_ones(tmp_path):
     ):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(text, encoding, newline="\r\n")
-    assert read(tmp_path) == TEXTS
+    assert read(tmp_path) == [text.strip("\n") for text in TEXTS]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +100,23 @@ def test_a_folder_of_text_files_passes_over_hidden_and_partial_ones(tmp_path):
 def test_a_text_file_is_cut_as_the_config_says(unit, expected, tmp_path):
     (tmp_path / "a.txt").write_text("a\nb\n \n\nc")
     assert read(tmp_path / "a.txt", text_unit=unit) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.tsv", b'id\ttext\n1\t"Open\n2\tsecond\n3\tis 5"', "line 2: a quote has swallowed rows"),
+        ("a.csv", b"text,text\na,b", "column text twice"),
+        ("a.csv", b"text\nHello, world", "line 2: it has 2 cell"),
+        ("a.csv", b'text\n"never closed', "line 2: not valid CSV"),
+        ("a.txt", b"one\ntwo\ncaf\xe9", "line 3: this is not UTF-8"),
+        ("a.txt", "Привет, мир".encode("utf-16-le"), "this is not UTF-8"),
+    ],
+)
+def test_what_would_be_misread_is_refused(name, content, message, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(UserError, match=message):
+        read(tmp_path / name)
 
 
 def test_the_config_can_name_the_field(tmp_path):

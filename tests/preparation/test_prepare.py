@@ -33,6 +33,8 @@ def raw(tmp_path):
     write_jsonl(tmp_path / "web/a.jsonl", TEXTS[:1500])
     records = json.dumps([{"content": text} for text in TEXTS[1500:]])
     (tmp_path / "web/b.json.gz").write_bytes(gzip.compress(records.encode()))
+    for stray in (".cache/old.jsonl", "x.val.jsonl", "y.tmp.jsonl"):
+        write_jsonl(tmp_path / "web" / stray, ["not for training"])
     return tmp_path / "web"
 
 
@@ -74,6 +76,11 @@ def test_a_finished_source_is_left_alone_and_never_overwritten(raw, tmp_path):
     with pytest.raises(bl.UserError, match="was not prepared from these files"):
         run(raw, tmp_path / "out", "seed=1")
     assert digest(tmp_path / "out/web") == before
+    with pytest.raises(bl.UserError, match="would lie in its own source"):
+        run(raw, tmp_path)
+    (tmp_path / "out/web/web.val.jsonl").unlink()
+    with pytest.raises(bl.UserError, match=r"web\.val\.jsonl has changed"):
+        run(raw, tmp_path / "out")
     shutil.rmtree(tmp_path / "out/web")
     assert run(raw, tmp_path / "out") == expected
 
@@ -81,7 +88,7 @@ def test_a_finished_source_is_left_alone_and_never_overwritten(raw, tmp_path):
 def test_a_killed_preparation_goes_on_to_the_same_result(raw, tmp_path):
     settings = ["shards=60", "buffer_mb=0.005", "processes=2"]
     line = command("prepare", *arguments(raw, tmp_path / "out", *settings))
-    for sign in ("piles/0/3.keys", "shards/9.json"):
+    for sign in ("piles/0/3.keys", "shards/*/9.json"):
         process = psutil.Popen(line, cwd=ROOT, stdout=subprocess.DEVNULL)
         wait_until(lambda sign=sign: list(tmp_path.glob(f"out/.prepare/*/{sign}")), pause=0)
         for each in [*process.children(), process]:
@@ -89,7 +96,7 @@ def test_a_killed_preparation_goes_on_to_the_same_result(raw, tmp_path):
                 each.kill()
         process.wait()
         assert not (tmp_path / "out/web").exists()
-    first = next(tmp_path.glob("out/.prepare/*/shards/9/*")).stat().st_mtime_ns
+    first = next(tmp_path.glob("out/.prepare/*/shards/*/9/*")).stat().st_mtime_ns
     assert run(raw, tmp_path / "out", "shards=60") == run(raw, tmp_path / "whole", "shards=60")
     assert (tmp_path / "out/web/web.chunk.08.jsonl").stat().st_mtime_ns == first
 

@@ -51,7 +51,10 @@ def crash(config, rng):
         victim = rng.choice(everyone)
         was_saving = bool(list(folder.glob("checkpoints/.*.unfinished")))
         victim.kill()
-        # Nothing helps the others to end: they must notice.
+        # Ranks that have met must notice by themselves. Before that, it is the launcher's job.
+        for rank in ranks if everyone == ranks else []:
+            with suppress(psutil.NoSuchProcess):
+                rank.kill()
         wait_until(lambda: not any(map(is_alive, everyone)), seconds=60)
     return "rank" if victim in ranks else "worker", was_saving
 
@@ -72,7 +75,7 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path):
     settings += [
         "checkpoint.dump={every:2,keep:1}",
         "checkpoint.eval.every=null",
-        f"steps={12 * KILLS + 30}",
+        f"steps={8 * KILLS + 60}",
     ]
     config, rng = debug_config(tmp_path / "run", *settings), random.Random(0)
     kills = [crash(config, rng) for _ in range(KILLS)]

@@ -5,7 +5,7 @@ import torch
 
 import bytelatent as bl
 from bytelatent.objectives.next_token import NextToken
-from tests.helpers import column, debug_config, on_ranks, whole
+from tests.helpers import column, debug_config, on_ranks, saved_steps, wait_until, whole
 
 
 class Spiking(NextToken):
@@ -50,6 +50,11 @@ def test_an_outlier_is_skipped_if_the_config_asks(factor, skipped, tmp_path):
     assert steps_that_change_nothing(config, Spiking(200, 14)) == skipped
 
 
+def test_outliers_that_last_become_the_new_level(tmp_path):
+    config = debug_config(tmp_path, "eval=none", "optim.spikes={factor:5,max_skips:3}")
+    assert steps_that_change_nothing(config, Spiking(200, *range(13, 21))) == [13, 14, 15]
+
+
 def test_too_many_skips_in_a_row_end_the_run_also_between_logged_steps(tmp_path):
     config = debug_config(tmp_path, "logging.freq=8", "optim.spikes.max_skips=2")
     with pytest.raises(bl.UserError, match=r"by step 8.*max_skips=2"):
@@ -84,6 +89,19 @@ def test_a_rollback_equals_a_run_that_never_had_those_batches_also_across_a_stop
     )
     on_ranks(2, fit_with, debug_config(tmp_path / "two", *ROLLING_BACK), Spiking(math.nan, 7))
     assert column(tmp_path / "two") == pytest.approx(column(tmp_path / "expected"), abs=1e-4)
+
+
+def test_a_rollback_passes_over_a_damaged_checkpoint(tmp_path):
+    class Damaging(bl.Callback):
+        def before_step(self, loop):
+            if loop.step == 8 and not loop.metrics()["rollbacks"]:
+                wait_until(lambda: 8 in saved_steps(tmp_path))
+                (tmp_path / "checkpoints/0000000008/__0_0.distcp").write_bytes(b"")
+
+    config = debug_config(tmp_path, *ROLLING_BACK)
+    bl.Trainer(config, objective=Spiking(math.nan, 9), callbacks=[Damaging()]).fit()
+    assert column(tmp_path, "rollbacks") == [0] * 4 + [1] * 6
+    assert (tmp_path / "checkpoints/damaged-0000000008-1").exists()
 
 
 def test_rollbacks_are_capped(tmp_path):

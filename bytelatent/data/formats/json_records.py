@@ -102,6 +102,8 @@ class _Array:
                     self._move_to(error.pos)
                     raise ValueError(f"line {self._line} is not valid JSON ({error.msg})") from None
             else:
+                if end - self._at > self._limit:
+                    raise ValueError(f"line {self._line}: {too_large(self._limit)}")
                 self._move_to(end)
                 return _mended(item)
 

@@ -7,18 +7,27 @@ from bytelatent.data.formats.streams import BadRecord, Record, Stream, decode, l
 
 
 def read_text(stream: Stream, limit: int, unit: TextUnit, field: str) -> Iterator[Record]:
-    """A whole file keeps its last line's end. A line or a paragraph does not."""
+    """Line ends before and after a document are not part of it."""
     first, size = 1, 0
     parts: list[bytes] = []
 
     def record() -> Record:
+        texts: list[str] = []
+        where = first
         try:
             if size > limit:
                 raise too_large(limit, "Split it, as data.text_unit=paragraph does")
-            text = decode(b"".join(parts)).replace("\r\n", "\n")
-            return Record(first, {field: text if unit == "file" else text.removesuffix("\n")})
+            for line in parts:
+                where = first + len(texts)
+                texts.append(decode(line))
+            text = "".join(texts).replace("\r\n", "\n")
+            if 16 * text.count("\0") > len(text):
+                raise BadRecord(
+                    "this is not UTF-8 text. Save it as that, or with a byte-order mark."
+                )
+            return Record(first, {field: text.strip("\n")})
         except BadRecord as problem:
-            return Record(first, problem)
+            return Record(where, problem)
 
     for number, line in lines(stream.file, limit):
         is_a_gap = unit != "file" and line is not None and line.isspace()

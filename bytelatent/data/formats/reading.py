@@ -41,8 +41,10 @@ def read_records(path: Path, config: ReadingConfig, wanted: Sequence[str] = ()) 
         with open_stream(path) as stream:
             if kind == "text":
                 yield from read_text(stream, limit, config.text_unit, config.text_fields[0])
+            elif kind == "csv":
+                yield from read_csv(stream, limit, wanted, is_tsv=".tsv" in path.name.lower())
             else:
-                yield from (read_csv if kind == "csv" else read_json)(stream, limit)
+                yield from read_json(stream, limit)
     except (OSError, EOFError, ValueError, RecursionError, zlib.error) as error:
         cause = str(getattr(error, "strerror", None) or error).partition("\n")[0][:300].rstrip(".")
         raise UserError(f"Cannot read {path}: {cause}. Mend the file, or fetch it again.") from None

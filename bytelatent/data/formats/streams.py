@@ -42,6 +42,8 @@ def open_stream(path: Path) -> Iterator[Stream]:
             file = _Pieces.buffered(iter(opened.enter_context(gzip.open(raw)).read1, b""))
         elif file.peek(4).startswith(b"\x28\xb5\x2f\xfd"):
             file = _Pieces.buffered(_unzstd(file))
+        elif file.peek(6).startswith((b"\xfd7zXZ", b"BZh91AY", b"PK\x03\x04")):
+            raise ValueError("it is packed with xz, bzip2 or zip, and only gzip and zstd are read")
         if encoding := _wide_encoding(file.peek(4)[:4]):
             pieces = codecs.iterdecode(iter(file.read1, b""), encoding, errors="replace")
             file = _Pieces.buffered(piece.encode() for piece in pieces)
@@ -56,7 +58,9 @@ def _wide_encoding(start: bytes) -> str | None:
     if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     zeros = "".join("0" if byte == 0 else "x" for byte in start)
-    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be"}.get(zeros)
+    return {"x0x0": "utf-16-le", "0x0x": "utf-16-be", "x000": "utf-32-le", "000x": "utf-32-be"}.get(
+        zeros
+    )
 
 
 def _unzstd(file: io.BufferedReader) -> Iterator[bytes]:

@@ -11,7 +11,7 @@ from bytelatent.data.formats.streams import BadRecord, Record, Stream, decode, l
 _ROWS_AT_ONCE = 256
 
 
-def read_csv(stream: Stream, limit: int) -> Iterator[Record]:
+def read_csv(stream: Stream, limit: int, wanted: Sequence[str], is_tsv: bool) -> Iterator[Record]:
     """The header decides among commas, semicolons and tabs."""
     problems: list[BadRecord] = []  # of the lines of the row that is being read
 
@@ -30,26 +30,40 @@ def read_csv(stream: Stream, limit: int) -> Iterator[Record]:
         opening.append(line)
         if line.strip():
             break
-    delimiter = max(",;\t", key="".join(opening).count)
+    delimiter = max("\t,;" if is_tsv else ",;\t", key="".join(opening).count)
     reader, header = csv.reader(chain(opening, remaining), delimiter=delimiter, strict=True), None
     while True:
         number, usual_limit = reader.line_num + 1, csv.field_size_limit(limit)
         try:
             row = next(reader, None)
         except csv.Error as error:
-            raise ValueError(f"line {number} is not valid CSV ({error})") from None
+            cause = too_large(limit) if "field limit" in str(error) else f"not valid CSV ({error})"
+            raise ValueError(f"line {number}: {cause}") from None
         finally:
             csv.field_size_limit(usual_limit)  # it is the whole process's
         if row is None:
             return
         if header is None:
             header = [name.strip() for name in row] if any(map(str.strip, row)) else None
+            if twice := [name for name in wanted if (header or []).count(name) > 1]:
+                raise ValueError(f"its header has the column {twice[0]} twice")
         elif problems or any(map(str.strip, row)):
             if any(row[len(header) :]) or len(row) < len(header):
                 cause = f"it has {len(row)} cell(s), and the header has {len(header)}"
                 problems.append(BadRecord(f"{cause}. Put quotes around text with {delimiter!r}."))
+            if delimiter == "\t" and any(_holds_whole_rows(cell, len(header)) for cell in row):
+                problems.append(
+                    BadRecord("a quote has swallowed rows. Quote cells that hold quotes.")
+                )
             yield Record(number, problems[0] if problems else dict(zip(header, row, strict=False)))
         problems.clear()
+
+
+def _holds_whole_rows(cell: str, columns: int) -> bool:
+    """Many programs write TSV without quoting, and there an opening quote means nothing."""
+    later = cell.split("\n")[1:]
+    are_rows = (line.count("\t") == columns - 1 and line[0] != "\t" for line in later)
+    return columns > 1 and bool(later) and all(are_rows)
 
 
 def read_parquet(path: Path, limit: int, wanted: Sequence[str]) -> Iterator[Record]:

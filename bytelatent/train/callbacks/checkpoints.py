@@ -3,8 +3,9 @@
 import logging
 
 from bytelatent.checkpoint.saver import Saver
-from bytelatent.checkpoint.store import Manifest
+from bytelatent.checkpoint.store import Checkpoint, Manifest
 from bytelatent.checkpoint.tensors import named_tensors
+from bytelatent.parallel.world import World
 from bytelatent.train.loop import Callback, Loop
 
 logger = logging.getLogger(__name__)
@@ -38,3 +39,10 @@ class Checkpoints(Callback):
 
     def close(self) -> None:
         self._saver.close()
+
+
+def find_damage(world: World, checkpoint: Checkpoint) -> str | None:
+    """Collective: each rank reads a share of the files."""
+    with world.together():
+        mine = checkpoint.find_damage(slice(world.rank, None, world.size))
+    return next(filter(None, world.gather(mine)), None)

@@ -1,12 +1,14 @@
 """Reports the updates that the optimizer's guard refused, and goes back from them if asked to."""
 
 import logging
+from functools import partial
 
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.tensors import named_tensors, read_tensors
 from bytelatent.core.errors import UserError
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.optim.config import SpikesConfig
+from bytelatent.train.callbacks.checkpoints import find_damage
 from bytelatent.train.loop import Callback, Loop
 
 logger = logging.getLogger(__name__)
@@ -54,22 +56,26 @@ class Spikes(Callback):
             return False
         with world.together():
             self._saver.wait()
-        if (checkpoint := world.gather(self._saver.store.newest())[0]) is None:
+        with world.together():
+            checkpoint, damaged = self._saver.store.newest_sound(partial(find_damage, world))
+        if checkpoint is None:
             return False  # before the first save, skipping is all there is
         if (done := int(counts["rollbacks"])) >= self._config.max_rollbacks:
             raise UserError(
                 f"Step {loop.step} has a spike, and optim.spikes.max_rollbacks={done} are used up. "
-                f"{_REMEDY}, or more rollbacks."
+                f"{_REMEDY}, more rollbacks, or a higher optim.spikes.factor."
             )
         saved = checkpoint.manifest
         logger.warning(
-            "Step %d has a spike. Rolling back to step %d, and passing over the data since.",
-            *(loop.step, saved.step),
+            "Step %d has a spike. Rolling back to step %d, without the data since (%d/%d).",
+            *(loop.step, saved.step, done + 1, self._config.max_rollbacks),
         )
         with world.together():
-            checkpoint.verify(world.rank, world.size)
-        with world.together():
             read_tensors(named_tensors(loop.model, loop.optimizer.tensors()), checkpoint)
+            for step, cause in damaged.items() if world.is_main else ():
+                logger.error(
+                    "Set aside as damaged (%s): %s", cause, self._saver.store.set_aside(step)
+                )
             if world.is_main:
                 self._folder.rewind(saved.step, keep_changes=True)
         counts["rollbacks"].fill_(done + 1)
