@@ -145,6 +145,7 @@ def shuffling(source: Path, gigabytes: int) -> None:
 
 def training_for_long(source: Path, folder: Path) -> None:
     settings = "+experiment=debug steps=5000 eval=none model.n_layers=1 data.batch_size=8"
+    settings += " checkpoint.dump.every=250 checkpoint.eval.every=null"
     config = bl.load_config(
         [
             *settings.split(),
@@ -153,13 +154,13 @@ def training_for_long(source: Path, folder: Path) -> None:
             "logging.freq=1000",
         ]
     )
+    sizes = []
     with bl.Trainer(config) as trainer:
         for step in range(1, config.steps):
             trainer.step()
             if step % 1000 == 999:
-                print(
-                    f"Memory of trainer and worker: {resident_bytes(psutil.Process()) / 1e6:.0f} MB"
-                )
+                sizes.append(f"{resident_bytes(psutil.Process()) / 1e6:.0f}")
+    print(f"\nMB of trainer and worker, every 1,000 steps: {', '.join(sizes)}")
 
 
 def main() -> None:
