@@ -41,7 +41,7 @@ setup(
         "safetensors>=0.4.3",
         "sentencepiece>=0.2",
         "submitit>=1.5.2",
-        "tiktoken>=0.7",
+        "tiktoken>=0.9",
         "tokenizers>=0.20",
         "torch>=2.11",
         "xxhash>=3",

@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import struct
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
@@ -11,7 +12,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import xxhash
 from filelock import FileLock
 from numpy.typing import NDArray
@@ -27,6 +27,7 @@ from bytelatent.data.formats.reading import Skipped, format_of, read_texts, text
 Document = str | NDArray[Any]
 
 _INDEX_VERSION = 2
+_SPAN = struct.Struct("=QQ")
 _SPANS_PER_WRITE = 2**16
 _TEXT_FILES_PER_INDEX = 4096
 
@@ -137,25 +138,20 @@ class TextIndex(Index):
         return self._stem.with_suffix(".texts")
 
     @cached_property
-    def _mapped(self) -> tuple[NDArray[np.uint64], Path]:
-        spans = np.asarray(np.memmap(self._stem.with_suffix(".spans"), np.uint64, mode="r"))
-        return spans.reshape(-1, 2), self._copy if self._copy.stat().st_size else self.paths[0]
+    def _files(self) -> tuple[str, str, bool]:
+        """The spans, what they lie in, and whether that is the copy."""
+        is_copied = self._copy.stat().st_size > 0
+        return f"{self._stem}.spans", str(self._copy if is_copied else self.paths[0]), is_copied
 
     def __getitem__(self, number: int) -> str:
         try:
-            spans, path = self._mapped
-            start, end = spans[number].tolist()
-            # Opened for each read, since a corpus may have more files than a process may keep open.
-            with open(path, "rb", buffering=0) as file:
-                content, stamp = (
-                    os.pread(file.fileno(), end - start, start),
-                    _stamp(os.fstat(file.fileno())),
-                )
+            spans, path, is_copied = self._files
+            start, end = _SPAN.unpack(_read_at(spans, number * _SPAN.size, _SPAN.size)[0])
+            content, stamp = _read_at(path, start, end - start)
         except OSError as error:
-            raise UserError(
-                f"Cannot read {error.filename or self.paths[0]}: {error.strerror}."
-            ) from None
-        if path is not self.paths[0]:
+            name = error.filename or self.paths[0]
+            raise UserError(f"Cannot read {name}: {error.strerror}.") from None
+        if is_copied:
             return content.decode()
         if stamp != self._stamps[0]:
             raise UserError(
@@ -199,6 +195,16 @@ def indexes_of(paths: Sequence[Path], config: ReadingConfig) -> list[Index]:
                 TextIndex(files[at : at + step], config) for at in range(0, len(files), step)
             )
     return indexes
+
+
+def _read_at(path: str, start: int, size: int) -> tuple[bytes, tuple[int, int]]:
+    """With the file's stamp. It is neither kept open, since a corpus may have more files than a
+    process may hold, nor mapped, which would make the process grow with the corpus."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(file, size, start), _stamp(os.fstat(file))
+    finally:
+        os.close(file)
 
 
 def _stamp(status: os.stat_result) -> tuple[int, int]:

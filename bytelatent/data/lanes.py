@@ -4,7 +4,6 @@ A source is an endless stream of shuffled passes. Lane i of L takes its document
 and mixes, tokenizes and packs them alone. So a row's tokens depend on no rank and on no worker.
 """
 
-from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
@@ -60,8 +59,15 @@ class Mixture:
         document = documents[permute(index, len(documents), order)]
         if not isinstance(document, str):
             return document
-        tokens = self.tokenizer.encode_document(document, self.config.add_bos, self.config.add_eos)
-        return np.frombuffer(array("i", tokens), np.int32)
+        tokenizer, config = self.tokenizer, self.config
+        body, first = tokenizer.encode_to_array(document), int(config.add_bos)
+        tokens = np.empty(first + len(body) + config.add_eos, np.int32)
+        tokens[first : first + len(body)] = body
+        if config.add_bos and tokenizer.bos_id is not None:
+            tokens[0] = tokenizer.bos_id
+        if config.add_eos:
+            tokens[-1] = tokenizer.eos_id
+        return tokens
 
     def starting_clocks(self, lane: int, shares: Mapping[str, float]) -> dict[str, float]:
         """Staggered, or every lane would open with one document of each source, however rare."""

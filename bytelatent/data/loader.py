@@ -5,6 +5,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bytelatent.core.batch import Batch
@@ -35,12 +37,14 @@ class PackedText:
             self.close()  # they start again from what was consumed
             raise
         position = self._position
-        packed = torch.from_numpy(np.stack([rows[lane][0] for lane in position.lanes])).long()
-        row_ids = position.rows + torch.tensor(list(position.lanes))
+        packed = np.stack([rows[lane][0] for lane in position.lanes])
+        row_ids = position.rows + np.array(list(position.lanes))
         position.lanes = {lane: rows[lane][1] for lane in position.lanes}
         position.batches += 1
         position.rows += self._config.rows_per_update
-        parts = (tensor.split(self._config.batch_size) for tensor in (packed, row_ids))
+        parts = (
+            np.split(each, len(packed) // self._config.batch_size) for each in (packed, row_ids)
+        )
         return [_to_batch(self._config, *part) for part in zip(*parts, strict=True)]
 
     def _start_packers(self) -> list[Worker | Generator[Rows, None, None]]:
@@ -70,19 +74,27 @@ class PackedText:
             self._packers.pop().close()
 
 
-def _to_batch(config: DataConfig, packed: Tensor, row_ids: Tensor) -> Batch:
-    """`packed` is [rows, 2, seq_len + n_views - 1]."""
-    views = packed[:, 0].unfold(1, config.seq_len, 1)  # [rows, n_views, seq_len]
-    starts = packed[:, 1, : config.seq_len + 1]
-    tokens = views[:, 0].contiguous()
-    positions = torch.arange(config.seq_len).expand_as(tokens)
-    weights, segment_ids = torch.ones(tokens.shape), None
+def _to_batch(config: DataConfig, packed: NDArray[np.int32], row_ids: NDArray[np.int64]) -> Batch:
+    """`packed` is [rows, 2, seq_len + n_views - 1]. In numpy, since torch's threads would go on
+    spinning afterwards, on cores that the workers need."""
+
+    def tensor(values: NDArray[Any]) -> Tensor:
+        return torch.from_numpy(values.astype(np.int64, order="C"))
+
+    views = sliding_window_view(packed[:, 0], config.seq_len, axis=1)  # [rows, n_views, seq_len]
+    starts, shape = packed[:, 1, : config.seq_len + 1], (len(packed), config.seq_len)
+    positions = np.broadcast_to(np.arange(config.seq_len), shape)
+    weights, segment_ids = np.ones(shape, np.float32), None
     if config.doc_masking:
-        segment_ids = starts[:, :-1].cumsum(1)
-        positions = positions - (positions * starts[:, :-1]).cummax(1).values
+        segment_ids = tensor(starts[:, :-1].cumsum(1))
+        positions = positions - np.maximum.accumulate(positions * starts[:, :-1], axis=1)
         weights -= starts[:, 1:]  # nothing in a document predicts the next one
-    extras = {"later_targets": views[:, 2:].contiguous()} if config.n_views > 2 else {}
-    targets = views[:, 1].contiguous()
     return Batch(
-        tokens, targets, weights, positions.contiguous(), row_ids, segment_ids, extras=extras
+        tensor(views[:, 0]),
+        tensor(views[:, 1]),
+        torch.from_numpy(weights),
+        tensor(positions),
+        tensor(row_ids),
+        segment_ids,
+        extras={"later_targets": tensor(views[:, 2:])} if config.n_views > 2 else {},
     )

@@ -4,10 +4,14 @@ import base64
 import hashlib
 import json
 from abc import ABC, abstractmethod
+from array import array
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_file
@@ -77,6 +81,10 @@ class Tokenizer(ABC):
             tokens.append(self.eos_id)
         return tokens
 
+    def encode_to_array(self, text: str) -> NDArray[np.integer[Any]]:
+        """`encode`, for the loader, to which a list of Python's integers is dead weight."""
+        return np.frombuffer(array("i", self.encode(text)), np.int32)
+
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids, wherever their files lie."""
@@ -131,8 +139,10 @@ class TiktokenTokenizer(Tokenizer):
             raise ValueError("it lacks some of the 256 single bytes")
         self.bos_id, self.eos_id = len(self.ranks), len(self.ranks) + 1
         self.vocab_size = len(self.ranks) + 256
+        # It is never allowed. But with none, tiktoken would look for one at every character.
+        specials = {"<|never|>": self.vocab_size}
         self._encoding = tiktoken.Encoding(
-            self.name, pat_str=TIKTOKEN_PATTERN, mergeable_ranks=self.ranks, special_tokens={}
+            self.name, pat_str=TIKTOKEN_PATTERN, mergeable_ranks=self.ranks, special_tokens=specials
         )
 
     @property
@@ -144,6 +154,11 @@ class TiktokenTokenizer(Tokenizer):
         for start in range(0, len(text), self._SLICE_CHARACTERS):
             tokens += self._encoding.encode_ordinary(text[start : start + self._SLICE_CHARACTERS])
         return tokens
+
+    def encode_to_array(self, text: str) -> NDArray[np.integer[Any]]:
+        if len(text) > self._SLICE_CHARACTERS:
+            return super().encode_to_array(text)
+        return self._encoding.encode_to_numpy(text, disallowed_special=())
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._encoding.decode([token for token in tokens if token < len(self.ranks)])

@@ -44,6 +44,9 @@ def paths(tmp_path_factory):
 def test_special_looking_text_stays_text_also_in_saved_copies(name, paths, tmp_path):
     tokenizer = load_tokenizer(name, paths[name])
     tokens = tokenizer.encode(TEXT)
+    assert tokenizer.encode_to_array(TEXT + "<|never|>").tolist() == tokenizer.encode(
+        TEXT + "<|never|>"
+    )
     assert not {tokenizer.bos_id, tokenizer.eos_id} & set(tokens)
     document = tokenizer.encode_document(TEXT, add_bos=True, add_eos=True)
     assert document == [tokenizer.bos_id, *tokens, tokenizer.eos_id]

@@ -29,11 +29,15 @@ def read_json(stream: Stream, limit: int) -> Iterator[Record]:
 
 
 def _read_lines(stream: Stream, limit: int) -> Iterator[Record]:
+    end: int | None = None  # counted here, since asking the file takes a system call
     for number, line in lines(stream.file, limit):
         if line is None:
+            end = None
             yield Record(number, too_large(limit))
-        elif not line.isspace():
-            end = stream.file.tell() if stream.is_raw else 0
+            continue
+        if stream.is_raw:
+            end = stream.file.tell() if end is None else end + len(line)
+        if not line.isspace():
             try:
                 yield Record(number, parse_line(line), (end - len(line), end) if end else None)
             except BadRecord as problem:
