@@ -70,6 +70,27 @@ def evaluation_jobs(folder):
     ]
 
 
+def slow_down(rank, condition):
+    """Leaves it suspended once the condition holds, which a short run might not live to see."""
+    deadline = time.monotonic() + 240
+    with suppress(psutil.NoSuchProcess):
+        rank.suspend()
+        while not condition():
+            assert time.monotonic() < deadline
+            time.sleep(0.5)
+            rank.resume()
+            time.sleep(0.04)
+            rank.suspend()
+
+
+def hold_at_first_evaluation(job, folder):
+    until(lambda: rank_process(job.id, 0))
+    rank = rank_process(job.id, 0)
+    wait_until(lambda: len(column(folder)) >= 5)
+    slow_down(rank, lambda: evaluation_jobs(folder))
+    return rank
+
+
 @pytest.fixture(autouse=True)
 def empty_queue():
     yield
@@ -88,9 +109,7 @@ def test_two_nodes_match_one_process_while_other_gpus_evaluate(tmp_path, finishe
     job = bl.launch(
         debug_config(tmp_path, *TWO_NODES, "async_eval_gpus=5", "launcher.cpus_per_gpu=2")
     )
-    wait_until(lambda: evaluation_jobs(tmp_path))
-    first = rank_process(job.id, 0)
-    first.suspend()  # or this short run would end before an evaluation has started
+    first = hold_at_first_evaluation(job, tmp_path)
     [evaluation, *_] = evaluation_jobs(tmp_path)
     until(lambda: field(evaluation, "JobState") == "RUNNING")
     assert (len(gpus_of(job.id)), len(gpus_of(evaluation))) == (2, 5)
@@ -115,9 +134,10 @@ def test_a_sweep_is_one_array_and_repeating_it_resumes_only_what_is_unfinished(t
     def wait():
         until(lambda: not slurm("squeue", "--noheader"))
 
-    jobs = submit("stop.every_steps=2")
+    jobs = submit("stop.every_steps=2", "launcher.sbatch.hold=true")
     assert [job.partition("_")[2] for job in jobs] == ["0", "1", "2"]
     assert submit() == []
+    slurm("scontrol", "release", jobs[0].partition("_")[0])
     wait()
     folders = sorted(tmp_path.glob("optim.lr=*"))
     assert [saved_steps(folder) for folder in folders] == [[2]] * 3
@@ -130,26 +150,22 @@ def test_a_sweep_is_one_array_and_repeating_it_resumes_only_what_is_unfinished(t
 
 def test_a_preempted_run_finishes_as_if_unbroken(tmp_path, unbroken):
     job = bl.launch(debug_config(tmp_path, *TWO_NODES, *LONG))
-    until(lambda: len(column(tmp_path)) > 300)
+    until(lambda: len(column(tmp_path)) > 150)
     slurm("srun", "--partition=urgent", "--nodes=2", "--exclusive", "true")
     [saved] = saved_steps(tmp_path)
     job.wait(300)
-    assert (field(job.id, "Restarts"), 300 < saved < 400) == ("1", True)
+    assert (field(job.id, "Restarts"), 150 < saved < 400) == ("1", True)
     assert column(tmp_path) == unbroken
 
 
 def test_a_run_that_reaches_its_time_limit_finishes_as_if_unbroken(tmp_path, unbroken):
-    limit = ["launcher.time_minutes=1", "launcher.warning_seconds=5"]
+    limit = ["launcher.time_minutes=1", "launcher.warning_seconds=15"]
     job = bl.launch(debug_config(tmp_path, *TWO_NODES, *LONG, *limit))
     until(lambda: column(tmp_path))
     rank = rank_process(job.id, 1)
-    while not saved_steps(tmp_path):  # slowed down, so that no machine finishes within the minute
-        with suppress(psutil.NoSuchProcess):
-            rank.suspend()
-            time.sleep(0.9)
-            rank.resume()
-        time.sleep(0.1)
-    slurm("scontrol", "update", f"job={job.id}", "TimeLimit=10")
+    slow_down(rank, lambda: "SIGUSR2" in job.log.read_text())
+    until(lambda: not subprocess.call(["scontrol", "update", f"job={job.id}", "TimeLimit=10"]))
+    rank.resume()
     job.wait(400)
     assert field(job.id, "Restarts") == "1"
     assert column(tmp_path) == unbroken
@@ -194,9 +210,7 @@ def test_a_killed_evaluation_is_reported_harms_nothing_and_is_made_up(tmp_path, 
     settings = ["launcher=slurm", "async_eval_gpus=1", "launcher.env.OMP_NUM_THREADS=1"]
     config = debug_config(tmp_path, *settings, "checkpoint.dump.keep=1", "checkpoint.eval.keep=1")
     job = bl.launch(config)
-    wait_until(lambda: evaluation_jobs(tmp_path))
-    trainer = rank_process(job.id, 0)
-    trainer.suspend()
+    trainer = hold_at_first_evaluation(job, tmp_path)
     [evaluation, *_] = evaluation_jobs(tmp_path)
     until(lambda: rank_process(evaluation, 0))
     rank_process(evaluation, 0).kill()

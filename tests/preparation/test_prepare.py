@@ -86,7 +86,7 @@ def test_a_finished_source_is_left_alone_and_never_overwritten(raw, tmp_path):
 
 
 def test_a_killed_preparation_goes_on_to_the_same_result(raw, tmp_path):
-    settings = ["shards=60", "buffer_mb=0.005", "processes=2"]
+    settings = ["shards=100", "buffer_mb=0.005", "processes=2"]
     line = command("prepare", *arguments(raw, tmp_path / "out", *settings))
     for sign in ("piles/0/3.keys", "shards/*/9.json"):
         process = psutil.Popen(line, cwd=ROOT, stdout=subprocess.DEVNULL)
@@ -97,7 +97,7 @@ def test_a_killed_preparation_goes_on_to_the_same_result(raw, tmp_path):
         process.wait()
         assert not (tmp_path / "out/web").exists()
     first = next(tmp_path.glob("out/.prepare/*/shards/*/9/*")).stat().st_mtime_ns
-    assert run(raw, tmp_path / "out", "shards=60") == run(raw, tmp_path / "whole", "shards=60")
+    assert run(raw, tmp_path / "out", "shards=100") == run(raw, tmp_path / "whole", "shards=100")
     assert (tmp_path / "out/web/web.chunk.08.jsonl").stat().st_mtime_ns == first
 
 

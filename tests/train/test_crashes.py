@@ -75,7 +75,7 @@ def test_a_run_that_is_killed_again_and_again_equals_an_unbroken_one(tmp_path):
     settings += [
         "checkpoint.dump={every:2,keep:1}",
         "checkpoint.eval.every=null",
-        f"steps={8 * KILLS + 60}",
+        f"steps={6 * KILLS + 150}",
     ]
     config, rng = debug_config(tmp_path / "run", *settings), random.Random(0)
     kills = [crash(config, rng) for _ in range(KILLS)]
