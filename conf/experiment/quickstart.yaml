@@ -13,7 +13,6 @@ async_eval_gpus: 1
 data:
   seq_len: 256
   batch_size: 8
-  global_batch_size: 8
   tokenizer: {name: tiktoken, path: "embedded://bpe-1792"}
 checkpoint:
   dump: {every: 200, keep: 1}
