@@ -106,7 +106,7 @@ class Job:
         if state == "WRITTEN":
             raise UserError(f"{self.log} has only been written. Submit and follow it with az.")
         if state != "COMPLETED":
-            cause = failures.read_text()[:4000] if failures.exists() else last_lines(self.log)
+            cause = _first_failure(failures) if failures.exists() else last_lines(self.log)
             raise UserError(f"The job ended as {state}. Its log is {self.log}\n{cause}")
         if owed := self._store.awaiting_evaluation():
             logger.error(
@@ -118,3 +118,9 @@ class Job:
     def cancel(self) -> None:
         """Stops training for good, after a save if there is time for one."""
         self._handle.cancel()
+
+
+def _first_failure(log: Path) -> str:
+    """Its heading and its end, where a traceback names the error."""
+    heading, *lines = log.read_text().split("\n==== ")[0].strip().split("\n")
+    return "\n".join([heading, *lines[-12:]])
