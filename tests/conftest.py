@@ -6,6 +6,7 @@ os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["MPLBACKEND"] = "agg"
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 
+import signal
 from pathlib import Path
 
 import pytest
@@ -24,6 +25,8 @@ def pytest_runtest_setup(item):
 
 
 def pytest_configure(config):
+    # A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     # The other tests check CPU arithmetic, on more ranks than a machine may have GPUs.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -109,6 +109,7 @@ def test_no_rank_outlives_the_command(number, start, tmp_path):
     assert process.wait(60) == {signal.SIGINT: 130, signal.SIGKILL: -9}[number]
     wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in ranks))
     assert len(saved_steps(tmp_path / "run")) == (number == signal.SIGINT)
+    wait_until(watched.done)
     assert watched.state == "FAILED"
 
 

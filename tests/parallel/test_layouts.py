@@ -93,7 +93,10 @@ def bf16_run(config):
         seen = set()
         trainer.model.layers["1"].register_forward_hook(lambda *call: seen.add(call[2][0].dtype))
         losses = [trainer.step()["loss"] for _ in range(4)]
-        state = [*trainer.model.parameters(), *trainer._loop.optimizer.tensors().values()]
+        state = [
+            *trainer.model.parameters(),
+            *(t for n, t in trainer._loop.optimizer.tensors().items() if "guard." not in n),
+        ]
         return losses, seen, {tensor.dtype for tensor in state}
 
 
@@ -123,8 +126,8 @@ def test_selective_recomputation_repeats_all_but_the_matmuls(tmp_path):
 def error_of_step(config, spoil):
     trainer = bl.Trainer(config)
     if torch.distributed.get_rank() == 1:
-        [file] = trainer._loop.source._mixture.documents["a.jsonl"]._files
-        file.path = spoil
+        [file] = trainer._loop.source._mixture.documents["a.jsonl"]._indexes
+        file.paths = [spoil]
     with pytest.raises(bl.UserError) as error:
         trainer.fit()
     return str(error.value)
