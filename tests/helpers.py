@@ -8,9 +8,11 @@ import sys
 import tempfile
 import time
 import traceback
+from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
 
+import psutil
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -104,6 +106,12 @@ def run_app(app, *arguments, ranks=None, status=0, cwd=ROOT, env=(), stdin=""):
     if status == 2:
         assert "Traceback" not in result.stderr
     return result
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != "zombie"
+    return False
 
 
 def wait_until(condition, seconds=120, pause=0.01):

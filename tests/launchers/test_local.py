@@ -15,6 +15,7 @@ from tests.helpers import (
     command,
     debug_arguments,
     debug_config,
+    is_alive,
     run_app,
     saved_steps,
     wait_until,
@@ -107,7 +108,7 @@ def test_no_rank_outlives_the_command(number, start, tmp_path):
     watched = bl.launch(debug_config(tmp_path / "run", *ENDLESS))
     process.send_signal(number)
     assert process.wait(60) == {signal.SIGINT: 130, signal.SIGKILL: -9}[number]
-    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in ranks))
+    wait_until(lambda: not any(map(is_alive, ranks)))
     assert len(saved_steps(tmp_path / "run")) == (number == signal.SIGINT)
     wait_until(watched.done)
     assert watched.state == "FAILED"

@@ -16,6 +16,7 @@ from tests.helpers import (
     column,
     debug_config,
     fit,
+    is_alive,
     on_ranks,
     saved_steps,
     start_ranks,
@@ -24,12 +25,6 @@ from tests.helpers import (
 )
 
 KILLS = int(os.environ.get("BYTELATENT_KILLS", 6))
-
-
-def is_alive(process):
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != "zombie"
-    return False
 
 
 def crash(config, rng):

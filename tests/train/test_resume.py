@@ -17,6 +17,7 @@ from tests.helpers import (
     debug_config,
     digest,
     fit,
+    is_alive,
     on_ranks,
     saved_steps,
     wait_until,
@@ -84,7 +85,7 @@ def test_a_run_killed_during_a_save_resumes_bit_for_bit_across_passes(tmp_path):
     process.kill()
     process.wait()
     assert workers
-    wait_until(lambda: not any(each.is_running() and each.status() != "zombie" for each in workers))
+    wait_until(lambda: not any(map(is_alive, workers)))
 
     fit(debug_config(tmp_path / "run", *settings))
     fit(debug_config(tmp_path / "unbroken", *settings))
