@@ -113,7 +113,7 @@ def starting(sources: dict[str, Path]) -> None:
 
     states = {name: start(source, None)[2] for name, source in sources.items()}
     figures: dict[str, list[tuple[float, ...]]] = {name: [] for name in sources}
-    for _ in range(5):
+    for _ in range(25):  # most of a start is the worker's imports, which vary widely
         for name, source in sources.items():
             first, memory, _ = start(source, None)
             figures[name].append((first, start(source, states[name])[0], memory))
