@@ -165,7 +165,8 @@ def test_a_run_that_reaches_its_time_limit_finishes_as_if_unbroken(tmp_path, unb
     rank = rank_process(job.id, 1)
     slow_down(rank, lambda: "SIGUSR2" in job.log.read_text())
     until(lambda: not subprocess.call(["scontrol", "update", f"job={job.id}", "TimeLimit=10"]))
-    rank.resume()
+    with suppress(psutil.NoSuchProcess):  # its last slice of time may have been enough to stop
+        rank.resume()
     job.wait(400)
     assert field(job.id, "Restarts") == "1"
     assert column(tmp_path) == unbroken
