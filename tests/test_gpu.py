@@ -36,6 +36,31 @@ def test_compiled_bf16_with_flex_attention_and_recomputation_stays_near_fp32(pla
     assert_close_training(on_ranks(RANKS, losses_and_gradients, config, 4)[0], plain, 0.05)
 
 
+def test_offloading_changes_nothing(plain, tmp_path):
+    settings = "distributed={offload_activations:true,offload_optimizer:true}"
+    config = debug_config(tmp_path, *SHAPE, "model.attn_impl=sdpa", settings)
+    assert_close_training(on_ranks(RANKS, losses_and_gradients, config, 4)[0], plain, 1e-4)
+
+
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("layout", ["tp_size:2", "cp_size:2", "cp_size:2,ulysses_size:1"])
+def test_splitting_a_pass_over_nccl_matches_one_plain_process(layout, plain, tmp_path):
+    config = debug_config(tmp_path, *SHAPE, f"distributed={{{layout}}}")
+    assert_close_training(on_ranks(2, losses_and_gradients, config, 4)[0], plain, 1e-3)
+
+
+def test_attention_to_a_part_of_the_keys_is_the_same_in_flex_attention():
+    places = torch.arange(512, device="cuda").expand(2, -1).contiguous()
+    spec = MaskSpec(places, places // 200, part=(places[0, 256:], places[0, 128:384]))
+    inputs = [torch.randn(2, 256, 4, 64, device="cuda") for _ in range(3)]
+    flex, sdpa = (
+        kernel.lower(spec, kernels.Scores(0.125)).to_part(*inputs)
+        for kernel in (kernels.Flex, kernels.Sdpa)
+    )
+    weighted = [output * log_total.exp() for output, log_total in (flex, sdpa)]
+    torch.testing.assert_close(*weighted, rtol=1e-2, atol=1e-2)
+
+
 @pytest.mark.parametrize("kernel", [kernels.Flex, kernels.Xformers])
 def test_masked_kernels_match_sdpa_forward_and_backward(kernel):
     if kernel is kernels.Xformers and not pytest.importorskip("xformers")._has_cpp_library:

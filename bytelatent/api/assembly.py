@@ -12,7 +12,7 @@ from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.checkpoint.tensors import named_tensors, read_tensors
 from bytelatent.core.precision import DTYPES
-from bytelatent.core.protocols import Objective
+from bytelatent.core.protocols import Executor, Objective
 from bytelatent.core.shards import fill
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
@@ -34,8 +34,9 @@ from bytelatent.train.callbacks.probes import Probes
 from bytelatent.train.callbacks.profiling import MemoryRecord, Trace
 from bytelatent.train.callbacks.spikes import Spikes
 from bytelatent.train.callbacks.stopping import PlannedStop
-from bytelatent.train.executor import PlainExecutor
+from bytelatent.train.executor import ForwardPass, PlainExecutor
 from bytelatent.train.loop import Callback, Loop
+from bytelatent.train.pipeline import PipelineExecutor, borrowed_parameters
 from bytelatent.train.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
@@ -49,7 +50,7 @@ def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
         documents = _open_documents(run, world)
         mixture = Mixture(config.data, documents, run.corpus.tokenizer, config.seed)
         saved = run.resumes.data_state() if run.resumes else None
-        source = PackedText(mixture, world.rank, world.size, saved)
+        source = PackedText(mixture, world.data_rank, world.layout.data, saved)
         origin = None if run.resumes else config.init_from
         read_pretrained = locate(origin).open_weights() if origin else None
         if world.is_main:
@@ -57,8 +58,14 @@ def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
 
     with torch.device("meta"):
         model = Decoder(run.manifest.model)
-    parallelize(model, config.distributed, world)
-    optimizer = Optimizer(config.optim, model, config.steps)
+    flops_per_token = model.flops_per_token(config.data.seq_len)
+    stages = run.pipeline.stages_of(world.pipeline_rank)
+    parallelize(model, config.distributed, world, stages.values())
+    optimizer = Optimizer(
+        *(config.optim, model, config.steps),
+        offload=config.distributed.offload_optimizer,
+        borrowed=borrowed_parameters(run.pipeline, world.pipeline_rank),
+    )
     with world.together():
         if run.resumes:
             read_tensors(named_tensors(model, optimizer.tensors()), run.resumes)
@@ -69,18 +76,22 @@ def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
 
     dtype = DTYPES[config.distributed.model_dtype]
     peak = world.sum_numbers({"peak": peak_flops(world.device, dtype)})["peak"]
+    forward = ForwardPass(model, objective, dtype, config.seed, world)
+    executor: Executor = PlainExecutor(forward)
+    if run.pipeline.ranks > 1:
+        executor = PipelineExecutor(forward, run.pipeline, config.distributed)
     return Loop(
         model,
         source,
         objective,
-        PlainExecutor(model, objective, dtype, config.seed),
+        executor,
         optimizer,
         world,
         Watchdog(
             config.distributed.timeout_minutes if world.size > 1 else None, run.folder, world.rank
         ),
         config.steps,
-        peak_tokens_per_second=peak / model.flops_per_token(config.data.seq_len),
+        peak_tokens_per_second=peak / flops_per_token,
         step=run.manifest.step,
         tokens=run.manifest.tokens,
     )
@@ -143,4 +154,6 @@ def _cluster(run: Preflight, gpus: int) -> Cluster:
     config, minutes = run.config, run.config.eval.timeout_minutes
     if SlurmCluster.is_reachable():
         return SlurmCluster(run.folder, eval_request(config.launcher, config.name, gpus, minutes))
-    return LocalCluster.beside_training(run.folder, gpus, minutes, torch.cuda.device_count())
+    return LocalCluster.beside_training(
+        run.folder, gpus, minutes, torch.cuda.device_count(), config.eval.generator.tp_size
+    )

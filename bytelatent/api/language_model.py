@@ -20,7 +20,7 @@ from bytelatent.generation.text_model import Prompt, TextModel
 from bytelatent.models.head import VocabularyHead
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
-from bytelatent.pretrained.loading import load_decoder, with_text
+from bytelatent.pretrained.loading import lay_out, load_decoder, with_text
 from bytelatent.pretrained.locate import locate
 from bytelatent.reporting.run import to_frame
 
@@ -29,15 +29,16 @@ if TYPE_CHECKING:
 
 
 class LanguageModel:
-    """A trained model, whole on one device. `bl.load` makes one.
+    """A trained model. `bl.load` makes one. If it is sharded, all ranks make the same calls.
 
     The methods that generate take `max_new_tokens`, `temperature`, `top_k`, `top_p`, `stop` and
     `end_tokens`. A seed repeats a sample.
     """
 
-    def __init__(self, stored: Pretrained, config: GeneratorConfig) -> None:
+    def __init__(self, stored: Pretrained, config: GeneratorConfig, world: World) -> None:
         self._stored, self._config = stored, config
-        self._decoder = load_decoder(stored, config, World.alone().device)
+        self._world = lay_out(stored, config, world)
+        self._decoder = load_decoder(stored, config, self._world)
 
     def __repr__(self) -> str:
         size = sum(parameter.numel() for parameter in self._decoder.parameters())
@@ -51,7 +52,7 @@ class LanguageModel:
     def logits(self, token_ids: Tensor | Sequence[Sequence[int]]) -> Tensor:
         """[rows, length] -> [rows, length, vocabulary], in fp32."""
         decoder = self._decoder
-        size, config = decoder.embedding.weight.shape[0], decoder.config
+        size, config = decoder.vocab_size, decoder.config
         try:
             tokens = torch.as_tensor(token_ids, device=decoder.device)
         except (TypeError, ValueError, RuntimeError):
@@ -71,12 +72,12 @@ class LanguageModel:
         if isinstance(prompts, str):
             raise UserError("generate takes a list of prompts. Put the one prompt in brackets.")
         return self._model.generate(
-            prompts, validate(Sampling, sampling), _seeds(seed, len(prompts))
+            prompts, validate(Sampling, sampling), self._seeds(seed, len(prompts))
         )
 
     def stream(self, prompt: Prompt, *, seed: int | None = None, **sampling: Any) -> Iterator[str]:
         """One prompt's continuation, in pieces of whole characters."""
-        return self._model.stream(prompt, validate(Sampling, sampling), *_seeds(seed, 1))
+        return self._model.stream(prompt, validate(Sampling, sampling), *self._seeds(seed, 1))
 
     def chat(
         self,
@@ -88,7 +89,7 @@ class LanguageModel:
     ) -> Conversation:
         """A conversation through the tokenizer's template. Its `say` returns each reply."""
         self._model.encode_context([{"role": "user", "content": ""}])  # fails without a template
-        [seed], settings = _seeds(seed, 1), validate(Sampling, sampling)
+        [seed], settings = self._seeds(seed, 1), validate(Sampling, sampling)
         return Conversation(self._model, settings, seed, system, history_turns)
 
     def evaluate(
@@ -98,15 +99,13 @@ class LanguageModel:
         from bytelatent.evaluation.harness import run_harness
 
         settings = {"harness": {"tasks": tasks, **harness}, "data_dir": data_dir and str(data_dir)}
-        by_task = run_harness(
-            self._model, validate(EvalConfig, settings), World(self._decoder.device)
-        )
+        by_task = run_harness(self._model, validate(EvalConfig, settings), self._world)
         return to_frame([row for rows in by_task for row in rows], ["task", "metric", "value"])
 
-
-def _seeds(seed: int | None, count: int) -> list[int]:
-    seed = random.SystemRandom().getrandbits(63) if seed is None else seed
-    return [derive_seed(seed, "sample", number) for number in range(count)]
+    def _seeds(self, seed: int | None, count: int) -> list[int]:
+        if seed is None:
+            seed = self._world.gather(random.SystemRandom().getrandbits(63))[0]
+        return [derive_seed(seed, "sample", number) for number in range(count)]
 
 
 def load(
@@ -116,6 +115,9 @@ def load(
     or a Lingua checkpoint: in fp32 on a CPU, in bf16 on a GPU.
 
     Takes `dtype` and `max_tokens`. `tokenizer`, with `name` and `path`, replaces the model's own.
+    With `tp_size` or `fsdp_type="full_shard"`, all ranks of a job call this, and share one model.
     """
     stored = locate(path, validate(TokenizerConfig, tokenizer) if tokenizer else None)
-    return LanguageModel(stored, validate(GeneratorConfig, generator))
+    config = validate(GeneratorConfig, generator)
+    is_shared = config.tp_size > 1 or config.fsdp_type == "full_shard"
+    return LanguageModel(stored, config, World.join() if is_shared else World.alone())

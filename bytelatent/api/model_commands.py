@@ -2,7 +2,7 @@
 
 import logging
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
 
@@ -22,6 +22,8 @@ from bytelatent.reporting.run import print_results, printable
 
 logger = logging.getLogger(__name__)
 
+_MINUTES_FOR_TYPING = 24 * 60
+
 
 def evaluate(command: EvalCommand) -> None:
     console, config = Console(highlight=False), command.eval
@@ -33,7 +35,7 @@ def evaluate(command: EvalCommand) -> None:
 
         from bytelatent.evaluation.job import Evaluation
         from bytelatent.parallel.world import World
-        from bytelatent.pretrained.loading import load_text_model
+        from bytelatent.pretrained.loading import lay_out, load_text_model
 
         evaluation = Evaluation(config, folder, held_out)
         if not evaluation.has_work:
@@ -42,9 +44,11 @@ def evaluate(command: EvalCommand) -> None:
                 "eval=commonsense), or data.sources that have validation files."
             )
         world = World.join(config.timeout_minutes)
+        config.generator.check_layout(stored.model, world.size, "eval.generator.")
+        world = lay_out(stored, config.generator, world)
         step = stored.manifest.step if stored.manifest else 0
+        model = load_text_model(stored, config.generator, world)
         with world.together():
-            model = load_text_model(stored, config.generator, world.device)
             folder.create()
         if config.harness.limit:
             logger.info("Scoring the first %d documents of each task.", config.harness.limit)
@@ -80,41 +84,40 @@ def _held_out(command: EvalCommand, stored: Pretrained) -> list[Source]:
 def generate(command: GenerateCommand) -> None:
     """Only the model's text goes to standard output."""
     console = Console(highlight=False, stderr=True)
-    with logging_to_console(console):
+    with logging_to_console(console, is_main_process()):
         stored = locate(command.model_path, command.data.tokenizer)
         _ = stored.tokenizer  # a missing one fails before the weights are fetched
 
         from bytelatent.api.language_model import LanguageModel
+        from bytelatent.parallel.world import World
 
-        model = LanguageModel(
-            stored, GeneratorConfig(max_tokens=command.max_tokens, dtype=command.dtype)
-        )
+        world = World.join(_MINUTES_FOR_TYPING)
+        holding = command.model_dump(include=set(GeneratorConfig.model_fields))
+        model = LanguageModel(stored, GeneratorConfig(**holding), world)
         sampling = command.model_dump(include={"seed", *Sampling.model_fields})
+
+        def typed(read: Callable[[], str], invitation: str) -> str:
+            """Rank 0 reads for all."""
+            if world.is_main and sys.stdin.isatty():
+                console.print(invitation, end="", style="bold")
+            return world.gather(read() if world.is_main else "")[0]
+
         if not command.chat:
-            if command.prompt is None and sys.stdin.isatty():
-                console.print("Type the prompt, and end it with Ctrl-D.")
-            prompt = sys.stdin.read() if command.prompt is None else command.prompt
+            if (prompt := command.prompt) is None:
+                prompt = typed(sys.stdin.read, "Type the prompt, and end it with Ctrl-D.\n")
             _show(model.stream(prompt, **sampling), opening=prompt)
             return
         chat = model.chat(system=command.system, history_turns=command.history_turns, **sampling)
-        for text in _typed_lines(console) if command.prompt is None else [command.prompt]:
+        lines = filter(str.strip, iter(lambda: typed(sys.stdin.readline, "> "), ""))
+        texts = (line.rstrip("\r\n") for line in lines)
+        for text in texts if command.prompt is None else [command.prompt]:
             _show(chat.stream(text))
 
 
-def _typed_lines(console: Console) -> Iterator[str]:
-    while True:
-        if sys.stdin.isatty():
-            console.print("> ", end="", style="bold")
-        if not (line := sys.stdin.readline()):
-            return
-        if line.strip():
-            yield line.rstrip("\r\n")
-
-
 def _show(pieces: Iterable[str], opening: str = "") -> None:
-    for piece in chain([opening], pieces):
-        print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
-    print()
+    for piece in chain([opening], pieces, ["\n"]):
+        if is_main_process():
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
 
 
 def export(command: ExportCommand) -> None:

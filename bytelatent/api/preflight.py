@@ -4,6 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest
+from bytelatent.config.layouts import Arrangement, arrange
 from bytelatent.config.resume import Change, check_resume
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
@@ -12,12 +13,16 @@ from bytelatent.data.corpus import Corpus
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.evaluation.task_files import task_folders
 from bytelatent.models.config import ModelConfig
+from bytelatent.parallel.layout import Layout
+from bytelatent.parallel.stages import Pipeline
 
 
 @dataclass(frozen=True)
 class Preflight:
     config: RunConfig
     """With the global batch fixed."""
+    layout: Layout
+    pipeline: Pipeline
     folder: RunFolder
     corpus: Corpus
     manifest: Manifest
@@ -51,24 +56,31 @@ def preflight(
     if saved and data.global_batch_size is None:
         rows = saved.config["data"]["global_batch_size"]
         data = data.model_copy(update={"global_batch_size": rows})
-    config = check_layout(config.model_copy(update={"data": data}), ranks)
+    arrangement = check_layout(config.model_copy(update={"data": data}), ranks)
+    config = arrangement.config
     manifest = Manifest(
         step=saved.step if saved else 0,
         tokens=saved.tokens if saved else 0,
-        model=_complete_model(config, corpus.tokenizer),
+        model=complete_model(config, corpus.tokenizer),
         tokenizer=corpus.tokenizer.name,
         tokenizer_fingerprint=corpus.tokenizer.fingerprint,
         add_bos=data.add_bos,
         config=config.model_dump(),
     )
     changes = check_resume(saved, manifest, config) if saved else []
-    return Preflight(config, folder, corpus, manifest, checkpoint, damaged, changes)
+    layout, pipeline = arrangement.layout, arrangement.pipeline
+    return Preflight(
+        config, layout, pipeline, folder, corpus, manifest, checkpoint, damaged, changes
+    )
 
 
-def check_layout(config: RunConfig, ranks: int) -> RunConfig:
-    """Returns the config with its global batch fixed."""
-    config.distributed.mesh_shape(ranks)
-    return config.model_copy(update={"data": config.data.for_ranks(ranks)})
+def check_layout(config: RunConfig, ranks: int) -> Arrangement:
+    """Training's, and that of its evaluations."""
+    arrangement = arrange(config, ranks)
+    if config.eval.enabled:
+        evaluators = config.async_eval_gpus or ranks
+        config.eval.generator.check_layout(config.model, evaluators, "eval.generator.")
+    return arrangement
 
 
 def check_own_tasks(config: RunConfig) -> None:
@@ -91,7 +103,7 @@ def _inherited_tokenizer(config: RunConfig, checkpoint: Checkpoint | None) -> To
     return checkpoint.tokenizer() if is_same else None
 
 
-def _complete_model(config: RunConfig, tokenizer: Tokenizer) -> ModelConfig:
+def complete_model(config: RunConfig, tokenizer: Tokenizer) -> ModelConfig:
     multiple = config.model.vocab_multiple_of
     vocab_size = config.model.vocab_size or -(-tokenizer.vocab_size // multiple) * multiple
     if vocab_size < tokenizer.ids_in_use:

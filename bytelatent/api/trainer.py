@@ -2,6 +2,7 @@
 
 import errno
 import logging
+import math
 import traceback
 import weakref
 from collections.abc import Iterator, Sequence
@@ -22,6 +23,7 @@ from bytelatent.core import signals
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import Objective
+from bytelatent.models.decoder import parameter_shapes
 from bytelatent.objectives.next_token import NextToken
 from bytelatent.parallel.device import device_name, kernel_settings
 from bytelatent.parallel.world import World
@@ -60,6 +62,7 @@ class Trainer:
             with world.together():
                 self._run = preflight(config, world.size, partial(find_damage, world))
             self.config = self._run.config
+            self._world = world = world.laid_out(self._run.layout)
             with kernel_settings(config.distributed, world.device), self._noting_failures(False):
                 self._loop = build_loop(self._run, objective or NextToken(), world)
             self._announce(config)
@@ -71,7 +74,7 @@ class Trainer:
 
     @property
     def model(self) -> nn.Module:
-        """The live model. Under FSDP its parameters are sharded."""
+        """The live model. On several ranks, its parameters are shards of this rank's stages."""
         return self._loop.model
 
     def step(self) -> Row:
@@ -193,12 +196,18 @@ class Trainer:
     def _announce(self, asked: RunConfig) -> None:
         config, loop = self.config, self._loop
         logger.info(
-            "%s: %s parameters, %d x %d tokens a step, on %d x %s",
+            "%s: %s parameters, %d x %d tokens a step, on %d x %s%s",
             self._run.folder.path,
-            f"{sum(parameter.numel() for parameter in loop.model.parameters()):,}",
+            f"{sum(map(math.prod, parameter_shapes(self._run.manifest.model).values())):,}",
             *(config.data.rows_per_update, config.data.seq_len),
             *(self._world.size, device_name(self._world.device)),
+            f", as {self._run.layout}" * (self._world.size > 1),
         )
+        if (pipeline := self._run.pipeline).ranks > 1:
+            logger.info("Pipeline: %s", pipeline)
+        offloads = config.distributed.offload_activations or config.distributed.offload_optimizer
+        if offloads and self._world.device.type == "cpu":
+            logger.warning("Without a GPU, offloading only makes copies and frees no memory.")
         if config.data.batch_size != asked.data.batch_size:
             logger.warning(
                 "The global batch leaves each rank %d row(s), fewer than data.batch_size=%d.",

@@ -6,8 +6,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from bytelatent.config.compose import compose
-from bytelatent.config.keys import validate
+from bytelatent.config.compose import compose, load_config
+from bytelatent.config.keys import all_keys, validate
 from bytelatent.config.overrides import (
     LAYERS,
     given_values,
@@ -16,13 +16,14 @@ from bytelatent.config.overrides import (
     rewrite,
     rewrite_value,
 )
-from bytelatent.config.schema import Name
+from bytelatent.config.schema import Name, RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Precision, Section
 from bytelatent.data.config import SourcesConfig, TokenizerConfig
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.generation.config import GeneratorConfig, Sampling
 from bytelatent.launchers.config import LocalLauncher, SlurmLauncher
+from bytelatent.planning.config import PlanConfig
 from bytelatent.preparation.config import PreparationConfig
 from bytelatent.pretrained.locate import locate
 
@@ -111,8 +112,15 @@ def _merged(old: Any, new: Any) -> Any:
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
+def _as_in_training(arguments: Sequence[str], section: str) -> list[str]:
+    """The layout may be spelt as in apps.train."""
+    return [
+        re.sub(r"^\+*distributed\.(?=tp_size=|fsdp_type=)", section, each) for each in arguments
+    ]
+
+
 def load_generate_command(arguments: Sequence[str]) -> GenerateCommand:
-    command = load_command(GenerateCommand, arguments)
+    command = load_command(GenerateCommand, _as_in_training(arguments, ""))
     if not command.chat and (command.system is not None or command.history_turns is not None):
         raise UserError("system and history_turns belong to a chat. Add chat=true.")
 
@@ -121,6 +129,12 @@ def load_generate_command(arguments: Sequence[str]) -> GenerateCommand:
 
     lists = {key: list(map(unescaped, getattr(command, key))) for key in ("stop", "end_tokens")}
     return command.model_copy(update=lists)
+
+
+def load_plan_command(arguments: Sequence[str]) -> tuple[RunConfig, PlanConfig]:
+    own = [each for each in arguments if given_values([each]).keys() <= all_keys(PlanConfig).keys()]
+    settings = load_command(PlanConfig, own)
+    return load_config([each for each in arguments if each not in own]), settings
 
 
 def load_prepare_command(arguments: Sequence[str]) -> PrepareCommand:
@@ -142,7 +156,7 @@ def load_eval_command(arguments: Sequence[str]) -> EvalCommand:
         return key in LAYERS or (key in ("eval", "data") and not value.startswith("{"))
 
     choices = [argument for argument in arguments if is_choice(argument)]
-    others = [argument for argument in arguments if not is_choice(argument)]
+    others = _as_in_training([each for each in arguments if not is_choice(each)], "eval.generator.")
     asked = load_command(EvalCommand, others)
     manifest = locate(asked.model_path).manifest
     run = manifest.config if manifest else {"eval": {}, "data": {}}

@@ -32,7 +32,7 @@ def all_keys(schema: type[Section]) -> dict[str, FieldInfo]:
     """Sections, each followed by its keys: of a tagged union, those of all its members."""
     keys = {}
     for name, field in schema.model_fields.items():
-        keys[name] = field
+        keys[field.alias or name] = field
         for section in _sections_in(field.annotation):
             for key, inner in all_keys(section).items():
                 keys.setdefault(f"{name}.{key}", inner)

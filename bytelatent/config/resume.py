@@ -19,7 +19,7 @@ _FREE = (
     *(f"data.{key}" for key in ReadingConfig.model_fields),
 )
 _NOT_FREE = (
-    "distributed.model_dtype",
+    *("distributed.model_dtype", "distributed.gradient_dtype"),
     *(f"model.{key}" for key in ("init_base_std", "init_depth_scaled", *DROPOUTS)),
 )
 

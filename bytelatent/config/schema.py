@@ -66,8 +66,20 @@ REFUSED = (
         "The local launcher has one node. For more, use launcher=slurm or launcher=azureml.",
     ),
     Rule(
-        lambda c: c.distributed.tp_size > 1,
-        "Tensor parallelism is not supported. Set distributed.tp_size=1.",
+        lambda c: bool(c.distributed.layers_per_stage and c.distributed.stage_layers),
+        "Both cut the pipeline: set distributed.layers_per_stage or distributed.stage_layers "
+        "to null.",
+    ),
+    Rule(
+        lambda c: max(c.distributed.recompute_layers or [0]) >= c.model.n_layers,
+        "distributed.recompute_layers counts from 0, and must stay below model.n_layers.",
+    ),
+    Rule(
+        lambda c: (
+            c.distributed.full_activation_checkpointing and bool(c.distributed.recompute_operations)
+        ),
+        "distributed.recompute_operations is selective. "
+        "Set distributed.full_activation_checkpointing=false.",
     ),
     Rule(
         lambda c: c.distributed.fsdp_type == "no_shard" and c.distributed.dp_replicate > 1,

@@ -15,6 +15,8 @@ class MaskSpec:
     branch_ids: Tensor | None = None
     window: int | None = None
     """How many tokens a query sees, itself included."""
+    part: tuple[Tensor, Tensor] | None = None
+    """For a kernel that has only some queries and some keys: their places in the row."""
 
     @property
     def is_windowed(self) -> bool:
@@ -22,22 +24,42 @@ class MaskSpec:
 
     @property
     def is_plain_causal(self) -> bool:
-        return self.segment_ids is None and self.branch_ids is None and not self.is_windowed
+        narrowings = (self.segment_ids, self.branch_ids, self.part)
+        return all(each is None for each in narrowings) and not self.is_windowed
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """Rows, queries and keys."""
+        rows, length = self.positions.shape
+        if self.part is None:
+            return rows, length, length
+        return rows, len(self.part[0]), len(self.part[1])
 
     def allows(self, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
         """Whether `query` sees `key` in `row`. The three indices broadcast."""
-        allowed = key <= query
+        asking, asked = self._places(query, key)
+        allowed = asked <= asking
         if self.segment_ids is not None:
-            allowed = allowed & (self.segment_ids[row, key] == self.segment_ids[row, query])
+            allowed = allowed & (self.segment_ids[row, asked] == self.segment_ids[row, asking])
         if self.branch_ids is not None:
-            branch = self.branch_ids[row, key]
-            allowed = allowed & ((branch == 0) | (branch == self.branch_ids[row, query]))
+            branch = self.branch_ids[row, asked]
+            allowed = allowed & ((branch == 0) | (branch == self.branch_ids[row, asking]))
         if self.window is not None:
-            distance = self.positions[row, query] - self.positions[row, key]
-            allowed = allowed & (distance < self.window)
+            allowed = allowed & (self.distance(row, query, key) < self.window)
         return allowed
 
+    def distance(self, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
+        asking, asked = self._places(query, key)
+        return self.positions[row, asking] - self.positions[row, asked]
+
+    def grid(self, first_query: int = 0) -> tuple[Tensor, Tensor, Tensor]:
+        """Indices that broadcast to [rows, 1, queries, keys], from `first_query` on."""
+        rows, queries, keys = (torch.arange(n, device=self.positions.device) for n in self.shape)
+        return rows.view(-1, 1, 1, 1), queries[first_query:].view(1, 1, -1, 1), keys
+
     def dense(self, first_query: int = 0) -> Tensor:
-        """[rows or 1, 1, queries, length] booleans, for the queries from `first_query` on."""
-        rows, keys = (torch.arange(n, device=self.positions.device) for n in self.positions.shape)
-        return self.allows(rows.view(-1, 1, 1, 1), keys[first_query:].view(1, 1, -1, 1), keys)
+        """[rows or 1, 1, queries, keys] booleans."""
+        return self.allows(*self.grid(first_query))
+
+    def _places(self, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
+        return (query, key) if self.part is None else (self.part[0][query], self.part[1][key])

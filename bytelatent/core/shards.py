@@ -1,11 +1,14 @@
 """Fills tensors, sharded or not, from a source that can give any region of them."""
 
+import math
 from collections.abc import Callable, Mapping
+from typing import TypeVar
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Partial
 
+MaybeTensor = TypeVar("MaybeTensor", Tensor, Tensor | None)
 Region = tuple[slice, ...]
 # A parameter's name and a region of it -> the values, so that no rank reads beyond its shard.
 WeightSource = Callable[[str, Region], Tensor]
@@ -13,6 +16,23 @@ WeightSource = Callable[[str, Region], Tensor]
 
 def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def working_copy(parameter: MaybeTensor) -> MaybeTensor:
+    """What this rank computes with. Ranks that hold the same values see different tokens or heads,
+    so their gradients are marked to be summed."""
+    if not isinstance(parameter, DTensor):
+        return parameter
+    gradients = [Partial() if each.is_replicate() else each for each in parameter.placements]
+    return parameter.to_local(grad_placements=gradients)
+
+
+def count_copies(tensor: Tensor) -> int:
+    """How many ranks of its mesh hold this rank's part."""
+    if not isinstance(tensor, DTensor):
+        return 1
+    sizes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in sizes if placement.is_replicate())
 
 
 @torch.no_grad()

@@ -22,6 +22,7 @@ from bytelatent.generation.config import Sampling
 from bytelatent.generation.scoring import Request
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
+from bytelatent.pretrained.loading import working_apart
 
 logger = logging.getLogger(__name__)
 
@@ -77,13 +78,14 @@ class HarnessModel(LM):
         self, requests: list[Instance], answer: Callable[[Sequence[Instance]], Sequence[Answer]]
     ) -> list[Answer]:
         # By document, so that choices that share a context stay together.
-        owners = [(each.doc_id or 0) % self._world.size for each in requests]
+        world = self._world
+        owners = [(each.doc_id or 0) % world.layout.data for each in requests]
         mine = [
-            each for each, owner in zip(requests, owners, strict=True) if owner == self._world.rank
+            each for each, owner in zip(requests, owners, strict=True) if owner == world.data_rank
         ]
-        with self._world.together():
+        with working_apart(self._model.decoder, world):
             answers = answer(mine)
-        by_rank = [iter(each) for each in self._world.gather(answers)]
+        by_rank = [iter(each) for each in world.gather_over_data(answers)]
         return [next(by_rank[owner]) for owner in owners]
 
 

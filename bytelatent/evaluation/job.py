@@ -17,7 +17,7 @@ from bytelatent.evaluation.validation import validate
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
-from bytelatent.pretrained.loading import load_text_model
+from bytelatent.pretrained.loading import lay_out, load_text_model, working_apart
 from bytelatent.pretrained.locate import from_checkpoint
 
 _SAMPLING = Sampling(max_new_tokens=96, temperature=0.7, top_p=0.9)
@@ -57,8 +57,8 @@ class Evaluation:
                 return
             with world.together():
                 stored = from_checkpoint(checkpoint)
-                model = load_text_model(stored, self.config.generator, world.device)
-            self.run(model, step, world)
+            world = lay_out(stored, self.config.generator, world)
+            self.run(load_text_model(stored, self.config.generator, world), step, world)
             if world.is_main:
                 checkpoint.evaluation_mark.unlink()
 
@@ -73,11 +73,13 @@ class Evaluation:
         limit = self.config.validation.max_steps if self.config.validation else None
         for source in self.held_out:
             with world.together():
-                documents = source.open_validation(len(model.decoder.embedding.weight))
+                documents = source.open_validation(model.decoder.vocab_size)
             rows = validate(model, source.name, documents, limit, source.config.add_eos, world)
             record(self.folder.evals, rows, "task", "metric")
-        if (prompts := self.config.prompts) and world.is_main:
-            texts = model.generate(prompts, _SAMPLING, seeds=range(len(prompts)))
+        if self.config.prompts:
+            prompts = self.config.prompts if world.data_rank == 0 else []
+            with working_apart(model.decoder, world):
+                texts = model.generate(prompts, _SAMPLING, seeds=range(len(prompts)))
             samples = [{"prompt": p, "text": text} for p, text in zip(prompts, texts, strict=True)]
             record(self.folder.samples, samples, "prompt")
         if self.config.harness.tasks:

@@ -1,13 +1,16 @@
 """Loss and bits per byte on held-out documents."""
 
 import math
+from collections import Counter
 from itertools import islice
+from typing import Any
 
 from bytelatent.core.files import Row
 from bytelatent.data.sources import Documents
 from bytelatent.generation.scoring import Request
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
+from bytelatent.pretrained.loading import working_apart
 
 _DOCUMENTS_AT_ONCE = 256
 
@@ -21,22 +24,32 @@ def validate(
     world: World,
 ) -> list[Row]:
     """Scores each document alone and whole. Ranks meet once, so their shares may be unequal."""
-    totals = {"nats": 0.0, "tokens": 0.0, "bytes": 0.0}
-    numbers = iter(range(len(documents))[:limit][world.rank :: world.size])
-    tokenizer = model.tokenizer
-    while batch := [documents[number] for number in islice(numbers, _DOCUMENTS_AT_ONCE)]:
-        requests = []
-        for document in batch:
-            if isinstance(document, str):
-                text, tokens = document, tokenizer.encode_document(document, False, add_eos)
-            else:
-                text = tokenizer.decode(tokens := document.tolist())
-                tokens = tokens[tokens[:1] == [tokenizer.bos_id] :]
-            requests.append(Request([model.start_id], tokens))
-            totals["tokens"] += len(tokens)
-            totals["bytes"] += len(text.encode())
-        totals["nats"] -= sum(score.log_prob for score in model.score(requests))
-    totals = world.sum_numbers(totals)
+    totals: Counter[str] = Counter(nats=0, tokens=0, bytes=0)
+    numbers = iter(range(len(documents))[:limit][world.data_rank :: world.layout.data])
+    with working_apart(model.decoder, world):
+        while batch := [documents[number] for number in islice(numbers, _DOCUMENTS_AT_ONCE)]:
+            totals.update(_measure(model, batch, add_eos))
+    return _rows(source, world.sum_over_data(totals))
+
+
+def _measure(model: TextModel, documents: list[Any], add_eos: bool) -> dict[str, Any]:
+    tokenizer, requests, size = model.tokenizer, [], 0
+    for document in documents:
+        if isinstance(document, str):
+            text, tokens = document, tokenizer.encode_document(document, False, add_eos)
+        else:
+            text = tokenizer.decode(tokens := document.tolist())
+            tokens = tokens[tokens[:1] == [tokenizer.bos_id] :]
+        requests.append(Request([model.start_id], tokens))
+        size += len(text.encode())
+    return {
+        "nats": -sum(score.log_prob for score in model.score(requests)),
+        "tokens": sum(len(request.continuation) for request in requests),
+        "bytes": size,
+    }
+
+
+def _rows(source: str, totals: dict[str, float]) -> list[Row]:
     figures = {
         "loss": totals["nats"] / max(1, totals["tokens"]),
         "bits_per_byte": totals["nats"] / math.log(2) / max(1, totals["bytes"]),

@@ -4,7 +4,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 
+from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Precision, Section
+from bytelatent.models.config import ModelConfig
 
 
 class GeneratorConfig(Section):
@@ -12,6 +14,19 @@ class GeneratorConfig(Section):
     """Most tokens in a batch or its cache, prompts and continuations together."""
     dtype: Precision | Literal["auto"] = "auto"
     """Of the weights and the cache. auto is bf16 on a GPU and fp32 on a CPU."""
+    tp_size: PositiveInt = 1
+    """Ranks that split each matmul and the cache, and work on the same requests."""
+    fsdp_type: Literal["auto", "full_shard", "no_shard"] = "auto"
+    """full_shard spreads the weights over the other ranks. auto does if a copy would not fit."""
+
+    def check_layout(self, model: ModelConfig, ranks: int, section: str = "") -> None:
+        model.check_tensor_split(self.tp_size, f"{section}tp_size")
+        if ranks % self.tp_size:
+            raise UserError(
+                f"{section}tp_size={self.tp_size} does not divide the {ranks} rank(s) that would "
+                "hold the model. Lower it, or start a multiple of that many: with "
+                "torchrun --nproc-per-node, or for a run's evaluations with async_eval_gpus."
+            )
 
 
 class Sampling(Section):

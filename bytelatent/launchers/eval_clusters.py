@@ -57,16 +57,18 @@ class LocalCluster:
 
     @classmethod
     def beside_training(
-        cls, folder: RunFolder, wanted: int, minutes: int, gpu_count: int
+        cls, folder: RunFolder, wanted: int, minutes: int, gpu_count: int, unit: int = 1
     ) -> "LocalCluster":
+        """With fewer ranks than are wanted if need be, but a multiple of `unit`."""
         if gpu_count == 0:
-            return cls(folder, min(wanted, usable_cores()), minutes, [])
+            return cls(folder, max(unit, min(wanted, usable_cores()) // unit * unit), minutes, [])
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",") if visible else [str(n) for n in range(gpu_count)]
         free = gpus[int(os.environ.get("LOCAL_WORLD_SIZE", 1)) : gpu_count]
-        if not free:
-            logger.warning("No GPU is free here, so evaluations will share training's.")
-        chosen = (free or gpus)[-wanted:]
+        if len(free) < unit:
+            logger.warning("Too few GPUs are free here, so evaluations will share training's.")
+            free = gpus
+        chosen = free[-(min(wanted, len(free)) // unit * unit) :]
         return cls(folder, len(chosen), minutes, chosen)
 
     def earlier_job(self, step: int) -> None:

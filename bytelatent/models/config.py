@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Section
 from bytelatent.models.rope_config import LongRopeScaling, RopeScaling
 
@@ -162,6 +163,19 @@ class ModelConfig(Section):
     def borrows_keys(self, layer: int) -> bool:
         factor = self.kv_share_factor
         return factor is not None and (layer + 1) % factor == 0 and layer < self.n_layers
+
+    def check_tensor_split(self, ranks: int, key: str) -> None:
+        if self.kv_heads % ranks:
+            fitting = ", ".join(
+                str(n) for n in range(1, self.kv_heads + 1) if not self.kv_heads % n
+            )
+            raise UserError(
+                f"{key}={ranks} does not divide the model's {self.kv_heads} key and value heads. "
+                f"These do: {fitting}."
+            )
+        for size in filter(None, (self.ffn_width, self.vocab_size)):
+            if -(-size // ranks) * (ranks - 1) >= size:
+                raise UserError(f"{key}={ranks} leaves a rank nothing of a width of {size}.")
 
     def architecture(self) -> dict[str, Any]:
         """What decides the function of given weights. Two spellings of one model are equal."""

@@ -1,21 +1,24 @@
 """The one decoder."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Any, TypeVar
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bytelatent.core.masks import MaskSpec
+from bytelatent.core.shards import working_copy
 from bytelatent.models import kernels
 from bytelatent.models.attention import GroupedQueryAttention, KeysAndValues
 from bytelatent.models.cache import KVCache
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.head import LossKernel, VocabularyHead, loss_and_gradient
+from bytelatent.models.head import HeadSplit, LossKernel, VocabularyHead, loss_and_gradient
 from bytelatent.models.initial_values import Constant
 from bytelatent.models.layers import Embedding, FeedForward, Linear, Norm, optional_norm
 from bytelatent.models.positions import Rotation, rotation
+from bytelatent.models.splits import ContextSplit, TensorSplit
+from bytelatent.models.stage import Stage
 
 Result = TypeVar("Result")
 
@@ -35,6 +38,7 @@ class Block(nn.Module):
         self.feed_forward_norm = Norm(config, config.dim)
         self.feed_forward = FeedForward(config)
         self.feed_forward_post_norm = optional_norm(config, config.dim, config.post_norms)
+        self.split = TensorSplit()
 
     def forward(
         self,
@@ -44,9 +48,11 @@ class Block(nn.Module):
         borrowed: KeysAndValues | None,
     ) -> tuple[Tensor, KeysAndValues | None]:
         """Returns the stream [rows, length, dim], and the keys and values that it lends on."""
-        attended, keys = self.attention(self.attention_norm(x), rotation, attend, borrowed)
-        x = self._add(x, self.attention_post_norm(attended))
-        x = self._add(x, self.feed_forward_post_norm(self.feed_forward(self.feed_forward_norm(x))))
+        enter, leave = self.split.enter, self.split.leave
+        attended, keys = self.attention(enter(self.attention_norm(x)), rotation, attend, borrowed)
+        x = self._add(x, self.attention_post_norm(leave(attended)))
+        fed = self.feed_forward(enter(self.feed_forward_norm(x)))
+        x = self._add(x, self.feed_forward_post_norm(leave(fed)))
         return x, keys if self.lends_keys else None
 
     def _add(self, x: Tensor, branch: Tensor) -> Tensor:
@@ -62,8 +68,8 @@ class Decoder(nn.Module):
         super().__init__()
         if (vocab_size := config.vocab_size) is None:
             raise ValueError("A decoder needs model.vocab_size.")
-        self.config = config
-        self.embedding = Embedding(config, vocab_size)
+        self.config, self.vocab_size = config, vocab_size
+        self.embedding = Embedding(config, vocab_size, is_cut=True)
         is_learned = config.positions == "learned"
         self.position_embedding = Embedding(config, config.context_length) if is_learned else None
         self.embedding_norm = optional_norm(config, config.dim, config.embedding_norm)
@@ -72,16 +78,29 @@ class Decoder(nn.Module):
         self.norm = Norm(config, config.dim)
         self.output = None if config.weight_tying else Linear(config, config.dim, vocab_size, False)
         self.logit_bias = nn.Parameter(torch.empty(vocab_size)) if config.logit_bias else None
-        self.initial = {"logit_bias": Constant(0.0)}
+        self.initial, self.cuts = {"logit_bias": Constant(0.0)}, {"logit_bias": 0}
         self.loss_kernel: LossKernel = loss_and_gradient
+        self.split, self.context = TensorSplit(), ContextSplit()
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.weight.device
+        return next(self.parameters()).device
 
     @property
     def blocks(self) -> dict[int, Block]:
         return {int(i): block for i, block in self.layers.items() if isinstance(block, Block)}
+
+    def keep(self, stages: Collection[Stage]) -> None:
+        """Drops the parts that only other stages use. A tied embedding stays at both ends."""
+        for layer in self.blocks.keys() - {layer for stage in stages for layer in stage.layers}:
+            del self.layers[str(layer)]
+        has_head = any(stage.is_last for stage in stages)
+        if not has_head:
+            del self.norm, self.output, self.logit_bias
+        if not any(stage.is_first for stage in stages):
+            del self.position_embedding, self.embedding_norm
+            if not (has_head and self.config.weight_tying):
+                del self.embedding
 
     def forward(
         self,
@@ -92,12 +111,17 @@ class Decoder(nn.Module):
         segment_ids: Tensor | None = None,
         branch_ids: Tensor | None = None,
         cache: KVCache | None = None,
-    ) -> Result:
+        stage: Stage | None = None,
+        received: Sequence[Tensor] = (),
+    ) -> Any:
         """Runs [rows, length] tokens and returns `read(head, hidden states [rows, length, dim])`.
 
         `read` is called in here because a sharded head's weight is whole only during this call.
+        A `stage` that is not the last returns instead what the next is to be handed as `received`.
         """
-        config, scores = self.config, kernels.Scores.of(self.config, tokens.device, self.training)
+        config, stage = self.config, stage or Stage(range(self.config.n_layers))
+        scores = kernels.Scores.of(config, tokens.device, self.training)
+        scores = scores.of_own_heads(self.split.group)
         attends: dict[int | None, kernels.Attend] = {}
 
         def attend_for(layer: int, window: int | None) -> kernels.Attend:
@@ -105,30 +129,47 @@ class Decoder(nn.Module):
                 return cache.attend(layer - config.borrows_keys(layer), window, scores)
             if window not in attends:
                 mask = MaskSpec(positions, segment_ids, branch_ids, window)
-                attends[window] = kernels.lower(mask, scores, config)
+                attends[window] = self.context.lower(mask, scores, config)
             return attends[window]
 
         angles = rotation(config, positions)
-        x, lent = self._embed(tokens, positions), None
-        for layer, block in self.blocks.items():
-            x, lent = block(x, angles, attend_for(layer, block.window), lent)
-        hidden = self.norm(x)
-        bias: Tensor | None = self.logit_bias
-        if config.logit_multiplier != 1:  # cheaper here than on the logits
-            hidden = hidden * config.logit_multiplier
-            bias = None if bias is None else bias * config.logit_multiplier
-        weight = (self.output or self.embedding).weight
-        return read(VocabularyHead(weight, bias, config.logit_softcap, self.loss_kernel), hidden)
+        angles = angles and Rotation(*map(self.context.own, angles))
+        x, *keys = [self._embed(tokens, positions)] if stage.is_first else received
+        lent, blocks = tuple(keys) or None, self.blocks
+        for layer in stage.layers:
+            x, lent = blocks[layer](x, angles, attend_for(layer, blocks[layer].window), lent)
+        return self._read_out(x, read) if stage.is_last else (x, *(lent or ()))
+
+    def received_shapes(self, stage: Stage, rows: int, length: int) -> list[tuple[int, ...]]:
+        """Of the stream, and of any keys and values that the stage's first layer borrows."""
+        config, length = self.config, length // self.context.group.size
+        keys = (rows, length, config.kv_heads // self.split.group.size, config.head_width)
+        borrowed = [keys, keys] if config.borrows_keys(stage.layers.start) else []
+        return [(rows, length // self.split.stream.size, config.dim), *borrowed]
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
-        x = self.embedding(tokens)
+        x = self.split.leave(self.embedding(self.context.own(tokens), self.split.group))
         if self.config.embedding_scale != 1:
             x = x * self.config.embedding_scale
         if self.position_embedding is not None:
-            x = x + self.position_embedding(positions)
+            x = x + self.position_embedding(self.split.stream.own(self.context.own(positions), 1))
         return F.dropout(
             self.embedding_norm(x), self.config.embedding_dropout or 0.0, self.training
         )
+
+    def _read_out(self, x: Tensor, read: Callable[[VocabularyHead, Tensor], Result]) -> Result:
+        """Every rank reads whole rows, so `read` sees no split. The head shares out its work."""
+        config, hidden = self.config, self.norm(x)
+        bias: Tensor | None = working_copy(self.logit_bias)
+        if config.logit_multiplier != 1:  # cheaper here than on the logits
+            hidden = hidden * config.logit_multiplier
+            bias = None if bias is None else bias * config.logit_multiplier
+        head = VocabularyHead(
+            working_copy((self.output or self.embedding).weight),
+            *(bias, config.logit_softcap, self.loss_kernel),
+            HeadSplit(self.vocab_size, self.split.group, self.context.group),
+        )
+        return read(head, self.context.whole(self.split.enter(hidden)))
 
     def flops_per_token(self, length: int) -> float:
         """Of the forward and backward matmuls, counting only the scores that causality keeps."""

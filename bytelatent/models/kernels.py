@@ -2,16 +2,22 @@
 
 import importlib.util
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
+from torch.nn.attention.flex_attention import (
+    AuxRequest,
+    BlockMask,
+    create_block_mask,
+    flex_attention,
+)
 
 from bytelatent.core.errors import UserError
+from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.precision import to_compute_dtype
 from bytelatent.models.config import AttentionBackend, ModelConfig
@@ -19,8 +25,12 @@ from bytelatent.models.positions import alibi_slopes
 
 # Query, key and value -> output, all [rows, length, heads, head width].
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+# The same, with the log of each softmax's denominator [rows, length, heads, 1] in fp32, by which
+# attention to several parts of the keys adds up.
+AttendToPart = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _NARROWEST_FLEX_HEAD = 16
+_MASKED = -1e30  # finite, since a query may see no key of a part
 
 
 @dataclass(frozen=True)
@@ -43,6 +53,9 @@ class Scores:
     def are_plain(self) -> bool:
         return self.softcap is None and self.slopes is None
 
+    def of_own_heads(self, group: Group) -> "Scores":
+        return self if self.slopes is None else replace(self, slopes=group.own(self.slopes))
+
 
 @dataclass(frozen=True)
 class Sdpa:
@@ -60,8 +73,7 @@ class Sdpa:
         bias = torch.zeros((), device=allowed.device)
         if scores.slopes is not None:
             # From the query rather than from 0, so that bf16 is exact where attention is strong.
-            distance = spec.positions[:, None, None] - spec.positions[:, None, first_query:, None]
-            bias = scores.slopes[:, None, None] * distance
+            bias = -scores.slopes[:, None, None] * spec.distance(*spec.grid(first_query))
         return cls(to_compute_dtype(torch.where(allowed, bias, -torch.inf)), scores)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
@@ -82,11 +94,23 @@ class Sdpa:
                 scale=scores.scale,
                 enable_gqa=query.shape[1] != key.shape[1],
             ).transpose(1, 2)
-        # No fused kernel of SDPA's caps its scores.
+        return self._unfused(query, key, value)[0]  # no fused kernel of SDPA's caps its scores
+
+    def to_part(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        output, scores = self._unfused(*(x.transpose(1, 2) for x in (query, key, value)))
+        return output, scores.logsumexp(-1, keepdim=True).transpose(1, 2)
+
+    def _unfused(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        mask, settings = self.mask, self.scores
+        assert mask is not None
         key, value = (x.repeat_interleave(query.shape[1] // x.shape[1], 1) for x in (key, value))
-        capped = softcapped(query @ key.mT * scores.scale, scores.softcap) + mask
-        shares = F.dropout(capped.softmax(-1, torch.float32).to(value.dtype), scores.dropout)
-        return (shares @ value).transpose(1, 2)
+        scores = softcapped(query @ key.mT * settings.scale, settings.softcap).float()
+        if mask.is_floating_point():
+            scores = scores + mask.float().clamp(min=_MASKED)
+        else:
+            scores = scores.where(mask, _MASKED)
+        shares = F.dropout(scores.softmax(-1).to(value.dtype), settings.dropout)
+        return (shares @ value).transpose(1, 2), scores
 
 
 def softcapped(x: Tensor, cap: float | None) -> Tensor:
@@ -97,29 +121,33 @@ def softcapped(x: Tensor, cap: float | None) -> Tensor:
 class Flex:
     blocks: BlockMask
     scores: Scores
-    positions: Tensor
+    spec: MaskSpec
 
     @classmethod
     def lower(cls, spec: MaskSpec, scores: Scores) -> "Flex":
-        rows, length = spec.positions.shape
-        device = spec.positions.device
+        (rows, queries, keys), device = spec.shape, spec.positions.device
 
         def allows(row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             return spec.allows(row, query, key)
 
         create = _fused(create_block_mask, device)
-        return cls(
-            create(allows, rows, None, length, length, device=device), scores, spec.positions
-        )
+        return cls(create(allows, rows, None, queries, keys, device=device), scores, spec)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        cap, slopes, places = self.scores.softcap, self.scores.slopes, self.positions
+        return self._run(query, key, value).transpose(1, 2)
+
+    def to_part(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        output, more = self._run(query, key, value, return_aux=AuxRequest(lse=True))
+        return output.transpose(1, 2), more.lse.clamp(min=_MASKED).mT[..., None]
+
+    def _run(self, query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Any:
+        cap, slopes, spec = self.scores.softcap, self.scores.slopes, self.spec
 
         def modify(score: Tensor, row: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
             score = softcapped(score, cap)
             if slopes is None:
                 return score
-            return score + slopes[head] * (places[row, key] - places[row, query])
+            return score - slopes[head] * spec.distance(row, query, key)
 
         return _fused(flex_attention, query.device)(
             *(x.transpose(1, 2) for x in (query, key, value)),
@@ -127,7 +155,8 @@ class Flex:
             block_mask=self.blocks,
             scale=self.scores.scale,
             enable_gqa=query.shape[2] != key.shape[2],
-        ).transpose(1, 2)
+            **options,
+        )
 
 
 def _fused(function: Callable[..., Any], device: torch.device) -> Callable[..., Any]:
@@ -175,15 +204,23 @@ class Xformers:
 
 
 def lower(spec: MaskSpec, scores: Scores, config: ModelConfig) -> Attend:
-    backend = config.attn_impl
-    if backend == "auto":
-        # SDPA computes every score under a mask; FlexAttention skips masked blocks, on a GPU.
-        can_flex = spec.positions.is_cuda and config.head_width >= _NARROWEST_FLEX_HEAD
-        is_plain = spec.is_plain_causal and scores.are_plain
-        backend = "flex_attention" if can_flex and not is_plain and not scores.dropout else "sdpa"
-    if backend == "flex_attention":
+    if config.attn_impl == "xformers":
+        return Xformers.lower(spec, scores)
+    return _flex_or_sdpa(spec, scores, config)
+
+
+def lower_part(spec: MaskSpec, scores: Scores, config: ModelConfig) -> AttendToPart:
+    return _flex_or_sdpa(spec, scores, config).to_part
+
+
+def _flex_or_sdpa(spec: MaskSpec, scores: Scores, config: ModelConfig) -> Flex | Sdpa:
+    # SDPA computes every score under a mask; FlexAttention skips masked blocks, on a GPU.
+    can_flex = spec.positions.is_cuda and config.head_width >= _NARROWEST_FLEX_HEAD
+    is_plain = spec.is_plain_causal and scores.are_plain
+    is_faster = can_flex and not is_plain and not scores.dropout
+    if config.attn_impl == "flex_attention" or (config.attn_impl == "auto" and is_faster):
         return Flex.lower(spec, scores)
-    return Xformers.lower(spec, scores) if backend == "xformers" else Sdpa.lower(spec, scores)
+    return Sdpa.lower(spec, scores)
 
 
 def check_trainable(backend: AttentionBackend, device: torch.device) -> None:

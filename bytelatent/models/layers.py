@@ -1,4 +1,5 @@
-"""The smallest parts. Each states how its parameters start, and leaves filling them to others."""
+"""The smallest parts. Each states how its parameters start (`initial`) and along which dimension
+tensor parallelism cuts them (`cuts`), and leaves doing so to others."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import to_compute_dtype
+from bytelatent.core.shards import working_copy
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import Constant, TruncatedNormal
 from bytelatent.models.matmul import linear
@@ -29,19 +32,30 @@ class Linear(nn.Linear):
         if ends_branch and config.init_depth_scaled:
             std /= (2 * config.n_layers) ** 0.5
         self.initial = {"weight": TruncatedNormal(std), "bias": Constant(0.0)}
+        self.cuts = {"weight": 1} if ends_branch else {"weight": 0, "bias": 0}
 
     def forward(self, x: Tensor) -> Tensor:
-        return linear(x, self.weight, self.bias)
+        weight, bias = working_copy(self.weight), working_copy(self.bias)
+        if bias is not None and weight.shape[1] < self.in_features:  # the ranks' outputs add up
+            bias = bias * (weight.shape[1] / self.in_features)
+        return linear(x, weight, bias)
 
 
 class Embedding(nn.Module):
-    def __init__(self, config: ModelConfig, entries: int) -> None:
+    def __init__(self, config: ModelConfig, entries: int, is_cut: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(entries, config.dim))
         self.initial = {"weight": TruncatedNormal(config.init_base_std or config.dim**-0.5)}
+        self.cuts = {"weight": 0} if is_cut else {}
 
-    def forward(self, ids: Tensor) -> Tensor:
-        return to_compute_dtype(F.embedding(ids, self.weight))
+    def forward(self, ids: Tensor, holders: Group = ALONE) -> Tensor:
+        """Entries that another of the `holders` has come out as zeros."""
+        table = working_copy(self.weight)
+        if holders.size == 1:
+            return to_compute_dtype(F.embedding(ids, table))
+        ids = ids - holders.span(len(self.weight)).start
+        is_here = (ids >= 0) & (ids < len(table))
+        return to_compute_dtype(F.embedding(ids * is_here, table)) * is_here[..., None]
 
 
 class Norm(nn.Module):
@@ -55,7 +69,7 @@ class Norm(nn.Module):
         self.initial = {"weight": Constant(0.0 if self.has_offset else 1.0), "bias": Constant(0.0)}
 
     def forward(self, x: Tensor) -> Tensor:
-        gain = self.weight.to(x.dtype)
+        gain = working_copy(self.weight).to(x.dtype)
         if self.has_offset:  # in fp32, or adding 1 would round a small weight away
             return self._normalize(x.float(), gain.float() + 1).to(x.dtype)
         return self._normalize(x, gain).to(x.dtype)
@@ -63,7 +77,7 @@ class Norm(nn.Module):
     def _normalize(self, x: Tensor, gain: Tensor) -> Tensor:
         if self.bias is None:
             return F.rms_norm(x, gain.shape, gain, self.eps)
-        return F.layer_norm(x, gain.shape, gain, self.bias.to(x.dtype), self.eps)
+        return F.layer_norm(x, gain.shape, gain, working_copy(self.bias).to(x.dtype), self.eps)
 
 
 def optional_norm(config: ModelConfig, width: int, is_wanted: bool) -> nn.Module:

@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from bytelatent.core.schema import Section
+from bytelatent.core.schema import Precision, Section
 
 Beta = Annotated[float, Field(ge=0, lt=1)]
 
@@ -22,13 +22,17 @@ class OptimConfig(Section):
     lr: NonNegativeFloat = 3e-4
     """Peak learning rate of AdamW."""
     weight_decay: NonNegativeFloat = 0.1
-    """Applies to every parameter, norms and embeddings too."""
+    """Applies to every parameter, embeddings too."""
+    decay_vectors: bool = True
+    """false spares norms and biases the weight decay, as Megatron does."""
     beta1: Beta = 0.9
     """Decay of the gradient's running mean."""
     beta2: Beta = 0.95
     """Decay of the squared gradient's running mean."""
     epsilon: PositiveFloat = 1e-8
     """Added to the root of the second moment."""
+    moments_dtype: Precision = "fp32"
+    """In which both moments are stored. bf16 halves their memory, and rounds them."""
     clip: PositiveFloat | None = 1.0
     """Largest norm of an update's whole gradient. null turns clipping off."""
     scheduler: Literal["cosine", "linear", "constant", "wsd"] = "cosine"

@@ -1,62 +1,146 @@
 """Clipping, the schedule and fused AdamW, as one update."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim.adamw import adamw
 
-from bytelatent.core.shards import local_shard
+from bytelatent.core.precision import DTYPES
+from bytelatent.core.shards import count_copies, local_shard
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.guard import Guard
 from bytelatent.optim.schedule import learning_rate
 
 
+@dataclass(frozen=True)
+class _Slot:
+    parameter: Tensor
+    step: Tensor
+    moments: tuple[Tensor, Tensor]
+    decays: bool
+    share: float
+    """How much of this rank's gradient counts toward the norm, which other ranks may hold too."""
+
+    @property
+    def gradient(self) -> Tensor:
+        assert self.parameter.grad is not None
+        return local_shard(self.parameter.grad)
+
+
 class Optimizer:
-    def __init__(self, config: OptimConfig, model: nn.Module, steps: int) -> None:
+    """Works on each rank's own shards, so it is the same under every layout."""
+
+    def __init__(
+        self,
+        config: OptimConfig,
+        model: nn.Module,
+        steps: int,
+        *,
+        offload: bool = False,
+        borrowed: Collection[str] = (),
+    ) -> None:
+        """`borrowed` names the parameters that another stage of a pipeline has too, and counts."""
         self._config, self._steps = config, steps
-        self._parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self._adamw = torch.optim.AdamW(
-            self._parameters.values(),
-            betas=(config.beta1, config.beta2),
-            eps=config.epsilon,
-            weight_decay=config.weight_decay,
-            fused=True,
-        )
-        self.guard = Guard(config.spikes, next(model.parameters()).device)
-        # Made now rather than at the first update, so that a checkpoint has somewhere to load.
-        for parameter in self._parameters.values():
-            self._adamw.state[parameter] = {
-                "step": torch.zeros((), dtype=torch.float32, device=parameter.device),
-                "exp_avg": torch.zeros_like(parameter),
-                "exp_avg_sq": torch.zeros_like(parameter),
-            }
+        self._device = device = next(model.parameters()).device
+        self.guard = Guard(config.spikes, device)
+        self._is_offloaded = offload
+
+        def moment(parameter: Tensor) -> Tensor:
+            return torch.zeros_like(
+                parameter,
+                dtype=DTYPES[config.moments_dtype],
+                device="cpu" if offload else device,
+                pin_memory=offload and device.type == "cuda",
+            )
+
+        self._slots = {
+            name: _Slot(
+                parameter,
+                torch.zeros((), dtype=torch.float32, device=device),
+                (moment(parameter), moment(parameter)),
+                decays=config.decay_vectors or parameter.ndim > 1,
+                share=0.0 if name in borrowed else 1 / count_copies(parameter),
+            )
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad
+        }
 
     def zero_grad(self) -> None:
-        self._adamw.zero_grad()
+        for slot in self._slots.values():
+            slot.parameter.grad = None
 
+    @torch.no_grad()
     def update(self, done: int) -> Mapping[str, Tensor | float]:
         """Applies the update that follows `done` others. Returns its figures for the log."""
-        gradients = [p.grad for p in self._parameters.values() if p.grad is not None]
-        norm = nn.utils.get_total_norm(gradients, foreach=True)
-        if isinstance(norm, DTensor):
-            norm = norm.full_tensor()
-        if self._config.clip is not None:
-            shards = [local_shard(gradient) for gradient in gradients]
-            torch._foreach_mul_(shards, (self._config.clip / (norm + 1e-6)).clamp(max=1.0))
+        slots = [slot for slot in self._slots.values() if slot.parameter.grad is not None]
+        norm = self._norm(slots)
+        if self._config.clip is not None and slots:
+            factor = (self._config.clip / (norm + 1e-6)).clamp(max=1.0)
+            torch._foreach_mul_([slot.gradient for slot in slots], factor)
         rate = learning_rate(self._config, done, self._steps)
-        for group in self._adamw.param_groups:
-            group["lr"] = rate
-        # The fused kernel's switch for loss scaling, which leaves all state as it is.
-        self._adamw.found_inf = self.guard.refuses(norm).float()  # type: ignore[attr-defined]
-        self._adamw.step()
+        is_refused = self.guard.refuses(norm).float()
+        for together in self._batches(slots):
+            self._apply(together, rate, is_refused)
         counts = {name: self.guard.counts[name].clone() for name in ("skipped", "rollbacks")}
         return {"grad_norm": norm, "lr": rate, **counts}
 
     def tensors(self) -> dict[str, Tensor]:
         """The live state, named `<parameter>.<field>`. Writing into it restores the optimizer."""
+        if self._is_offloaded and self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)  # the moments may be on their way to the host
         return self.guard.tensors() | {
             f"{name}.{field}": tensor
-            for name, parameter in self._parameters.items()
-            for field, tensor in self._adamw.state[parameter].items()
+            for name, slot in self._slots.items()
+            for field, tensor in zip(
+                ("step", "exp_avg", "exp_avg_sq"), (slot.step, *slot.moments), strict=True
+            )
         }
+
+    def _norm(self, slots: list[_Slot]) -> Tensor:
+        """Of the whole model's gradient. Every rank gets the same bits, and so decides the same."""
+        square = torch.zeros((), device=self._device)
+        for share in sorted({slot.share for slot in slots} - {0.0}):
+            gradients = [slot.gradient for slot in slots if slot.share == share]
+            norms = torch._foreach_norm(gradients, 2, dtype=torch.float32)
+            square += share * torch.stack(norms).square().sum()
+        if any(isinstance(slot.parameter, DTensor) for slot in self._slots.values()):
+            dist.all_reduce(square)
+        return square.sqrt()
+
+    def _batches(self, slots: list[_Slot]) -> Iterator[list[_Slot]]:
+        """What needs an fp32 copy on the device goes alone, so that the copy stays small."""
+        stored = {t.dtype for slot in slots for t in (slot.gradient, slot.moments[0])}
+        if self._is_offloaded or stored != {torch.float32}:
+            yield from ([slot] for slot in slots)
+            return
+        for decays in sorted({slot.decays for slot in slots}):
+            yield [slot for slot in slots if slot.decays == decays]
+
+    def _apply(self, slots: list[_Slot], rate: float, is_refused: Tensor) -> None:
+        config = self._config
+        stored = [local_shard(moment) for slot in slots for moment in slot.moments]
+        working = [
+            moment.to(self._device, non_blocking=True, copy=self._is_offloaded).float()
+            for moment in stored
+        ]
+        adamw(
+            [local_shard(slot.parameter) for slot in slots],
+            [slot.gradient.float() for slot in slots],
+            *(working[::2], working[1::2], [], [slot.step for slot in slots]),
+            fused=True,
+            found_inf=is_refused,  # the switch for loss scaling, which leaves all state as it is
+            amsgrad=False,
+            beta1=config.beta1,
+            beta2=config.beta2,
+            lr=rate,
+            weight_decay=config.weight_decay * slots[0].decays,
+            eps=config.epsilon,
+            maximize=False,
+        )
+        for moment, updated in zip(stored, working, strict=True):
+            if updated is not moment:
+                moment.copy_(updated.to(moment.dtype), non_blocking=True)

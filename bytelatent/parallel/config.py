@@ -1,42 +1,72 @@
 """The `distributed` group."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Precision, Section
+
+Schedule = Literal[
+    "auto", "gpipe", "1f1b", "interleaved_1f1b", "zero_bubble", "zero_bubble_v", "dual_pipe_v"
+]
+Operation = Literal["matmul", "attention"]
 
 
 class DistributedConfig(Section):
     fsdp_type: Literal["full_shard", "no_shard"] = "full_shard"
-    """Shard weights, gradients and optimizer state among the ranks, or copy them to each."""
+    """Shard weights, gradients and optimizer state among the data ranks, or copy them to each."""
     dp_replicate: PositiveInt = 1
     """Hybrid sharding: this many copies of the model, each sharded among its share of the ranks."""
     tp_size: PositiveInt = 1
-    """Ranks that split each matmul. Only 1 is supported."""
+    """Ranks that split each matmul and the vocabulary, and between matmuls the sequence."""
+
+    cp_size: PositiveInt = 1
+    """Ranks that split the tokens of each row."""
+    ulysses_size: PositiveInt | None = None
+    """Of those, so many trade tokens for heads. 1 is a pure ring. Unset, as the KV heads allow."""
+
+    pp_size: PositiveInt = 1
+    """Ranks that split the layers."""
+    pp_schedule: Schedule = "auto"
+    """gpipe, 1f1b, interleaved_1f1b, zero_bubble, zero_bubble_v or dual_pipe_v. auto is a 1F1B."""
+    layers_per_stage: PositiveInt | None = None
+    """Sets the number of stages. Unset, they are balanced, embedding and head counted."""
+    round_stages: Literal["up", "down"] = "up"
+    """How that number becomes a multiple of pp_size."""
+    stage_layers: Annotated[list[NonNegativeInt], Field(min_length=2)] | None = None
+    """The number of layers in each stage, in place of layers_per_stage."""
+
     compile: bool = False
     """Compile each block."""
     model_dtype: Precision = "bf16"
-    """Compute precision. Master weights, optimizer state and reductions are always fp32."""
+    """Compute precision. Master weights are always fp32."""
+    gradient_dtype: Precision = "fp32"
+    """In which gradients are reduced among ranks, and unsharded ones are accumulated."""
     matmul_allow_tf32: bool = False
     """Let a GPU round the inputs of fp32 matmuls to TF32."""
+
     selective_activation_checkpointing: bool = False
     """Keep the results of matmuls and attention, and recompute the rest in the backward pass."""
     full_activation_checkpointing: bool = False
     """Keep each block's input only, and recompute the block in the backward pass."""
+    recompute_layers: list[NonNegativeInt] | None = None
+    """Recompute only these layers, counted from 0: in full, unless it is selective."""
+    recompute_operations: list[Operation] = []
+    """Recompute selectively, and these too: matmul, attention."""
+    offload_activations: bool = False
+    """Keep in host memory what the blocks save for the backward pass."""
+    offload_optimizer: bool = False
+    """Keep the optimizer's moments in host memory."""
+
     deterministic: bool = False
     """Use deterministic kernels, which a bit-for-bit resume needs on a GPU."""
     timeout_minutes: PositiveFloat = 30.0
     """How long a rank waits for the others before it fails."""
 
-    def mesh_shape(self, ranks: int) -> tuple[int, int]:
-        """The copies of the model, and the ranks that share each."""
-        if ranks % self.dp_replicate:
-            divisors = ", ".join(str(n) for n in range(1, ranks + 1) if ranks % n == 0)
-            raise UserError(
-                f"distributed.dp_replicate={self.dp_replicate} does not divide the {ranks} "
-                f"rank(s) of this job. Use one of: {divisors}."
-            )
-        copies = ranks if self.fsdp_type == "no_shard" else self.dp_replicate
-        return copies, ranks // copies
+    def recomputation_of(self, layer: int) -> Literal["full", "selective"] | None:
+        chosen = self.recompute_layers
+        if chosen is not None and layer not in chosen:
+            return None
+        if self.selective_activation_checkpointing or self.recompute_operations:
+            return "selective"
+        return "full" if self.full_activation_checkpointing or chosen else None

@@ -6,13 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
 
+import psutil
 import torch
 
+from bytelatent.core.gpus import gpu_named
 from bytelatent.core.host import keep_freed_memory, peak_resident_bytes
 from bytelatent.parallel.config import DistributedConfig
-
-# Dense bf16 rates in TFLOP/s. The first name that the device's contains counts.
-_BF16_PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
 
 
 @contextmanager
@@ -46,13 +45,19 @@ def peak_memory_bytes(device: torch.device) -> int:
     return peak_resident_bytes()
 
 
+def free_memory_bytes(device: torch.device) -> int:
+    """This rank's share of it."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return torch.cuda.mem_get_info(device)[0] + cached
+    return psutil.virtual_memory().available // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+
+
 @cache
 def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The denominator of MFU: the maker's rate where we know it, else the best of a few matmuls."""
-    if dtype == torch.bfloat16:
-        for name, teraflops in _BF16_PEAKS.items():
-            if name in device_name(device):
-                return teraflops * 1e12
+    if dtype == torch.bfloat16 and (known := gpu_named(device_name(device))):
+        return known.teraflops * 1e12
     size = 256
     while (seconds := _matmul_seconds(size, device, dtype)) < 0.003:
         size += size // 2

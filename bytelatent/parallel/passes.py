@@ -4,70 +4,98 @@ import logging
 import os
 import shutil
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Collection
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
-from torch import Tensor
-from torch.distributed.device_mesh import init_device_mesh
+from torch import nn
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import DTYPES
 from bytelatent.models.decoder import Decoder
+from bytelatent.models.splits import TensorSplit
+from bytelatent.models.stage import Stage
+from bytelatent.parallel import memory
 from bytelatent.parallel.config import DistributedConfig
+from bytelatent.parallel.context import ContextParallel
+from bytelatent.parallel.mesh import Mesh
 from bytelatent.parallel.world import World
 
 logger = logging.getLogger(__name__)
 
-_COSTLY_TO_RECOMPUTE = [
-    torch.ops.aten.mm.default,
-    torch.ops.aten.addmm.default,
-    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
-    torch.ops.aten._scaled_dot_product_efficient_attention.default,
-    torch.ops.aten._scaled_dot_product_flash_attention.default,
-    torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default,
-    torch.ops.higher_order.flex_attention,
-]
 
-
-def parallelize(model: Decoder, config: DistributedConfig, world: World) -> None:
+def parallelize(
+    model: Decoder, config: DistributedConfig, world: World, stages: Collection[Stage]
+) -> None:
     """Takes a model on the meta device, and leaves it on the real one with empty parameters."""
-    if config.full_activation_checkpointing:
-        _wrap_blocks(model, _recomputed)
-    elif config.selective_activation_checkpointing:
-        contexts = partial(create_selective_checkpoint_contexts, _COSTLY_TO_RECOMPUTE)
-        _wrap_blocks(model, partial(_recomputed, context_fn=contexts))
-    if config.compile:
-        _compile(model, world.device)
+    mesh, layout = Mesh(world), world.layout
+    model.keep(stages)
+    if layout.tensor > 1:
+        _split_tensors(model, mesh, splits_stream=True)
+    if layout.context > 1:
+        model.context = ContextParallel(mesh)
+    _wrap_blocks(model, config, has_ring=layout.ring > 1, device=world.device)
     if world.is_distributed:
-        _shard(model, config, world)
+        _shard_for_training(model, config, mesh)
+    model.to_empty(device=world.device)
+    if not world.is_distributed:
+        for parameter in model.parameters():
+            parameter.grad_dtype = DTYPES[config.gradient_dtype]
+
+
+def parallelize_for_inference(model: Decoder, world: World) -> None:
+    """The same without gradients, for rows of any length."""
+    mesh = Mesh(world)
+    if world.layout.tensor > 1:
+        _split_tensors(model, mesh, splits_stream=False)
+    if world.layout.shards > 1:
+        for module in (*model.blocks.values(), model):
+            fully_shard(module, mesh=mesh.sharding, reshard_after_forward=True)
     model.to_empty(device=world.device)
 
 
-def _wrap_blocks(model: Decoder, wrap: Callable[[Any], Any]) -> None:
-    # Wrapping `forward` rather than the module keeps names, and keeps hooks out of the graph.
+def _split_tensors(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
+    for module in model.modules():
+        cuts = getattr(module, "cuts", {})
+        for name, whole in module.named_parameters(recurse=False):
+            placement = Shard(cuts[name]) if name in cuts else Replicate()
+            cut = distribute_tensor(whole, mesh.tensor, [placement], src_data_rank=None)
+            module.register_parameter(name, nn.Parameter(cut, whole.requires_grad))
+    group = Group.of(mesh.tensor.get_group())
+    model.split = TensorSplit(group, group if splits_stream else ALONE)
     for block in model.blocks.values():
-        block.forward = wrap(block.forward)  # type: ignore[method-assign]
+        block.split = model.split
 
 
-def _recomputed(forward: Callable[..., Tensor], **options: Any) -> Callable[..., Tensor]:
-    def recomputed_forward(*inputs: Any) -> Tensor:
-        return checkpoint(forward, *inputs, use_reentrant=False, **options)
+def _wrap_blocks(
+    model: Decoder, config: DistributedConfig, has_ring: bool, device: torch.device
+) -> None:
+    """Wrapping `forward` rather than the module keeps names, and keeps hooks out of the graph."""
+    compiles = config.compile and _can_compile()
+    # All blocks share one graph, so the time to compile does not grow with depth.
+    compiled = partial(torch.compile, dynamic=False, disable=not compiles)
+    for layer, block in model.blocks.items():
+        # A ring breaks the graph, and a break inside recomputation would leave it all uncompiled.
+        forward: memory.Forward = compiled(block.forward) if has_ring else block.forward
+        if config.recomputation_of(layer) == "full":
+            forward = memory.recomputed(forward)
+        elif config.recomputation_of(layer) == "selective":
+            forward = memory.selectively_recomputed(forward, config.recompute_operations)
+        forward = forward if has_ring else compiled(forward)
+        if config.offload_activations:
+            forward = memory.offloaded(forward, block)
+        block.forward = forward  # type: ignore[method-assign]
+    if device.type == "cuda":  # a CPU's own softmax is as fast, and works in place
+        model.loss_kernel = torch.compile(model.loss_kernel, disable=not compiles)
 
-    return recomputed_forward
 
-
-def _compile(model: Decoder, device: torch.device) -> None:
+def _can_compile() -> bool:
     if missing := _missing_build_tool():
         logger.warning("torch.compile needs %s. Training uncompiled, which is slower.", missing)
-        return
-    # All blocks share one graph, so the time to compile does not grow with depth.
-    _wrap_blocks(model, partial(torch.compile, dynamic=False))
-    if device.type == "cuda":  # a CPU's own softmax is as fast, and works in place
-        model.loss_kernel = torch.compile(model.loss_kernel)
+    return not missing
 
 
 def _missing_build_tool() -> str | None:
@@ -79,18 +107,18 @@ def _missing_build_tool() -> str | None:
     return None
 
 
-def _shard(model: Decoder, config: DistributedConfig, world: World) -> None:
-    shape = config.mesh_shape(world.size)
-    mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("replicate", "shard"))
+def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -> None:
+    layout, blocks = mesh.world.layout, list(model.blocks.values())
     # Inputs are not cast, since rotary angles must stay in fp32.
     policy = MixedPrecisionPolicy(
-        DTYPES[config.model_dtype], reduce_dtype=torch.float32, cast_forward_inputs=False
+        DTYPES[config.model_dtype], DTYPES[config.gradient_dtype], cast_forward_inputs=False
     )
-    *inner, last = model.blocks.values()
-    shard = partial(fully_shard, mesh=mesh if shape[0] > 1 else mesh["shard"], mp_policy=policy)
-    for block in inner:
-        shard(block, reshard_after_forward=shape[1] > 1)
-    for needed_again_at_once in (last, model):
+    shard = partial(fully_shard, mesh=mesh.sharding, mp_policy=policy)
+    # A pipeline would gather its weights for every microbatch, and zero-bubble would lose them.
+    reshards = layout.shards > 1 and layout.pipeline == 1
+    for block in blocks[:-1]:
+        shard(block, reshard_after_forward=reshards)
+    for needed_again_at_once in (*blocks[-1:], model):
         shard(needed_again_at_once, reshard_after_forward=False)
     for module in model.modules():
         if isinstance(module, FSDPModule):

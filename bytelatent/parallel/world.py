@@ -4,7 +4,7 @@ import atexit
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from functools import cache
 from typing import Any, TypeVar
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.ranks import MEETING_FILE, Place, own_place
+from bytelatent.parallel.layout import Layout
 
 Value = TypeVar("Value")
 
@@ -25,7 +26,7 @@ class World:
 
     device: torch.device
     rank: int = 0
-    size: int = 1
+    layout: Layout = field(default_factory=Layout)
     host_group: dist.ProcessGroup | None = None
     """On gloo, so that agreeing on Python values never waits for a GPU."""
     background_group: dist.ProcessGroup | None = None
@@ -45,7 +46,29 @@ class World:
                 return cls.alone()
             _start_process_group(place, timeout)
         groups = _side_groups(dist.group.WORLD, timeout)
-        return cls(cls.alone().device, dist.get_rank(), dist.get_world_size(), *groups)
+        return cls(cls.alone().device, dist.get_rank(), Layout(data=dist.get_world_size()), *groups)
+
+    def laid_out(self, layout: Layout) -> "World":
+        assert layout.ranks == self.size
+        return replace(self, layout=layout)
+
+    @property
+    def size(self) -> int:
+        return self.layout.ranks
+
+    @property
+    def pipeline_rank(self) -> int:
+        return self.layout.place_of(self.rank)[0]
+
+    @property
+    def data_rank(self) -> int:
+        """Ranks with the same one read the same rows."""
+        return self.layout.place_of(self.rank)[1]
+
+    @property
+    def leads_its_data(self) -> bool:
+        pipeline_rank, _, within = self.layout.place_of(self.rank)
+        return pipeline_rank == within == 0
 
     @property
     def is_distributed(self) -> bool:
@@ -69,6 +92,15 @@ class World:
         if self.size > 1:
             dist.all_reduce(totals, group=self.host_group)
         return dict(zip(numbers, totals.tolist(), strict=True))
+
+    def gather_over_data(self, value: Value) -> list[Value]:
+        """One value for each data rank."""
+        shares = self.gather([value] if self.leads_its_data else [])
+        return [value for share in shares for value in share]
+
+    def sum_over_data(self, numbers: Mapping[str, float]) -> dict[str, float]:
+        """Each data rank counts once."""
+        return self.sum_numbers(numbers if self.leads_its_data else dict.fromkeys(numbers, 0))
 
     def sum_tensors(self, scalars: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The same for scalars on the device, without waiting for it."""

@@ -1,32 +1,97 @@
-"""Loads a stored model for inference, whole on one device."""
+"""Loads a stored model for inference: whole on each rank, or sharded among them."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from bytelatent.core.errors import UserError
 from bytelatent.core.host import keep_freed_memory
 from bytelatent.core.precision import DTYPES
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.text_model import TextModel
-from bytelatent.models.decoder import Decoder
+from bytelatent.models.decoder import Decoder, parameter_shapes
+from bytelatent.parallel.device import free_memory_bytes
+from bytelatent.parallel.layout import Layout
+from bytelatent.parallel.passes import parallelize_for_inference
+from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 
+_MOST_OF_FREE_MEMORY = 0.6  # the rest is for the cache and the activations
 
-def load_decoder(stored: Pretrained, config: GeneratorConfig, device: torch.device) -> Decoder:
-    read = stored.open_weights()
-    default = torch.bfloat16 if device.type == "cuda" else torch.float32
+
+def lay_out(stored: Pretrained, config: GeneratorConfig, world: World) -> World:
+    """Collective. The same ranks, as they will hold the model."""
+    config.check_layout(stored.model, world.size)
+    data, is_sharded = world.size // config.tp_size, config.fsdp_type == "full_shard"
+    if config.fsdp_type == "auto" and data > 1:
+        size = sum(map(math.prod, parameter_shapes(stored.model).values())) / config.tp_size
+        room = _MOST_OF_FREE_MEMORY * min(world.gather(free_memory_bytes(world.device)))
+        is_sharded = size * _dtype(config, world).itemsize > room
+    copies = 1 if is_sharded else data
+    return world.laid_out(Layout(data=data, tensor=config.tp_size, copies=copies))
+
+
+def load_decoder(stored: Pretrained, config: GeneratorConfig, world: World) -> Decoder:
+    """`world` is as `lay_out` returns it."""
+    with world.together():
+        read = stored.open_weights()
     with torch.device("meta"):
         # The kernel that training asked for may not run on this device.
         decoder = Decoder(stored.model.model_copy(update={"attn_impl": "sdpa"}))
-    decoder.to(default if config.dtype == "auto" else DTYPES[config.dtype]).to_empty(device=device)
-    read(decoder.state_dict())
-    if device.type == "cpu":
+    decoder.to(_dtype(config, world)).eval().requires_grad_(False)
+    parallelize_for_inference(decoder, world)
+    with world.together():
+        read(decoder.state_dict())
+    if world.device.type == "cpu":
         keep_freed_memory()
-    return decoder.eval().requires_grad_(False)
+    return decoder
+
+
+def _dtype(config: GeneratorConfig, world: World) -> torch.dtype:
+    default = torch.bfloat16 if world.device.type == "cuda" else torch.float32
+    return default if config.dtype == "auto" else DTYPES[config.dtype]
 
 
 def with_text(decoder: Decoder, stored: Pretrained, config: GeneratorConfig) -> TextModel:
     return TextModel(decoder, stored.tokenizer, stored.add_bos, stored.start_id, config.max_tokens)
 
 
-def load_text_model(stored: Pretrained, config: GeneratorConfig, device: torch.device) -> TextModel:
-    _ = stored.tokenizer  # a missing one fails before the weights are fetched
-    return with_text(load_decoder(stored, config, device), stored, config)
+def load_text_model(stored: Pretrained, config: GeneratorConfig, world: World) -> TextModel:
+    with world.together():
+        _ = stored.tokenizer  # a missing one fails before the weights are fetched
+    return with_text(load_decoder(stored, config, world), stored, config)
+
+
+@contextmanager
+def working_apart(decoder: Decoder, world: World) -> Iterator[None]:
+    """Within it, data ranks may run any number of forward passes, and may raise a `UserError`.
+
+    Sharded weights are gathered by all ranks at once, so one that is done runs empty passes.
+    """
+    if world.layout.shards == 1:
+        with world.together():
+            yield
+        return
+
+    def is_anyone_busy(am_i: bool) -> bool:
+        return world.sum_numbers({"busy": am_i})["busy"] > 0
+
+    def announce(*call: object) -> None:
+        is_anyone_busy(True)
+
+    def help_the_others() -> None:
+        token = torch.zeros(1, 1, dtype=torch.int64, device=world.device)
+        while is_anyone_busy(False):
+            with torch.inference_mode():
+                decoder(token, token, lambda head, hidden: hidden)
+
+    with world.together():
+        try:
+            with decoder.register_forward_pre_hook(announce, prepend=True):
+                yield
+        except UserError:
+            help_the_others()
+            raise
+        help_the_others()

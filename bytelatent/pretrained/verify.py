@@ -13,6 +13,7 @@ from bytelatent.generation.config import GeneratorConfig
 from bytelatent.hf.tokenizer_export import SAMPLE, splits_like_qwen
 from bytelatent.models.decoder import parameter_shapes
 from bytelatent.models.head import VocabularyHead
+from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import load_decoder
 
@@ -45,7 +46,7 @@ def verify(stored: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     shape = (2, min(_TOKENS, stored.model.context_length))
     generator = torch.Generator().manual_seed(0)
     tokens = torch.randint(stored.model.vocab_size or 1, shape, generator=generator)
-    decoder = load_decoder(stored, GeneratorConfig(dtype="fp32"), torch.device("cpu"))
+    decoder = load_decoder(stored, GeneratorConfig(dtype="fp32"), World(torch.device("cpu")))
     for parameter in decoder.parameters():
         parameter.copy_(parameter.to(dtype))
     expected = decoder(tokens, torch.arange(shape[1]).expand(shape), VocabularyHead.logits)

@@ -1,9 +1,8 @@
 """Forward and backward, for a model that each rank runs from end to end."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,55 +10,73 @@ from torch.distributed.fsdp import FSDPModule
 
 from bytelatent.core.batch import Batch
 from bytelatent.core.precision import compute_in
-from bytelatent.core.protocols import Objective
+from bytelatent.core.protocols import Head, Objective
+from bytelatent.core.randomness import seeded
 from bytelatent.core.seeds import derive_seed
 from bytelatent.models.decoder import Decoder
+from bytelatent.models.stage import Stage
+from bytelatent.parallel.world import World
 
 
 @dataclass(frozen=True)
-class PlainExecutor:
+class ForwardPass:
+    """One microbatch, through the model or a stage of it, to the terms of the loss."""
+
     model: Decoder
     objective: Objective
     dtype: torch.dtype
     seed: int
+    world: World
+
+    def __call__(
+        self,
+        batch: Batch,
+        counts: Mapping[str, float],
+        stage: Stage | None = None,
+        received: Sequence[Tensor] = (),
+    ) -> Any:
+        """Takes a batch on the host. A stage that is not the last returns the next one's input."""
+        seed, device = self._dropout_seed(batch, stage), self.world.device
+        batch = batch.to(device)
+
+        def terms_of(head: Head, hidden: Tensor) -> dict[str, Tensor]:
+            # Ranks that share a pass all find the same sums, and the loss is the total over ranks.
+            sums, copies = (
+                self.objective.sums(batch, head, hidden),
+                self.world.layout.ranks_per_pass,
+            )
+            terms = {name: total / (copies * counts[name] or 1) for name, total in sums.items()}
+            weighted = [weight * terms[name] for name, weight in self.objective.weights.items()]
+            return terms | {"loss": torch.stack(weighted).sum()}
+
+        with seeded(seed, device), compute_in(self.dtype, device):
+            return self.model(
+                *(batch.tokens, batch.positions, terms_of),
+                segment_ids=batch.segment_ids,
+                branch_ids=batch.branch_ids,
+                stage=stage,
+                received=received,
+            )
+
+    def _dropout_seed(self, batch: Batch, stage: Stage | None) -> int:
+        """From the rows, so that a resume has no generator's state to restore. Stages, and ranks
+        with other tokens or heads of those rows, draw other masks."""
+        within = self.world.layout.place_of(self.world.rank)[2]
+        return derive_seed(self.seed, "dropout", int(batch.row_ids[0]), within, str(stage))
+
+
+@dataclass(frozen=True)
+class PlainExecutor:
+    forward: ForwardPass
 
     def accumulate_gradients(
         self, batches: Sequence[Batch], counts: Mapping[str, float]
     ) -> dict[str, Tensor]:
         totals: dict[str, Tensor] = {}
         for number, batch in enumerate(batches, 1):
-            if isinstance(self.model, FSDPModule):  # replicas need to meet only once an update
-                self.model.set_requires_all_reduce(number == len(batches))
-            # Seeded by the rows, so that a resume has no generator's state to restore.
-            with _seeded(
-                derive_seed(self.seed, "dropout", int(batch.row_ids[0])), self.model.device
-            ):
-                sums = self._forward(batch.to(self.model.device))
-            terms = {name: total / (counts[name] or 1) for name, total in sums.items()}
-            weighted = [weight * terms[name] for name, weight in self.objective.weights.items()]
-            terms["loss"] = torch.stack(weighted).sum()
+            if isinstance(model := self.forward.model, FSDPModule):
+                model.set_requires_all_reduce(number == len(batches))  # copies meet once an update
+            terms = self.forward(batch, counts)
             terms["loss"].backward()
             totals = {name: term.detach() + totals.get(name, 0) for name, term in terms.items()}
         return totals
-
-    def _forward(self, batch: Batch) -> dict[str, Tensor]:
-        with compute_in(self.dtype, self.model.device):
-            return self.model(
-                batch.tokens,
-                batch.positions,
-                partial(self.objective.sums, batch),
-                segment_ids=batch.segment_ids,
-                branch_ids=batch.branch_ids,
-            )
-
-
-@contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
-    on_gpu = device.type == "cuda"
-    generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
-    state = generator.get_state()
-    generator.manual_seed(seed)
-    try:
-        yield
-    finally:
-        generator.set_state(state)

@@ -92,13 +92,13 @@ class Loop:
         self._figures, self._row = {**terms, **figures, **statistics}, None
 
     def _agree(self, batches: Sequence[Batch]) -> tuple[dict[str, float], dict[str, float], int]:
-        """Sums counts, statistics and tokens over the ranks."""
+        """Sums counts, statistics and tokens over the data ranks."""
         counts: Counter[str] = Counter()
         for batch in batches:
             counts.update(self.objective.counts(batch))
         statistics = self.source.statistics()
         tokens = sum(batch.tokens.numel() for batch in batches)
-        totals = self.world.sum_numbers({**counts, **statistics, "_tokens": tokens})
+        totals = self.world.sum_over_data({**counts, **statistics, "_tokens": tokens})
         return (
             {name: totals[name] for name in counts},
             {name: totals[name] for name in statistics},

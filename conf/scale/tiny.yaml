@@ -35,6 +35,13 @@ distributed:
   model_dtype: fp32
   compile: false  # compiling would take longer than the run
   dp_replicate: 1
+  tp_size: 1
+  cp_size: 1
+  ulysses_size: null
+  pp_size: 1
+  layers_per_stage: null
+  stage_layers: null
+  recompute_layers: null
 launcher:
   nodes: 1
   gpus_per_node: 1
@@ -45,6 +52,6 @@ eval:
   data_dir: null
   harness: {limit: 8}
   validation: {max_steps: 4}
-  generator: {dtype: fp32}
+  generator: {dtype: fp32, tp_size: 1}
 logging:
   freq: 1

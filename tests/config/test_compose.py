@@ -83,7 +83,7 @@ def test_a_whole_mix_replaces_and_one_weight_merges(override, mix):
         ("data.sources={}", "no source with a positive weight"),
         ("data.sources={a:-1}", "data.sources.a=-1"),
         ("data.tokenizer.path=null", "Set data.tokenizer.path"),
-        ("distributed.tp_size=2", "Tensor parallelism is not supported"),
+        ("distributed.recompute_layers=[3]", "must stay below model.n_layers"),
         ("name=${nowhere}", "nowhere"),
         ("optim.scheduler=a(b", "quote the value"),
         ("eval=null", "takes the name of a file in conf/eval/"),

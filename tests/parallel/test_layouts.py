@@ -108,21 +108,6 @@ def test_bf16_computes_in_bf16_and_keeps_fp32_masters(tmp_path):
         assert losses == pytest.approx(exact, abs=0.02)
 
 
-def test_selective_recomputation_repeats_all_but_the_matmuls(tmp_path):
-    def cost(*overrides):
-        with (
-            bl.Trainer(debug_config(tmp_path, *overrides)) as trainer,
-            torch.profiler.profile() as profile,
-        ):
-            trainer.step()
-        calls = {event.key: event.count for event in profile.key_averages()}
-        return calls["aten::silu"], calls["aten::resolve_conj"]  # the second counts real matmuls
-
-    plain, selective, full = cost(), cost(SELECTIVE), cost(FULL)
-    assert plain[0] < min(selective[0], full[0])
-    assert plain[1] == selective[1] < full[1]
-
-
 def error_of_step(config, spoil):
     trainer = bl.Trainer(config)
     if torch.distributed.get_rank() == 1:

@@ -26,7 +26,7 @@ class Checkpoints(Callback):
             # If the weights are at fault, saving them could prune the last good ones.
             logger.warning("Step %d is not saved, since its update was skipped.", loop.step)
             return
-        shares = loop.world.gather(loop.source.state())
+        shares = loop.world.gather_over_data(loop.source.state())
         self._saver.start(
             self._manifest.model_copy(update={"step": loop.step, "tokens": loop.tokens}),
             named_tensors(loop.model, loop.optimizer.tensors()),

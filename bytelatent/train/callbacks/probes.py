@@ -29,15 +29,16 @@ class Probes(Callback):
             ]
 
     def after_step(self, loop: Loop) -> None:
-        if not self._hooks:
+        if loop.step % self._freq:
+            self.close()  # after a rollback, this is not the step that was awaited
             return
         for name, parameter in loop.model.named_parameters():
             self._see("weight", name, parameter)
             if parameter.grad is not None:
                 self._see("gradient", name, parameter.grad)
         by_rank, rows = loop.world.gather(self._seen), []
-        for kind, name in self._seen:
-            parts = (part for seen in by_rank for part in seen[kind, name])
+        for kind, name in dict.fromkeys(key for seen in by_rank for key in seen):
+            parts = (part for seen in by_rank for part in seen.get((kind, name), ()))
             squares, sizes, largest = zip(*parts, strict=True)
             rms = (sum(squares) / sum(sizes)) ** 0.5
             rows.append(

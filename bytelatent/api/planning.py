@@ -1,0 +1,174 @@
+"""What apps.plan does."""
+
+import json
+from collections.abc import Iterator
+from contextlib import suppress
+from itertools import product
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from bytelatent.api.preflight import check_layout, complete_model
+from bytelatent.config.layouts import (
+    Arrangement,
+    Changes,
+    changed,
+    describe,
+    divisors,
+    splits_of,
+    try_to_arrange,
+)
+from bytelatent.config.schema import RunConfig
+from bytelatent.core.errors import UserError
+from bytelatent.data.corpus import config_tokenizer
+from bytelatent.planning.config import PlanConfig
+from bytelatent.planning.memory import Memory, peak_memory
+from bytelatent.planning.setting import BYTES, Setting, anatomy
+from bytelatent.planning.speed import step_seconds
+
+_GIB = 2**30
+_USABLE = 0.9  # the rest is for CUDA, NCCL and the allocator's gaps
+_ESTIMATES = ["memory_gib", "memory_by_stage", "fits", "hours", "checkpoint_gib", "layouts"]
+
+
+def plan(config: RunConfig, settings: PlanConfig) -> None:
+    figures = size_up(config, settings)
+    if settings.as_json:
+        print(json.dumps(figures, indent=2))
+    else:
+        _show(figures, Console(highlight=False))
+
+
+def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
+    ranks, gpu = settings.world_size or config.launcher.ranks, settings.device
+    arrangement = check_layout(_with_vocabulary(config), ranks)
+    config, setting = arrangement.config, setting_of(arrangement)
+    parts, tokens = (
+        setting.anatomy,
+        config.steps * config.data.rows_per_update * config.data.seq_len,
+    )
+    memory = [peak_memory(setting, rank) for rank in range(setting.layout.pipeline)]
+    peak, flops = max(map(_total_gib, memory)), tokens * parts.flops_per_token
+    return {
+        "name": config.name,
+        "parameters": parts.total,
+        "active_parameters": parts.total,
+        "tokens": tokens,
+        "tokens_per_step": tokens // config.steps,
+        "flops_per_token": parts.flops_per_token,
+        "flops": flops,
+        "world_size": ranks,
+        "mesh": vars(setting.layout) | {"shards": setting.layout.shards},
+        "layout": str(setting.layout),
+        "pipeline": str(setting.pipeline) if setting.layout.pipeline > 1 else None,
+        "gpu": settings.gpu,
+        "gpu_memory_gib": gpu.memory_gib,
+        "mfu": settings.mfu,
+        "memory_gib": peak,
+        "memory_by_stage": [{kind: n / _GIB for kind, n in each.items()} for each in memory],
+        "fits": peak <= _USABLE * gpu.memory_gib,
+        "hours": flops / (ranks * gpu.teraflops * 1e12 * settings.mfu) / 3600,
+        "checkpoint_gib": parts.total * (4 + 2 * BYTES[config.optim.moments_dtype]) / _GIB,
+        "layouts": _ranked(config, ranks, settings) if settings.layouts else None,
+        "estimates": _ESTIMATES,
+    }
+
+
+def setting_of(arrangement: Arrangement, on_gpu: bool = True) -> Setting:
+    config = arrangement.config
+    return Setting(
+        *(config.model, config.data, config.optim, config.distributed),
+        *(arrangement.layout, arrangement.pipeline, anatomy(config.model, config.data.seq_len)),
+        on_gpu=on_gpu,
+    )
+
+
+def _with_vocabulary(config: RunConfig) -> RunConfig:
+    if config.model.vocab_size:
+        return changed(config, {"model.max_seqlen": config.model.max_seqlen or config.data.seq_len})
+    try:
+        tokenizer = config_tokenizer(config.data.tokenizer)
+    except UserError as error:
+        raise UserError(f"{error}\nTo plan without the tokenizer, set model.vocab_size.") from None
+    return config.model_copy(update={"model": complete_model(config, tokenizer)})
+
+
+def _total_gib(memory: Memory) -> float:
+    return sum(memory.values()) / _GIB
+
+
+def _ranked(config: RunConfig, ranks: int, settings: PlanConfig) -> list[dict[str, Any]]:
+    """For each way to split the ranks, its fastest setting that fits."""
+    gpu, best = settings.device, []
+    for split in splits_of(ranks):
+        timed = [(step_seconds(s, gpu), s, changes) for s, changes in _tried(config, ranks, split)]
+        for seconds, setting, changes in sorted(timed, key=lambda each: each[0]):
+            ends = {0, min(1, setting.layout.pipeline - 1), setting.layout.pipeline - 1}
+            peak = max(_total_gib(peak_memory(setting, rank)) for rank in ends)
+            if peak <= _USABLE * gpu.memory_gib:
+                best.append((seconds, peak, str(setting.layout), describe(changes)))
+                break
+    best.sort()
+    return [
+        {"layout": name, "overrides": text, "memory_gib": peak, "relative_time": time / best[0][0]}
+        for time, peak, name, text in best[: settings.layouts]
+    ]
+
+
+def _tried(config: RunConfig, ranks: int, split: Changes) -> Iterator[tuple[Setting, Changes]]:
+    """With the same global batch, so that the run learns the same."""
+    rows = config.data.rows_per_update
+    fixed = dict.fromkeys(("ulysses_size", "layers_per_stage", "stage_layers", "recompute_layers"))
+    fixed_keys = {f"distributed.{key}": None for key in fixed}
+    sizes = [size for size in divisors(rows) if size <= 16]
+    for size, (selective, full) in product(sizes, [(False, False), (True, False), (False, True)]):
+        wanted = {
+            **split,
+            **fixed_keys,
+            "distributed.selective_activation_checkpointing": selective,
+            "distributed.full_activation_checkpointing": full,
+            "data.batch_size": size,
+        }
+        with suppress(UserError):
+            arrangement = try_to_arrange(changed(config, wanted), ranks)
+            if arrangement.config.data.batch_size == size:
+                changes = {key: new for key, new in wanted.items() if new != _value(config, key)}
+                yield setting_of(arrangement), changes | {"data.global_batch_size": rows}
+
+
+def _value(config: RunConfig, key: str) -> Any:
+    section, _, inner = key.partition(".")
+    return getattr(getattr(config, section), inner)
+
+
+def _show(figures: dict[str, Any], console: Console) -> None:
+    verdict = "fits" if figures["fits"] else "does NOT fit (layouts=5 lists those that do)"
+    lines = {
+        "Parameters": "{parameters:,}, of which {active_parameters:,} are active for a token",
+        "Tokens": "{tokens:,}, {tokens_per_step:,} in a step",
+        "FLOPs": "{flops:.3g}, {flops_per_token:.4g} for a token",
+        "Layout": "{layout}, on {world_size} x {gpu}",
+        "Pipeline": "{pipeline}" if figures["pipeline"] else "",
+        "Time (estimate)": "{hours:,.1f} hours, at an assumed MFU of {mfu:.0%}",
+        "Checkpoint (estimate)": "{checkpoint_gib:,.1f} GiB",
+        "Memory (estimate)": "{memory_gib:,.1f} of {gpu_memory_gib:g} GiB on a GPU: it " + verdict,
+    }
+    summary = Table(title=Text(figures["name"]), title_justify="left", show_header=False, box=None)
+    for label, line in lines.items():
+        if line:
+            summary.add_row(label, Text(line.format(**figures)))
+    kinds = list(figures["memory_by_stage"][0])
+    memory = Table("pipeline rank", *kinds, "total", title="Estimated GiB at the peak", box=None)
+    for rank, sizes in enumerate(figures["memory_by_stage"]):
+        memory.add_row(str(rank), *(f"{n:,.2f}" for n in [*sizes.values(), sum(sizes.values())]))
+    console.print(summary, "", memory)
+    if figures["layouts"] is None:
+        return
+    console.print(
+        f"\n{'Layouts that fit, by estimate:' if figures['layouts'] else 'No layout fits.'}"
+    )
+    for each in figures["layouts"]:
+        line = "  {relative_time:.2f}x the time, {memory_gib:.1f} GiB: {layout}\n      {overrides}"
+        console.print(line.format(**each), markup=False, soft_wrap=True)

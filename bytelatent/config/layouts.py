@@ -1,0 +1,162 @@
+"""Fits a run to a number of ranks, or refuses it with the nearest layouts that would work."""
+
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import product
+from typing import Any
+
+from bytelatent.config.schema import RunConfig
+from bytelatent.core.errors import UserError
+from bytelatent.models.config import ModelConfig
+from bytelatent.parallel.config import DistributedConfig
+from bytelatent.parallel.layout import Layout
+from bytelatent.parallel.stages import Pipeline, plan_pipeline
+
+# Dotted key -> value. `RANKS` stands for the size of the job.
+Changes = Mapping[str, Any]
+RANKS = "ranks"
+_SUGGESTIONS = 3
+_RESETS = [
+    {f"distributed.{key}": DistributedConfig.model_fields[key].default for key in keys}
+    for keys in (
+        *([], ["dp_replicate"], ["ulysses_size"], ["pp_schedule"]),
+        ["layers_per_stage", "stage_layers"],
+        ["dp_replicate", "ulysses_size", "pp_schedule", "layers_per_stage", "stage_layers"],
+    )
+]
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    config: RunConfig
+    """With the global batch fixed."""
+    layout: Layout
+    pipeline: Pipeline
+
+
+def arrange(config: RunConfig, ranks: int) -> Arrangement:
+    try:
+        return try_to_arrange(config, ranks)
+    except UserError as error:
+        lines = [f"  {describe(changes)}" for changes in nearest_layouts(config, ranks)]
+        heading = ["The nearest layouts that would work:"] if lines else []
+        raise UserError("\n".join([str(error), *heading, *lines])) from None
+
+
+def try_to_arrange(config: RunConfig, ranks: int) -> Arrangement:
+    layout = _lay_out(config.distributed, config.model, ranks)
+    _check_tokens(config, layout)
+    data = config.data.for_ranks(layout.data)
+    microbatches = data.rows_per_update // (layout.data * data.batch_size)
+    pipeline = plan_pipeline(config.distributed, config.model.n_layers, microbatches)
+    return Arrangement(config.model_copy(update={"data": data}), layout, pipeline)
+
+
+def _lay_out(config: DistributedConfig, model: ModelConfig, ranks: int) -> Layout:
+    sizes = {key: getattr(config, key) for key in ("tp_size", "pp_size", "cp_size")}
+    data, left_over = divmod(ranks, math.prod(sizes.values()))
+    if left_over:
+        asked = " x ".join(f"distributed.{key}={size}" for key, size in sizes.items() if size > 1)
+        raise UserError(f"{asked} does not divide the {ranks} rank(s) of this job.")
+    holders = data * config.cp_size
+    if holders % config.dp_replicate:
+        raise UserError(
+            f"distributed.dp_replicate={config.dp_replicate} does not divide the {holders} "
+            "rank(s) that share out the data."
+        )
+    model.check_tensor_split(config.tp_size, "distributed.tp_size")
+    heads, kv_heads = model.n_heads // config.tp_size, model.kv_heads // config.tp_size
+    ulysses = config.ulysses_size if config.cp_size > 1 else 1
+    ulysses = ulysses or math.gcd(config.cp_size, kv_heads)
+    if config.cp_size % ulysses or heads % ulysses:
+        raise UserError(
+            f"distributed.ulysses_size={ulysses} must divide both distributed.cp_size="
+            f"{config.cp_size} and the {heads} heads that each tensor rank has."
+        )
+    copies = holders if config.fsdp_type == "no_shard" else config.dp_replicate
+    return Layout(config.pp_size, data, config.cp_size // ulysses, ulysses, config.tp_size, copies)
+
+
+def _check_tokens(config: RunConfig, layout: Layout) -> None:
+    pieces = math.lcm(layout.ranks_per_pass, 2 * layout.ring if layout.ring > 1 else 1)
+    if config.data.seq_len % pieces:
+        raise UserError(
+            f"Tensor and context parallelism cut each row into {pieces} equal pieces here, "
+            f"which data.seq_len={config.data.seq_len} does not allow."
+        )
+    if layout.ring > 1 and config.model.attn_impl == "xformers":
+        raise UserError("Ring attention does not run on xformers. Set model.attn_impl=auto.")
+
+
+def nearest_layouts(config: RunConfig, ranks: int) -> list[Changes]:
+    """They change the fewest keys, by the least. None changes what the run learns."""
+    now, found = _values(config, ranks), list[Changes]()
+
+    def distance(changes: Changes) -> tuple[int, float]:
+        sizes = [key for key in changes if key.endswith(("p_size", "batch_size", RANKS))]
+        return len(changes), sum(abs(math.log(changes[key] / now[key])) for key in sizes)
+
+    candidates = (
+        {key: value for key, value in (sizes | resets | batch).items() if value != now[key]}
+        for sizes in _other_sizes(config.distributed, ranks)
+        for resets, batch in product(_RESETS, _other_microbatches(config))
+    )
+    for changes in sorted(candidates, key=distance):
+        if len(found) < _SUGGESTIONS and not any(each.items() <= changes.items() for each in found):
+            with suppress(UserError):
+                try_to_arrange(changed(config, changes), changes.get(RANKS, ranks))
+                found.append(changes)
+    return found
+
+
+def _values(config: RunConfig, ranks: int) -> dict[str, Any]:
+    values = {f"distributed.{key}": value for key, value in config.distributed}
+    return values | {"data.batch_size": config.data.batch_size, RANKS: ranks}
+
+
+def _other_sizes(config: DistributedConfig, ranks: int) -> Iterator[dict[str, Any]]:
+    yield from splits_of(ranks)
+    unit = config.tp_size * config.pp_size * config.cp_size * config.dp_replicate
+    near = {ranks // unit, ranks // unit + 1, 2 ** max(0, (ranks // unit).bit_length() - 1)}
+    yield from ({RANKS: count * unit} for count in sorted(near - {0}))
+
+
+def splits_of(ranks: int) -> Iterator[dict[str, Any]]:
+    for tensor in divisors(ranks):
+        for pipeline in divisors(ranks // tensor):
+            for context in divisors(ranks // tensor // pipeline):
+                sizes = {"tp_size": tensor, "pp_size": pipeline, "cp_size": context}
+                yield {f"distributed.{key}": size for key, size in sizes.items()}
+
+
+def _other_microbatches(config: RunConfig) -> list[dict[str, Any]]:
+    """With no global batch of its own, a run would learn from other rows."""
+    size = config.data.batch_size
+    sizes = {size, max(1, size // 2), 1} if config.data.global_batch_size else {size}
+    return [{"data.batch_size": each} for each in sorted(sizes)]
+
+
+def divisors(number: int) -> list[int]:
+    return [each for each in range(1, number + 1) if number % each == 0]
+
+
+def changed(config: RunConfig, changes: Changes) -> RunConfig:
+    for key, value in changes.items():
+        if key != RANKS:
+            name, _, inner = key.partition(".")
+            section = getattr(config, name).model_copy(update={inner: value})
+            config = config.model_copy(update={name: section})
+    return config
+
+
+def describe(changes: Changes) -> str:
+    """As overrides."""
+
+    def spelt(key: str, value: Any) -> str:
+        if key == RANKS:
+            return f"on {value} rank(s) (launcher.nodes x launcher.gpus_per_node)"
+        return f"{key}={'null' if value is None else str(value).lower()}"
+
+    return " ".join(spelt(*change) for change in sorted(changes.items()))

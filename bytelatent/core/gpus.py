@@ -1,0 +1,30 @@
+"""The makers' figures for common GPUs."""
+
+from typing import NamedTuple
+
+
+class Gpu(NamedTuple):
+    memory_gib: float
+    teraflops: float
+    """Dense, in bf16."""
+    link_gb: float
+    """GB/s each way to another GPU of its node."""
+    network_gb: float
+    """The same to another node, with the usual one adapter for each GPU."""
+
+
+# A device is the first of these whose words are all in its name.
+GPUS = {
+    "H100-PCIe": Gpu(79, 756, 64, 25),
+    "H100-NVL": Gpu(93, 835, 64, 25),
+    "H100": Gpu(79, 989, 450, 50),
+    "H200": Gpu(139, 989, 450, 50),
+    "A100-40GB": Gpu(39, 312, 300, 25),
+    "A100": Gpu(79, 312, 300, 25),
+}
+
+
+def gpu_named(device_name: str) -> Gpu | None:
+    name = device_name.lower()
+    fitting = (key for key in GPUS if all(word in name for word in key.lower().split("-")))
+    return GPUS.get(next(fitting, ""))

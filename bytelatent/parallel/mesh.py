@@ -1,0 +1,66 @@
+"""A layout's process groups."""
+
+from dataclasses import dataclass
+from functools import cache
+
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from bytelatent.parallel.layout import Layout
+from bytelatent.parallel.world import World
+
+
+@dataclass(frozen=True)
+class Mesh:
+    """Two views of the same ranks: as they hold weights, and as they hold tokens."""
+
+    world: World
+
+    @property
+    def sharding(self) -> DeviceMesh:
+        """FSDP's. Context ranks are among them, since their gradients add up as data ranks' do."""
+        return self._weights["copy", "shard"] if self._layout.copies > 1 else self._weights["shard"]
+
+    @property
+    def tensor(self) -> DeviceMesh:
+        return self._weights["tensor"]
+
+    @property
+    def pipeline(self) -> dist.ProcessGroup:
+        return self._weights.get_group("pipeline")
+
+    @property
+    def context(self) -> dist.ProcessGroup:
+        return self._tokens(context=self._layout.context).get_group("context")
+
+    @property
+    def ring_and_ulysses(self) -> list[dist.ProcessGroup]:
+        view = self._tokens(ring=self._layout.ring, ulysses=self._layout.ulysses)
+        return [view.get_group("ring"), view.get_group("ulysses")]
+
+    @property
+    def _layout(self) -> Layout:
+        return self.world.layout
+
+    @property
+    def _weights(self) -> DeviceMesh:
+        layout = self._layout
+        return self._view(
+            pipeline=layout.pipeline, copy=layout.copies, shard=layout.shards, tensor=layout.tensor
+        )
+
+    def _tokens(self, **context: int) -> DeviceMesh:
+        layout = self._layout
+        return self._view(rows=layout.pipeline * layout.data, **context, tensor=layout.tensor)
+
+    def _view(self, **sizes: int) -> DeviceMesh:
+        return _device_mesh(dist.group.WORLD, self.world.device.type, tuple(sizes.items()))
+
+
+@cache
+def _device_mesh(
+    default_group: dist.ProcessGroup, device: str, sizes: tuple[tuple[str, int], ...]
+) -> DeviceMesh:
+    """Made once, however many runs and evaluations a process has."""
+    names, shape = zip(*sizes, strict=True)
+    return init_device_mesh(device, shape, mesh_dim_names=names)

@@ -1,0 +1,1 @@
+"""Sizes a run without starting it."""

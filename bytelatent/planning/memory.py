@@ -1,0 +1,168 @@
+"""Estimates the bytes in a rank's tensors at their peak."""
+
+from bytelatent.models.head import CHUNK_LOGITS
+from bytelatent.models.stage import Stage
+from bytelatent.planning.setting import BYTES, Setting
+
+# Kind -> bytes.
+Memory = dict[str, float]
+
+
+def peak_memory(setting: Setting, rank: int) -> Memory:
+    """Of a pipeline rank, at the fuller of two moments: the loss, and the backward pass's end."""
+    config, layout, value = setting.distributed, setting.layout, setting.value_bytes
+    blocks, rest = setting.parameters_of(rank)
+    held, largest = sum(blocks) + rest, max(blocks, default=0)
+    shard, gradient = held / layout.shards, BYTES[config.gradient_dtype]
+    moments = 0 if config.offload_optimizer else 2 * BYTES[setting.optim.moments_dtype]
+    state = {"weights": 4 * shard, "optimizer": moments * shard}
+
+    if layout.ranks == 1:
+        gradients, gathered = gradient * held, value * held * (value < 4)
+    elif layout.pipeline > 1:
+        gradients, gathered = max(gradient * held, 4 * shard), value * held
+    else:
+        gradients = 4 * shard
+        gathered = value * (held if layout.shards == 1 else rest + 3 * largest)
+    table = setting.anatomy.vocabulary.on_each_of(layout.tensor) * bool(rest)
+    has_head = any(stage.is_last for stage in setting.stages_of(rank))
+    at_the_loss = {
+        "gradients": gradients * (setting.pipeline.microbatches > 1),
+        "gathered weights": gathered,
+        "activations": _activations(setting, rank),
+        "buffers": _transfers(setting, rank)
+        + max(_loss_workspace(setting) * has_head, value * largest + _block_workspace(setting)),
+    }
+    # The embedding's gradient is formed whole, and FSDP copies it to reduce it.
+    reducing = (value + gradient) * max(rest, largest) * (layout.ranks > 1)
+    at_the_end = {
+        "gradients": gradients,
+        "gathered weights": gathered if layout.pipeline > 1 else gathered * rest / held,
+        "activations": 0.0,
+        "buffers": _transfers(setting, rank) + max(reducing, 4 * table),
+    }
+    return state | max(at_the_loss, at_the_end, key=lambda kinds: sum(kinds.values()))
+
+
+def _activations(setting: Setting, rank: int) -> float:
+    stages = setting.stages_of(rank)
+    each = sum(_saved_by_stage(setting, stage) for stage in stages) / len(stages)
+    passes = _passes_in_flight(setting, rank)
+    heads = -(-passes // len(stages)) if setting.pipeline.schedule == "gpipe" else 1
+    return each * passes + _saved_by_head(setting) * heads * any(s.is_last for s in stages)
+
+
+def _passes_in_flight(setting: Setting, rank: int) -> int:
+    """Forward passes of a stage whose backward pass has not yet ended."""
+    pipeline = setting.pipeline
+    batches, ranks, stages = pipeline.microbatches, pipeline.ranks, len(setting.stages_of(rank))
+    looping = (stages - 1) * (batches // max(1, batches // ranks))
+    most = {
+        "gpipe": batches,
+        "1f1b": ranks - rank,
+        "interleaved_1f1b": looping + 2 * (ranks - rank) - 1,
+        "zero_bubble": looping + ranks,
+        "zero_bubble_v": 2 * ranks,
+        "dual_pipe_v": 2 * ranks + 1,
+    }
+    return min(most[pipeline.schedule], batches * stages)
+
+
+def _saved_by_stage(setting: Setting, stage: Stage) -> float:
+    config = setting.distributed
+    saved = {
+        None: _saved_by_block(setting),
+        "selective": _saved_selectively(setting),
+        "full": setting.stream_bytes,
+    }
+    blocks = sum(saved[config.recomputation_of(layer)] for layer in stage.layers)
+    return blocks * (not config.offload_activations) + _mask(setting) * bool(stage.layers)
+
+
+def _saved_by_block(setting: Setting) -> float:
+    model, tensor, value = setting.model, setting.layout.tensor, setting.value_bytes
+    is_fused = setting.distributed.compile
+    # A CPU's RMSNorm is several operations in fp32, and keeps what lies between them.
+    norm = 1.0 if is_fused or setting.on_gpu or model.norm == "layer" else 8 / value
+    norms = (2 + 2 * model.post_norms) * norm
+    dropout = 2 * bool(model.residual_dropout) * (1 / value if is_fused or setting.on_gpu else 1)
+    streams = norms + dropout + 2 * tensor  # each branch's input is gathered
+    heads = 2 * (model.n_heads + model.kv_heads) + (model.n_heads + model.kv_heads) * norm * bool(
+        model.qk_norm
+    )
+    heads += model.n_heads * (setting.layout.ulysses > 1)
+    hidden = (4 - is_fused if model.ffn_gated else 2) * model.ffn_width
+    branches = setting.tokens * value * (heads * model.head_width + hidden) / tensor
+    return streams * setting.stream_bytes + branches + _scores(setting) * (setting.layout.ring == 1)
+
+
+def _saved_selectively(setting: Setting) -> float:
+    model, also, tensor = (
+        setting.model,
+        setting.distributed.recompute_operations,
+        setting.layout.tensor,
+    )
+    widths = model.n_heads * model.head_width * ("attention" not in also)
+    if "matmul" not in also:
+        widths += (model.n_heads + 2 * model.kv_heads) * model.head_width
+        widths += (1 + model.ffn_gated) * model.ffn_width + 2 * model.dim * tensor
+    return setting.stream_bytes + setting.tokens * setting.value_bytes * widths / tensor
+
+
+def _scores(setting: Setting) -> float:
+    """Held only where no fused kernel has all that the model asks for."""
+    model, ring = setting.model, setting.layout.ring
+    is_unfused = bool(model.attention_softcap or ring > 1)
+    if not (
+        is_unfused and model.attention_dropout
+        if setting.on_gpu
+        else is_unfused or model.attention_dropout
+    ):
+        return 0
+    pairs = setting.tokens * setting.data.seq_len / ring
+    return (
+        4
+        * (1 + 2 * bool(model.attention_dropout) + is_unfused)
+        * pairs
+        * model.n_heads
+        / setting.layout.tensor
+    )
+
+
+def _mask(setting: Setting) -> float:
+    """One for all blocks. On a GPU, FlexAttention needs none, but it has no dropout."""
+    model, layout = setting.model, setting.layout
+    if model.positions != "alibi" or (setting.on_gpu and not model.attention_dropout):
+        return 0
+    pairs = setting.tokens * setting.data.seq_len * (1 if layout.ring == 1 else 0.6)
+    return setting.value_bytes * pairs * model.n_heads / layout.tensor
+
+
+def _block_workspace(setting: Setting) -> float:
+    """During one block's backward pass: its widest gradients, and what it has recomputed."""
+    config, model = setting.distributed, setting.model
+    is_rebuilt = config.offload_activations or any(
+        map(config.recomputation_of, range(model.n_layers))
+    )
+    widest = 2 * setting.tokens * setting.value_bytes * model.ffn_width / setting.layout.tensor
+    return _saved_by_block(setting) * is_rebuilt + max(widest, _scores(setting))
+
+
+def _saved_by_head(setting: Setting) -> float:
+    """It forms its gradients in the forward pass."""
+    table = setting.anatomy.vocabulary.on_each_of(setting.layout.tensor)
+    return 4 * table + (2 + setting.layout.tensor) * setting.stream_bytes
+
+
+def _loss_workspace(setting: Setting) -> float:
+    layout, value = setting.layout, setting.value_bytes
+    logits = setting.tokens * (setting.model.vocab_size or 0) / layout.tensor
+    chunks = -(-logits // CHUNK_LOGITS["cuda" if setting.on_gpu else "cpu"])
+    rows = 2 * setting.stream_bytes * layout.ranks_per_pass
+    return logits / chunks * (4 if value == 4 else 8) + rows
+
+
+def _transfers(setting: Setting, rank: int) -> float:
+    """torch keeps a buffer for all that a stage receives in an update."""
+    ends = sum(2 - stage.is_first - stage.is_last for stage in setting.stages_of(rank))
+    return ends * setting.pipeline.microbatches * setting.stream_bytes

@@ -1,0 +1,112 @@
+"""A run, as far as its size depends on it."""
+
+import math
+from dataclasses import dataclass
+from functools import cache
+
+import torch
+
+from bytelatent.data.config import DataConfig
+from bytelatent.models.config import ModelConfig
+from bytelatent.models.decoder import Decoder
+from bytelatent.models.stage import Stage
+from bytelatent.optim.config import OptimConfig
+from bytelatent.parallel.config import DistributedConfig
+from bytelatent.parallel.layout import Layout
+from bytelatent.parallel.stages import Pipeline
+
+BYTES = {"bf16": 2, "fp32": 4}
+
+
+@dataclass(frozen=True)
+class Count:
+    """Parameters, as tensor parallelism treats them."""
+
+    cut: int = 0
+    copied: int = 0
+
+    def __add__(self, other: "Count") -> "Count":
+        return Count(self.cut + other.cut, self.copied + other.copied)
+
+    def on_each_of(self, ranks: int) -> float:
+        return self.cut / ranks + self.copied
+
+
+@dataclass(frozen=True)
+class Anatomy:
+    """Read off the real decoder, built without storage."""
+
+    blocks: list[Count]
+    vocabulary: Count
+    """The embedding's, which are as many as the head's."""
+    opening: Count
+    """The rest of what comes before the first block."""
+    closing: Count
+    total: int
+    flops_per_token: float
+
+
+def anatomy(model: ModelConfig, length: int) -> Anatomy:
+    return _anatomy(model.model_dump_json(), length)
+
+
+@cache
+def _anatomy(model: str, length: int) -> Anatomy:
+    with torch.device("meta"):
+        decoder = Decoder(ModelConfig.model_validate_json(model))
+    parts: dict[str, Count] = {}
+    for name, parameter in decoder.named_parameters():
+        owner, _, own_name = name.rpartition(".")
+        is_cut = own_name in getattr(decoder.get_submodule(owner), "cuts", {})
+        part, size = name.removeprefix("layers.").partition(".")[0], parameter.numel()
+        parts[part] = parts.get(part, Count()) + (Count(size) if is_cut else Count(0, size))
+
+    def together(*names: str) -> Count:
+        return sum((parts.get(name, Count()) for name in names), Count())
+
+    return Anatomy(
+        [parts[str(layer)] for layer in decoder.blocks],
+        parts["embedding"],
+        together("position_embedding", "embedding_norm"),
+        together("norm", "logit_bias"),
+        total=sum(math.prod(parameter.shape) for parameter in decoder.parameters()),
+        flops_per_token=decoder.flops_per_token(length),
+    )
+
+
+@dataclass(frozen=True)
+class Setting:
+    model: ModelConfig
+    data: DataConfig
+    optim: OptimConfig
+    distributed: DistributedConfig
+    layout: Layout
+    pipeline: Pipeline
+    anatomy: Anatomy
+    on_gpu: bool = True
+
+    @property
+    def value_bytes(self) -> int:
+        return BYTES[self.distributed.model_dtype]
+
+    @property
+    def tokens(self) -> float:
+        """Of one microbatch, on one context rank."""
+        return self.data.batch_size * self.data.seq_len / self.layout.context
+
+    @property
+    def stream_bytes(self) -> float:
+        """Of one rank's residual stream."""
+        return self.tokens * self.model.dim * self.value_bytes / self.layout.tensor
+
+    def stages_of(self, rank: int) -> list[Stage]:
+        return list(self.pipeline.stages_of(rank).values())
+
+    def parameters_of(self, rank: int) -> tuple[list[float], float]:
+        """Of each block that a pipeline rank has, and of the rest, before FSDP shards them."""
+        stages, parts, tensor = self.stages_of(rank), self.anatomy, self.layout.tensor
+        is_first, is_last = any(s.is_first for s in stages), any(s.is_last for s in stages)
+        rest = [parts.opening] * is_first + [parts.closing] * is_last
+        tables = is_first or is_last if self.model.weight_tying else is_first + is_last
+        blocks = [parts.blocks[layer].on_each_of(tensor) for s in stages for layer in s.layers]
+        return blocks, sum(rest + [parts.vocabulary] * tables, Count()).on_each_of(tensor)

@@ -1,0 +1,74 @@
+"""Trains many layouts on one set of ranks, since starting ranks takes longer than a short run."""
+
+import tempfile
+import traceback
+from functools import cache
+
+import torch
+
+from tests.helpers import debug_config, losses_and_gradients, on_ranks
+
+DROPOUTS = "embedding_dropout:0,attention_dropout:0,residual_dropout:0"
+SMALL = f"dim:32,n_layers:4,vocab_size:261,max_seqlen:64,init_base_std:0.1,{DROPOUTS}"
+BLOOM = f"model=bloom_560m model={{{SMALL},n_heads:4,multiple_of:1}}"
+# Sizes that no layout divides evenly, wherever that is allowed.
+MODELS = {
+    "llama": "model={dim:32,vocab_size:261,ffn_dim:37}",
+    "tied_llama": "model={dim:32,vocab_size:261,weight_tying:true}",
+    "bloom": BLOOM,
+    "untied_bloom": f"{BLOOM} model.weight_tying=false",
+    "gpt2": f"model=gpt2 model={{{SMALL},n_heads:4,multiple_of:1}}",
+    "gemma2": f"model=gemma2_2b model={{{SMALL},n_heads:4,n_kv_heads:2,head_dim:16,ffn_dim:48,"
+    "sliding_window:9,attention_softcap:1,logit_softcap:2}",
+    "qwen2": f"model=qwen2_500m model={{{SMALL},n_heads:4,ffn_dim:48}}",
+    "qwen3": f"model=qwen3_600m model={{{SMALL},n_heads:4,n_kv_heads:2,head_dim:8,ffn_dim:48}}",
+    "mistral": f"model=mistral_7b model={{{SMALL},n_heads:4,n_kv_heads:2,ffn_dim:48,"
+    "sliding_window:20}",
+    "phi3": f"model=phi3_mini model={{{SMALL},n_heads:4,ffn_dim:48,rope_fraction:0.5,rope_scaling:"
+    "{rope_type:longrope,factor:2,original_max_position_embeddings:40,short_factor:[1,2],"
+    "long_factor:[3,4]}}",
+    "shared_keys": "model={dim:32,kv_share_factor:2,logit_bias:true,logit_multiplier:0.5}",
+}
+
+
+def spelt(layout):
+    return [each if "." in each else f"distributed.{each}" for each in layout.split()]
+
+
+def config_of(folder, model, layout=""):
+    settings = ["eval=none", "data.load_async=false", "checkpoint.dump.every=null"]
+    settings += ["checkpoint.eval.every=null", *MODELS[model].split()]
+    return debug_config(folder, *settings, *spelt(layout))
+
+
+@cache
+def one_process(model):
+    with tempfile.TemporaryDirectory() as folder:
+        return losses_and_gradients(config_of(folder, model, "data.batch_size=8"))
+
+
+def _train_each(configs):
+    outcomes = []
+    for config in configs:
+        try:
+            outcomes.append(losses_and_gradients(config))
+        except Exception:
+            raise RuntimeError(f"{config.distributed}\n{traceback.format_exc()}") from None
+        torch.compiler.reset()
+    return outcomes
+
+
+def assert_all_match_one_process(ranks, cases, folder):
+    configs = [config_of(folder / str(n), *case) for n, case in enumerate(cases)]
+    by_rank = on_ranks(ranks, _train_each, configs)
+    for (model, layout), outcomes in zip(cases, zip(*by_rank, strict=True), strict=True):
+        losses, gradients = one_process(model)
+
+        def named(message, case=f"{model} under {layout}"):
+            return f"{case}: {message}"
+
+        assert {name for _, theirs in outcomes for name in theirs} == gradients.keys()
+        for their_losses, theirs in outcomes:  # each rank has its own stages' parameters
+            torch.testing.assert_close(their_losses, losses, rtol=0, atol=1e-4, msg=named)
+            expected = {name: gradients[name] for name in theirs}
+            torch.testing.assert_close(theirs, expected, rtol=0, atol=1e-5, msg=named)
