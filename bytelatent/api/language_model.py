@@ -48,7 +48,6 @@ class LanguageModel:
     def _model(self) -> TextModel:
         return with_text(self._decoder, self._stored, self._config)
 
-    @torch.no_grad()
     def logits(self, token_ids: Tensor | Sequence[Sequence[int]]) -> Tensor:
         """[rows, length] -> [rows, length, vocabulary], in fp32."""
         decoder = self._decoder
@@ -63,7 +62,9 @@ class LanguageModel:
         if config.positions == "learned" and tokens.shape[1] > config.context_length:
             raise UserError(f"This model has {config.context_length} positions. Give fewer tokens.")
         positions = torch.arange(tokens.shape[1], device=decoder.device).expand_as(tokens)
-        return decoder(tokens, positions, VocabularyHead.logits)
+        with torch.inference_mode():  # as in generating, with which FSDP's buffers are shared
+            logits = decoder(tokens, positions, VocabularyHead.logits)
+        return logits.clone()
 
     def generate(
         self, prompts: Sequence[Prompt], *, seed: int | None = None, **sampling: Any

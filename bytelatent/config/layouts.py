@@ -100,7 +100,7 @@ def nearest_layouts(config: RunConfig, ranks: int) -> list[Changes]:
 
     candidates = (
         {key: value for key, value in (sizes | resets | batch).items() if value != now[key]}
-        for sizes in _other_sizes(config.distributed, ranks)
+        for sizes in _other_sizes(config, ranks)
         for resets, batch in product(_RESETS, _other_microbatches(config))
     )
     for changes in sorted(candidates, key=distance):
@@ -116,11 +116,15 @@ def _values(config: RunConfig, ranks: int) -> dict[str, Any]:
     return values | {"data.batch_size": config.data.batch_size, RANKS: ranks}
 
 
-def _other_sizes(config: DistributedConfig, ranks: int) -> Iterator[dict[str, Any]]:
+def _other_sizes(run: RunConfig, ranks: int) -> Iterator[dict[str, Any]]:
     yield from splits_of(ranks)
+    config = run.distributed
     unit = config.tp_size * config.pp_size * config.cp_size * config.dp_replicate
     near = {ranks // unit, ranks // unit + 1, 2 ** max(0, (ranks // unit).bit_length() - 1)}
     yield from ({RANKS: count * unit} for count in sorted(near - {0}))
+    # Data parallelism alone can always work on this many.
+    fewer = max(n for n in divisors(run.data.global_batch_size or ranks) if n <= ranks)
+    yield from ({RANKS: fewer} | split for split in splits_of(fewer))
 
 
 def splits_of(ranks: int) -> Iterator[dict[str, Any]]:

@@ -38,13 +38,14 @@ def spelt(layout):
 def config_of(folder, model, layout=""):
     settings = ["eval=none", "data.load_async=false", "checkpoint.dump.every=null"]
     settings += ["checkpoint.eval.every=null", *MODELS[model].split()]
-    return debug_config(folder, *settings, *spelt(layout))
+    rows = 2 if "pp_size" in layout else 8  # each microbatch costs dozens of collectives
+    return debug_config(folder, *settings, f"data.batch_size={rows}", *spelt(layout))
 
 
 @cache
 def one_process(model):
     with tempfile.TemporaryDirectory() as folder:
-        return losses_and_gradients(config_of(folder, model, "data.batch_size=8"))
+        return losses_and_gradients(config_of(folder, model))
 
 
 def _train_each(configs):

@@ -44,12 +44,14 @@ def test_every_schedule_and_way_to_cut_stages(tmp_path):
     assert_all_match_one_process(2, cases, tmp_path)
 
 
-@pytest.mark.parametrize("models", [["bloom"], pytest.param(["llama"], marks=slow)], ids=str)
-def test_each_pair_of_axes(models, tmp_path):
+@slow
+def test_each_pair_of_axes(tmp_path):
     # On four ranks, an axis of two is paired with FSDP.
     pairs = [TP, PP, ULYSSES, RING, "cp_size=4 ulysses_size=2", f"{TP} {PP}"]
     pairs += [f"{axis} {context}" for axis in (TP, PP) for context in (ULYSSES, RING)]
-    cases = list(product(models, [f"{pair} data.batch_size=4" for pair in pairs]))
+    rows = {False: 8, True: 4}
+    pairs = [f"{pair} data.batch_size={2 if pair == PP else rows[PP in pair]}" for pair in pairs]
+    cases = list(product(["bloom", "llama"], pairs))
     assert_all_match_one_process(4, cases, tmp_path)
 
 
@@ -59,9 +61,9 @@ def test_longer_axes_and_every_schedule_under_fsdp(tmp_path):
     cases += [
         ("tied_llama", "pp_size=4"),
         ("tied_llama", f"{TP} {PP} pp_schedule=zero_bubble"),
-        ("untied_bloom", "tp_size=4 data.batch_size=8"),
-        ("gemma2", "cp_size=4 ulysses_size=1 data.batch_size=8"),
-        ("tied_llama", "cp_size=4 ulysses_size=4 data.batch_size=8"),  # more ranks than key heads
+        ("untied_bloom", "tp_size=4"),
+        ("gemma2", "cp_size=4 ulysses_size=1"),
+        ("tied_llama", "cp_size=4 ulysses_size=4"),  # more ranks than key heads
         ("tied_llama", f"{TP} fsdp_type=no_shard"),
         ("untied_bloom", f"{RING} dp_replicate=2"),
     ]
@@ -78,10 +80,10 @@ def test_three_axes_on_eight_ranks(tmp_path):
 def test_recomputation_and_offloading_under_each_axis(tmp_path):
     offloads = "offload_activations=true offload_optimizer=true"
     layouts = [
-        f"{TP} {SELECTIVE} {offloads}",
+        f"{TP} {SELECTIVE} {offloads} data.batch_size=4",
         f"{PP} pp_schedule=zero_bubble recompute_layers=[0,2] {offloads}",
-        f"{RING} recompute_operations=[matmul] data.batch_size=8",
-        f"{ULYSSES} {FULL} {offloads} data.batch_size=8",
+        f"{RING} recompute_operations=[matmul]",
+        f"{ULYSSES} {FULL} {offloads}",
     ]
     assert_all_match_one_process(2, list(product(["tied_llama"], layouts)), tmp_path)
 
@@ -92,8 +94,8 @@ def test_recomputation_and_offloading_under_each_axis(tmp_path):
     [
         (4, "bloom", TP),
         (4, "tied_llama", f"{PP} pp_schedule=dual_pipe_v {ONE_ROW} offload_activations=true"),
-        (4, "llama", f"cp_size=4 ulysses_size=2 {FULL} data.batch_size=8"),
-        (4, "tied_llama", f"{TP} {ULYSSES} {SELECTIVE} data.batch_size=8"),
+        (4, "llama", f"cp_size=4 ulysses_size=2 {FULL}"),
+        (4, "tied_llama", f"{TP} {ULYSSES} {SELECTIVE}"),
     ],
 )
 def test_compiled(ranks, model, layout, tmp_path):

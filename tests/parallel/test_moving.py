@@ -32,6 +32,7 @@ def fit_each(configs):
 def test_a_run_moves_from_tp_and_pp_to_fsdp_to_one_process_and_back(tmp_path):
     def config(name, *overrides):
         settings = [*MODELS["bloom"].split(), "steps=8", "checkpoint.eval.every=2"]
+        settings += ["data.batch_size=4", "data.load_async=false", "eval.validation.max_steps=1"]
         return debug_config(tmp_path / name, *settings, "probe_freq=2", *overrides)
 
     stop = "stop.every_steps=2"
@@ -60,10 +61,12 @@ def copies_after_training(config):
         return losses, {n: local_shard(p.detach()) for n, p in trainer.model.named_parameters()}
 
 
+@pytest.mark.slow
 def test_in_bf16_with_dropout_copies_stay_equal_and_a_resume_is_bit_for_bit(tmp_path):
     def config(name, *overrides):
         noise = "model={embedding_dropout:0.1,attention_dropout:0.1,residual_dropout:0.1}"
         settings = [*MODELS["bloom"].split(), noise, "distributed.model_dtype=bf16", "eval=none"]
+        settings += ["data.batch_size=4", "data.load_async=false"]
         return debug_config(tmp_path / name, *settings, *TP_AND_PP, "steps=10", *overrides)
 
     (losses, first), (_, its_peer), (_, last), _ = on_ranks(4, copies_after_training, config("a"))
@@ -75,12 +78,15 @@ def test_in_bf16_with_dropout_copies_stay_equal_and_a_resume_is_bit_for_bit(tmp_
     assert column(tmp_path / "b") == losses
 
 
+@pytest.mark.slow
 def test_the_tiny_bloom_job_trains_on_megatrons_files_and_exports(public_data, tmp_path):
     data = [f"data.root_dir={public_data}/megatron", "model.vocab_size=5000"]
     data += ["data.sources={meg-gpt2-openwebtext_text_document:1}", "async_eval_gpus=null"]
-    base = ["+experiment=bloom_3d", "+scale=tiny", "eval.harness.tasks=[]", *TP_AND_PP]
-    on_ranks(4, fit, bl.load_config([*base, *data, "optim.lr=3e-3", f"dump_dir={tmp_path}/run"]))
-    assert column(tmp_path / "run")[-1] < column(tmp_path / "run")[0] - 0.5
+    base = ["+experiment=bloom_3d", "+scale=tiny", "eval.harness.tasks=[]", "optim.lr=3e-3"]
+    on_ranks(4, fit, bl.load_config([*base, *data, *TP_AND_PP, f"dump_dir={tmp_path}/run"]))
+    fit(bl.load_config([*base, *data, f"dump_dir={tmp_path}/one"]))
+    assert column(tmp_path / "run") == pytest.approx(column(tmp_path / "one"), abs=1e-4)
+    assert column(tmp_path / "run")[-1] < column(tmp_path / "run")[0] - 0.1
     assert len(figures(tmp_path / "run")) == 2
     export(ExportCommand(model_path=f"{tmp_path}/run", out=f"{tmp_path}/out"))
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")

@@ -196,7 +196,7 @@ def test_the_first_and_last_stages_of_the_whole_bloom_job_build():
 
 def test_the_bloom_job_has_its_recipes_values(public_data):
     recipe = yaml.safe_load((public_data.parent / "recipes/bloom_azureml_job.yaml").read_text())
-    flags = dict(re.findall(r"--([\w-]+) ?(.*?)(?= --|$)", recipe["command"]))
+    flags = dict(re.findall(r"--([\w-]+) (?!--)(.*?)(?= --|$)", recipe["command"]))
     config = bl.load_config(["+experiment=bloom_3d"])
     model, optim, data = config.model, config.optim, config.data
     ours = {
