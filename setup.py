@@ -49,6 +49,7 @@ setup(
     ],
     extras_require={
         "xformers": ["xformers>=0.0.35,<0.0.36"],
+        "qlora": ["torchao>=0.18"],
         "dev": [
             "accelerate",
             "azure-ai-ml",
@@ -57,10 +58,13 @@ setup(
             "import-linter",
             "mypy",
             "pandas-stubs",
+            "peft",
             "pytest",
             "pytest-xdist",
             "ruff",
+            "torchao>=0.18",
             "transformers>=5",
+            "trl",
             "types-PyYAML",
             "xformers>=0.0.35,<0.0.36",
         ],

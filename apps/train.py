@@ -15,6 +15,7 @@ import re
 
 from apps._cli import parser_for, run
 from bytelatent.api.launching import train
+from bytelatent.api.model_commands import preview
 from bytelatent.config.compose import load_config, to_yaml
 from bytelatent.config.overrides import quoted
 from bytelatent.config.schema import RunConfig
@@ -27,6 +28,7 @@ def main() -> None:
     parser.add_argument("-m", "--multirun", action="store_true", help="sweep over a,b,c values")
     parser.add_argument("-c", "--cfg", action="store_true", help="print the config, and stop")
     parser.add_argument("-cd", "--config-dir", help="a folder with more groups and experiments")
+    parser.add_argument("--preview", action="store_true", help="print some examples, and stop")
     arguments = parser.parse_intermixed_args()
     # Hydra's own spelling is `--cfg job`.
     overrides = [each for each in arguments.overrides if not (arguments.cfg and each == "job")]
@@ -41,6 +43,8 @@ def main() -> None:
     configs = load_sweep(overrides) if arguments.multirun else [load_config(overrides)]
     if arguments.cfg:
         print("---\n".join(map(to_yaml, configs)), end="")
+    elif arguments.preview:
+        preview(configs[0], count=3)
     else:
         train(configs, for_hydra)
 

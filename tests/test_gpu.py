@@ -7,6 +7,7 @@ import bytelatent as bl
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models import kernels
 from tests.helpers import column, debug_config, fit, losses_and_gradients, on_ranks
+from tests.parallel.layouts import assert_all_match_one_process
 
 pytestmark = pytest.mark.gpu
 RANKS = min(2, torch.cuda.device_count())
@@ -47,6 +48,24 @@ def test_offloading_changes_nothing(plain, tmp_path):
 def test_splitting_a_pass_over_nccl_matches_one_plain_process(layout, plain, tmp_path):
     config = debug_config(tmp_path, *SHAPE, f"distributed={{{layout}}}")
     assert_close_training(on_ranks(2, losses_and_gradients, config, 4)[0], plain, 1e-3)
+
+
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
+def test_pipelines_over_nccl_match_one_plain_process(tmp_path):
+    schedules = ["1f1b", "interleaved_1f1b", "dual_pipe_v"]
+    cases = [("tied_llama", f"pp_size=2 pp_schedule={name}") for name in schedules]
+    assert_all_match_one_process(2, cases, tmp_path)
+
+
+def shared_logits(folder, layout):
+    return bl.load(folder, dtype="fp32", **layout).logits([[1, 2, 3]]).cpu()
+
+
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
+@pytest.mark.parametrize("layout", [{"tp_size": 2}, {"fsdp_type": "full_shard"}])
+def test_sharded_inference_over_nccl_gives_the_same_logits(layout, finished_run):
+    actual = on_ranks(2, shared_logits, finished_run.path, layout)[0]
+    torch.testing.assert_close(actual, shared_logits(finished_run.path, {}), rtol=0, atol=1e-4)
 
 
 def test_attention_to_a_part_of_the_keys_is_the_same_in_flex_attention():

@@ -4,105 +4,113 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 
-import torch
 from rich.console import Console
 
+from bytelatent.api.clusters import evaluation_cluster
+from bytelatent.api.models import build_executor, fill_start, find_start, materialize, on_meta
+from bytelatent.api.post_training import prepare_source
 from bytelatent.api.preflight import Preflight, check_own_tasks
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import CheckpointStore
-from bytelatent.checkpoint.tensors import named_tensors, read_tensors
+from bytelatent.checkpoint.tensors import read_tensors
 from bytelatent.core.precision import DTYPES
-from bytelatent.core.protocols import Executor, Objective
-from bytelatent.core.shards import fill
+from bytelatent.core.protocols import Objective
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
-from bytelatent.data.sources import Documents, Source
 from bytelatent.evaluation.job import Evaluation
-from bytelatent.launchers.eval_clusters import LocalCluster, SlurmCluster, eval_request
+from bytelatent.evaluation.validation import TextValidation, Validation
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.initial_values import initial_values
 from bytelatent.models.kernels import check_trainable
+from bytelatent.models.lora import Adapter
+from bytelatent.optim.local_rule import LocalRule
 from bytelatent.optim.optimizer import Optimizer
 from bytelatent.parallel.device import peak_flops
-from bytelatent.parallel.passes import parallelize
 from bytelatent.parallel.world import World
-from bytelatent.pretrained.locate import locate
 from bytelatent.train.callbacks.checkpoints import Checkpoints
-from bytelatent.train.callbacks.evaluations import AsyncEvaluations, Cluster, InlineEvaluations
+from bytelatent.train.callbacks.evaluations import AsyncEvaluations, InlineEvaluations
 from bytelatent.train.callbacks.metrics import MetricsLog
 from bytelatent.train.callbacks.probes import Probes
 from bytelatent.train.callbacks.profiling import MemoryRecord, Trace
 from bytelatent.train.callbacks.spikes import Spikes
 from bytelatent.train.callbacks.stopping import PlannedStop
-from bytelatent.train.executor import ForwardPass, PlainExecutor
 from bytelatent.train.loop import Callback, Loop
-from bytelatent.train.pipeline import PipelineExecutor, borrowed_parameters
+from bytelatent.train.pipeline import borrowed_parameters
 from bytelatent.train.watchdog import Watchdog
+from bytelatent.tuning.parts import build_objective
+from bytelatent.tuning.rewards import RewardFunction
+from bytelatent.tuning.rollouts import RolloutLog, Rollouts
+from bytelatent.tuning.validation import ExampleValidation
 
 logger = logging.getLogger(__name__)
 
 
-def build_loop(run: Preflight, objective: Objective, world: World) -> Loop:
+def build_loop(
+    run: Preflight, objective: Objective | None, reward: RewardFunction | None, world: World
+) -> Loop:
     """Everything that can refuse the run comes before anything that takes memory."""
-    config = run.config
+    config, lora = run.config, run.config.lora
     check_trainable(config.model.attn_impl, world.device)
     with world.together():
-        documents = _open_documents(run, world)
-        mixture = Mixture(config.data, documents, run.corpus.tokenizer, config.seed)
-        saved = run.resumes.data_state() if run.resumes else None
-        source = PackedText(mixture, world.data_rank, world.layout.data, saved)
-        origin = None if run.resumes else config.init_from
-        read_pretrained = locate(origin).open_weights() if origin else None
+        text = None if run.plan else _open_text(run, world)
+        for validation in _held_out(run, reward):
+            _check(validation, run)
+        start, model = find_start(run), on_meta(run.manifest.model, lora)
         if world.is_main:
             check_own_tasks(config)
+    make_source = (lambda *_: text) if text else prepare_source(run, world, reward)
 
-    with torch.device("meta"):
-        model = Decoder(run.manifest.model)
     flops_per_token = model.flops_per_token(config.data.seq_len)
-    stages = run.pipeline.stages_of(world.pipeline_rank)
-    parallelize(model, config.distributed, world, stages.values())
-    optimizer = Optimizer(
-        *(config.optim, model, config.steps),
-        offload=config.distributed.offload_optimizer,
-        borrowed=borrowed_parameters(run.pipeline, world.pipeline_rank),
-    )
-    with world.together():
-        if run.resumes:
-            read_tensors(named_tensors(model, optimizer.tensors()), run.resumes)
-        elif read_pretrained:
-            read_pretrained(model.state_dict())
-        else:
-            fill(model.state_dict(), initial_values(model, config.seed))
-
+    materialize(model, run, world)
+    objective = objective or build_objective(config.objective, run.corpus.tokenizer)
+    executor = build_executor(model, objective, run, world)
     dtype = DTYPES[config.distributed.model_dtype]
     peak = world.sum_numbers({"peak": peak_flops(world.device, dtype)})["peak"]
-    forward = ForwardPass(model, objective, dtype, config.seed, world)
-    executor: Executor = PlainExecutor(forward)
-    if run.pipeline.ranks > 1:
-        executor = PipelineExecutor(forward, run.pipeline, config.distributed)
-    return Loop(
+    minutes = config.distributed.timeout_minutes if world.size > 1 else None
+    loop = Loop(
         model,
-        source,
+        make_source(model, executor),
         objective,
         executor,
-        optimizer,
+        _build_optimizer(model, run, world),
         world,
-        Watchdog(
-            config.distributed.timeout_minutes if world.size > 1 else None, run.folder, world.rank
-        ),
+        Watchdog(minutes, run.folder, world.rank),
         config.steps,
         peak_tokens_per_second=peak / flops_per_token,
+        is_saved=lambda name: lora.save_base or lora.is_trained(name),
         step=run.manifest.step,
         tokens=run.manifest.tokens,
     )
+    with world.together():
+        if start:
+            fill_start(model, run, start)
+        if run.resumes:
+            read_tensors(loop.tensors(), run.resumes)
+    return loop
 
 
-def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Callback]:
+def _build_optimizer(model: Decoder, run: Preflight, world: World) -> Optimizer:
+    config, lora = run.config, run.config.lora
+    local = [each for each in model.modules() if isinstance(each, Adapter) and each.is_local]
+    return Optimizer(
+        config.optim,
+        model,
+        config.steps,
+        offload=config.distributed.offload_optimizer,
+        borrowed=borrowed_parameters(run.pipeline, world.pipeline_rank),
+        local_rule=LocalRule(list(local), lora.local_lr, lora.local_lr_ratio) if local else None,
+    )
+
+
+def build_callbacks(
+    run: Preflight, loop: Loop, reward: RewardFunction | None, console: Console
+) -> Iterator[Callback]:
     """In the order in which they run: a step's row is on the disk before its checkpoint."""
     config, folder, world = run.config, run.folder, loop.world
     yield PlannedStop(config.stop)
     if world.is_main:
         yield MetricsLog(config.logging, folder.metrics, console)
+        if isinstance(loop.source, Rollouts):
+            yield RolloutLog(loop.source, config.logging.freq, folder.rollouts)
     if config.probe_freq:
         layers = loop.model.get_submodule("layers").named_children()
         yield Probes(
@@ -114,7 +122,7 @@ def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Ca
 
     store = CheckpointStore(folder.checkpoints)
     saver = Saver(store, config.checkpoint, run.corpus.tokenizer, world.background_group)
-    evaluation = Evaluation(config.eval, folder, _held_out(run))
+    evaluation = Evaluation(config.eval, folder, _held_out(run, reward))
     yield Spikes(config.optim.spikes, config.logging.freq, saver, folder)
     yield Checkpoints(saver, run.manifest, evaluation.has_work)
     if not evaluation.has_work:
@@ -122,38 +130,43 @@ def build_callbacks(run: Preflight, loop: Loop, console: Console) -> Iterator[Ca
     if config.async_eval_gpus is None:
         yield InlineEvaluations(partial(evaluation.settle, world=world), saver, folder)
     else:
-        cluster = _cluster(run, config.async_eval_gpus) if world.is_main else None
+        cluster = evaluation_cluster(config, config.async_eval_gpus) if world.is_main else None
         yield AsyncEvaluations(evaluation.settle_as_job, saver, folder, cluster)
 
 
-def _open_documents(run: Preflight, world: World) -> dict[str, Documents]:
-    vocab_size, lanes = run.manifest.model.vocab_size or 0, run.config.data.rows_per_update
-    documents = run.corpus.training(vocab_size, world.rank, world.size)
-    for source in _held_out(run):
-        source.open_validation(vocab_size)
+def _open_text(run: Preflight, world: World) -> PackedText:
+    config, lanes = run.config, run.config.data.rows_per_update
+    documents = run.corpus.training(run.manifest.model.vocab_size, world.rank, world.size)
     for name in (name for name in documents if len(documents[name]) < lanes):
         logger.warning(
             "The source %s has %d document(s) for %d rows, so rows of a batch repeat each other. "
             "data.text_unit=paragraph splits a text file.",
             *(name, len(documents[name]), lanes),
         )
-    return documents
+    mixture = Mixture(config.data, documents, run.corpus.tokenizer, config.seed)
+    saved = run.resumes.data_state() if run.resumes else None
+    return PackedText(mixture, world.data_rank, world.layout.data, saved)
 
 
-def _held_out(run: Preflight) -> list[Source]:
-    if not (run.config.eval.enabled and run.config.eval.validation):
+def _held_out(run: Preflight, reward: RewardFunction | None) -> list[Validation]:
+    config, sources = run.config.eval, run.corpus.held_out
+    if not (config.enabled and config.validation):
         return []
     if without := [name for name, each in run.corpus.sources.items() if not each.has_validation]:
         logger.warning(
             "No validation loss for %s: add a *.val.* file, or set data.split.", ", ".join(without)
         )
-    return run.corpus.held_out
+    if run.plan is None:
+        return [TextValidation(source) for source in sources]
+    return [
+        ExampleValidation(source, run.recipe, run.manifest, config.generator, reward)
+        for source in sources
+    ]
 
 
-def _cluster(run: Preflight, gpus: int) -> Cluster:
-    config, minutes = run.config, run.config.eval.timeout_minutes
-    if SlurmCluster.is_reachable():
-        return SlurmCluster(run.folder, eval_request(config.launcher, config.name, gpus, minutes))
-    return LocalCluster.beside_training(
-        run.folder, gpus, minutes, torch.cuda.device_count(), config.eval.generator.tp_size
-    )
+def _check(validation: Validation, run: Preflight) -> None:
+    """Or a bad record would show only at the first evaluation."""
+    if run.plan is None:
+        validation.source.open_validation(run.manifest.model.vocab_size or 0)
+    else:
+        run.recipe.plan({validation.source.name: validation.source}, held_out=True)

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Protocol
 
-from bytelatent.api.run_status import evaluation_job, is_being_written
+from bytelatent.api.run_status import evaluation_job, has_reached_the_end, is_being_written
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
@@ -79,7 +79,7 @@ class Job:
         if (state := self._handle.state) != "ENDED":
             return state
         # Nothing remembers how, so the folder must tell.
-        is_complete = self._folder.planned_end.exists() or self._config.steps in self._store.steps()
+        is_complete = self._folder.planned_end.exists() or has_reached_the_end(self._config)
         return "COMPLETED" if is_complete else "FAILED"
 
     @property

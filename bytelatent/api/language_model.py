@@ -18,11 +18,13 @@ from bytelatent.generation.config import GeneratorConfig, Sampling
 from bytelatent.generation.conversation import Conversation
 from bytelatent.generation.text_model import Prompt, TextModel
 from bytelatent.models.head import VocabularyHead
+from bytelatent.objectives.config import PrmConfig
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import lay_out, load_decoder, with_text
 from bytelatent.pretrained.locate import locate
 from bytelatent.reporting.run import to_frame
+from bytelatent.tuning.judging import outcome_rewards, step_rewards
 
 if TYPE_CHECKING:
     from pandas import DataFrame
@@ -51,6 +53,8 @@ class LanguageModel:
     def logits(self, token_ids: Tensor | Sequence[Sequence[int]]) -> Tensor:
         """[rows, length] -> [rows, length, vocabulary], in fp32."""
         decoder = self._decoder
+        if decoder.config.heads == "value":
+            raise UserError("This is a reward model, which has no logits. Use its `rewards`.")
         size, config = decoder.vocab_size, decoder.config
         try:
             tokens = torch.as_tensor(token_ids, device=decoder.device)
@@ -92,6 +96,23 @@ class LanguageModel:
         self._model.encode_context([{"role": "user", "content": ""}])  # fails without a template
         [seed], settings = self._seeds(seed, 1), validate(Sampling, sampling)
         return Conversation(self._model, settings, seed, system, history_turns)
+
+    def rewards(self, prompts: Sequence[Prompt], completions: Sequence[str]) -> list[float]:
+        """An outcome reward model's, for each prompt with its completion."""
+        if (
+            isinstance(prompts, str)
+            or isinstance(completions, str)
+            or len(prompts) != len(completions)
+        ):
+            raise UserError("rewards takes a list of prompts, and a list of as many completions.")
+        return outcome_rewards(self._model, prompts, completions)
+
+    def step_rewards(self, prompt: str, steps: Sequence[str]) -> list[float]:
+        """A process reward model's probability that each step is right."""
+        objective = self._stored.manifest.config["objective"] if self._stored.manifest else {}
+        settings = validate(PrmConfig, objective if objective.get("name") == "prm" else {})
+        self._model.check_has_logits()
+        return step_rewards(self._model, settings, prompt, steps)
 
     def evaluate(
         self, tasks: Sequence[TaskSpec], *, data_dir: str | Path | None = None, **harness: Any

@@ -10,19 +10,20 @@ from typing import overload
 from rich.console import Console
 
 from bytelatent.api.job import Handle, Job, Unlaunched
-from bytelatent.api.preflight import check_layout, check_own_tasks, preflight
+from bytelatent.api.preflight import check_own_tasks, preflight
 from bytelatent.api.process import command_for, train_here, train_locally
 from bytelatent.api.run_status import claiming, is_being_written, is_finished, training_job
 from bytelatent.config.compose import config_errors, to_yaml
+from bytelatent.config.layouts import arrange
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.ranks import is_main_process, own_place
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.launchers.azureml import write_job
 from bytelatent.launchers.config import AzureLauncher, SlurmLauncher
-from bytelatent.launchers.eval_clusters import eval_request
 from bytelatent.launchers.hydra_launchers import HydraLauncher
 from bytelatent.launchers.local import BackgroundProcess
+from bytelatent.launchers.side_jobs import side_request
 from bytelatent.launchers.slurm import Request, check_log_folder
 from bytelatent.launchers.snapshot import snapshot
 from bytelatent.launchers.tasks import failing_hard, run_task
@@ -83,7 +84,7 @@ def _check(configs: Sequence[RunConfig], ranks: int | None = None) -> None:
     for config in configs:
         launcher = None if ranks else config.launcher
         if isinstance(launcher, AzureLauncher):  # whose files are not here
-            check_layout(config, launcher.ranks)
+            arrange(config, launcher.ranks)
             continue
         preflight(config, ranks or config.launcher.ranks)
         if isinstance(launcher, SlurmLauncher):
@@ -92,7 +93,7 @@ def _check(configs: Sequence[RunConfig], ranks: int | None = None) -> None:
             requests = [Request(launcher, "check")]
             if config.async_eval_gpus and config.eval.enabled:
                 minutes = config.eval.timeout_minutes
-                requests.append(eval_request(launcher, "check", config.async_eval_gpus, minutes))
+                requests.append(side_request(launcher, "check", config.async_eval_gpus, minutes))
             for request in (each for each in requests if each not in accepted):
                 request.check()
                 accepted.append(request)
@@ -137,7 +138,7 @@ def _submit(configs: Sequence[RunConfig]) -> dict[str, Handle]:
     code = str(snapshot(home / "code"))
     jobs = Request(launcher, configs[0].name).submit(home / "logs/slurm", functions, code)
     for job, folder in zip(jobs, folders, strict=True):
-        job.record(folder.logs / "job.json")
+        job.record(folder.logs)
         logger.info("Submitted job %s for %s\n  log: %s", job.id, folder.path, job.log)
     return {config.dump_dir: job for config, job in zip(configs, jobs, strict=True)}
 

@@ -5,20 +5,33 @@ import sys
 from collections.abc import Callable, Iterable
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
 from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateCommand
+from bytelatent.config.keys import validate
+from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
+from bytelatent.core.files import printable
 from bytelatent.core.ranks import is_main_process
 from bytelatent.core.run_folder import RunFolder
+from bytelatent.data.corpus import Corpus
+from bytelatent.data.formats.reading import format_of, read_records
 from bytelatent.data.sources import Source
+from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.task_files import task_folders
 from bytelatent.generation.config import GeneratorConfig, Sampling
+from bytelatent.objectives.config import RewardConfig
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import locate
 from bytelatent.reporting.logs import logging_to_console
-from bytelatent.reporting.run import print_results, printable
+from bytelatent.reporting.run import print_results
+from bytelatent.tuning.preview import print_preview
+from bytelatent.tuning.recipe import Recipe
+
+if TYPE_CHECKING:
+    from bytelatent.evaluation.validation import Validation
 
 logger = logging.getLogger(__name__)
 
@@ -37,7 +50,7 @@ def evaluate(command: EvalCommand) -> None:
         from bytelatent.parallel.world import World
         from bytelatent.pretrained.loading import lay_out, load_text_model
 
-        evaluation = Evaluation(config, folder, held_out)
+        evaluation = Evaluation(config, folder, _validations(held_out, stored, config))
         if not evaluation.has_work:
             raise UserError(
                 "There is nothing to evaluate. Give tasks ('eval.harness.tasks=[piqa]' or "
@@ -81,6 +94,49 @@ def _held_out(command: EvalCommand, stored: Pretrained) -> list[Source]:
     return held_out
 
 
+def _validations(
+    sources: list[Source], stored: Pretrained, config: EvalConfig
+) -> list["Validation"]:
+    """A checkpoint of post-training is validated by its own objective, except on plain text."""
+    from bytelatent.evaluation.validation import TextValidation
+    from bytelatent.tuning.validation import ExampleValidation
+
+    if stored.manifest is None:
+        return list(map(TextValidation, sources))
+    run = validate(RunConfig, stored.manifest.config)
+    recipe, found = Recipe(run.objective, run.data, stored.tokenizer, run.seed), list[Any]()
+    for source in sources:
+        if run.objective.reads == "text" or _holds_text(source):
+            found.append(TextValidation(source))
+        elif isinstance(reward := getattr(run.objective, "reward", None), RewardConfig) and (
+            reward.function or not (reward.verifier or reward.model)
+        ):
+            logger.warning("No held-out reward: code that a checkpoint names is never run.")
+        else:
+            found.append(ExampleValidation(source, recipe, stored.manifest, config.generator))
+    return found
+
+
+def _holds_text(source: Source) -> bool:
+    path, names = (source.validation or source.training)[0], source.config.text_fields
+    if format_of(path.name) == "megatron":
+        return True
+    first = next(read_records(path, source.config), None)
+    return (
+        first is not None and isinstance(first.fields, dict) and bool(first.fields.keys() & names)
+    )
+
+
+def preview(config: RunConfig, count: int) -> None:
+    console = Console(highlight=False)
+    with logging_to_console(console):
+        if config.objective.reads == "text":
+            raise UserError("--preview shows post-training's examples. Add objective=sft, say.")
+        corpus = Corpus.find(config.data)
+        recipe = Recipe(config.objective, config.data, corpus.tokenizer, config.seed)
+        print_preview(recipe, recipe.plan(corpus.sources), count, console)
+
+
 def generate(command: GenerateCommand) -> None:
     """Only the model's text goes to standard output."""
     console = Console(highlight=False, stderr=True)
@@ -92,8 +148,7 @@ def generate(command: GenerateCommand) -> None:
         from bytelatent.parallel.world import World
 
         world = World.join(_MINUTES_FOR_TYPING)
-        holding = command.model_dump(include=set(GeneratorConfig.model_fields))
-        model = LanguageModel(stored, GeneratorConfig(**holding), world)
+        model = LanguageModel(stored, GeneratorConfig.among(command), world)
         sampling = command.model_dump(include={"seed", *Sampling.model_fields})
 
         def typed(read: Callable[[], str], invitation: str) -> str:
@@ -125,7 +180,10 @@ def export(command: ExportCommand) -> None:
         stored = locate(command.model_path, command.data.tokenizer)
         out = Path(command.out).expanduser().absolute()
 
-        from bytelatent.pretrained.export import export
+        from bytelatent.pretrained.export import export, export_adapters
 
-        export(stored, out, command.dtype, command.shard_gb * 1e9, command.verify)
+        if command.merge:
+            export(stored, out, command.dtype, command.shard_gb * 1e9, command.verify)
+        else:
+            export_adapters(stored, out, command.dtype)
         logger.info("Wrote %s", out)

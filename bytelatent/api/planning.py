@@ -10,10 +10,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bytelatent.api.preflight import check_layout, complete_model
+from bytelatent.api.preflight import complete_model
 from bytelatent.config.layouts import (
     Arrangement,
     Changes,
+    arrange,
     changed,
     describe,
     divisors,
@@ -43,7 +44,7 @@ def plan(config: RunConfig, settings: PlanConfig) -> None:
 
 def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
     ranks, gpu = settings.world_size or config.launcher.ranks, settings.device
-    arrangement = check_layout(_with_vocabulary(config), ranks)
+    arrangement = arrange(_with_vocabulary(config), ranks)
     config, setting = arrangement.config, setting_of(arrangement)
     parts, tokens = (
         setting.anatomy,

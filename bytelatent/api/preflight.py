@@ -1,20 +1,25 @@
-"""What can be checked about a run without torch, and so within a moment."""
+"""What can be checked about a run without torch."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest
-from bytelatent.config.layouts import Arrangement, arrange
+from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest, Origin
+from bytelatent.config.layouts import arrange
 from bytelatent.config.resume import Change, check_resume
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.corpus import Corpus
+from bytelatent.data.examples.plan import Plan
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.evaluation.task_files import task_folders
 from bytelatent.models.config import ModelConfig
+from bytelatent.objectives.config import Online, Referenced
 from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.stages import Pipeline
+from bytelatent.pretrained.locate import locate, origin_of
+from bytelatent.tuning.recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,14 @@ class Preflight:
     damaged: dict[int, str]
     """The later checkpoints, by step, which are to be set aside."""
     changes: list[Change]
+    plan: Plan | None
+    """Of post-training's examples."""
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(
+            self.config.objective, self.config.data, self.corpus.tokenizer, self.config.seed
+        )
 
 
 def preflight(
@@ -56,31 +69,54 @@ def preflight(
     if saved and data.global_batch_size is None:
         rows = saved.config["data"]["global_batch_size"]
         data = data.model_copy(update={"global_batch_size": rows})
-    arrangement = check_layout(config.model_copy(update={"data": data}), ranks)
-    config = arrangement.config
+    arrangement = arrange(config.model_copy(update={"data": data}), ranks)
+    config, plan = _with_examples(arrangement.config, corpus)
     manifest = Manifest(
         step=saved.step if saved else 0,
         tokens=saved.tokens if saved else 0,
-        model=complete_model(config, corpus.tokenizer),
+        model=(model := complete_model(config, corpus.tokenizer)),
         tokenizer=corpus.tokenizer.name,
         tokenizer_fingerprint=corpus.tokenizer.fingerprint,
         add_bos=data.add_bos,
         config=config.model_dump(),
+        base=(saved.base if saved else _base_of(config)),
+        reference=(saved and saved.reference) or _reference_of(config, model),
     )
     changes = check_resume(saved, manifest, config) if saved else []
     layout, pipeline = arrangement.layout, arrangement.pipeline
     return Preflight(
-        config, layout, pipeline, folder, corpus, manifest, checkpoint, damaged, changes
+        config, layout, pipeline, folder, corpus, manifest, checkpoint, damaged, changes, plan
     )
 
 
-def check_layout(config: RunConfig, ranks: int) -> Arrangement:
-    """Training's, and that of its evaluations."""
-    arrangement = arrange(config, ranks)
-    if config.eval.enabled:
-        evaluators = config.async_eval_gpus or ranks
-        config.eval.generator.check_layout(config.model, evaluators, "eval.generator.")
-    return arrangement
+def _with_examples(config: RunConfig, corpus: Corpus) -> tuple[RunConfig, Plan | None]:
+    """Encodes post-training's examples, if that is not cached, and turns epochs into steps."""
+    objective, rows = config.objective, config.data.rows_per_update
+    if objective.reads == "text":
+        return config, None
+    plan = Recipe(objective, config.data, corpus.tokenizer, config.seed).plan(corpus.sources)
+    if config.epochs is None:
+        return config, plan
+    steps = math.ceil(config.epochs * len(plan) / rows)
+    steps *= objective.rollout.epochs if isinstance(objective, Online) else 1
+    return config.model_copy(update={"steps": steps}), plan
+
+
+def _base_of(config: RunConfig) -> Origin | None:
+    return origin_of(config.init_from, config.seed) if config.lora.saves_only_adapters else None
+
+
+def _reference_of(config: RunConfig, model: ModelConfig) -> Origin | None:
+    objective = config.objective
+    if not (isinstance(objective, Referenced) and objective.needs_reference):
+        return None
+    if path := objective.reference or config.lora.load:
+        theirs = locate(path).model.model_copy(update={"heads": model.heads})
+        if theirs.architecture() != model.architecture():
+            raise UserError(
+                f"The reference {path} has another architecture. Name one of the policy's."
+            )
+    return origin_of(path or config.init_from, config.seed)
 
 
 def check_own_tasks(config: RunConfig) -> None:
@@ -113,4 +149,6 @@ def complete_model(config: RunConfig, tokenizer: Tokenizer) -> ModelConfig:
             f"{tokenizer.ids_in_use} tokens. {remedy}."
         )
     max_seqlen = config.model.max_seqlen or config.data.seq_len
+    if isinstance(config.objective, Online) and max_seqlen < config.data.seq_len:
+        raise UserError("Rollouts need all of data.seq_len. Lower it to model.max_seqlen.")
     return config.model.model_copy(update={"vocab_size": vocab_size, "max_seqlen": max_seqlen})

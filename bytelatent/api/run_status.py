@@ -10,21 +10,30 @@ from bytelatent.core.run_folder import RunFolder
 from bytelatent.launchers.slurm import SlurmJob
 
 
+def has_reached_the_end(config: RunConfig) -> bool:
+    """Only the data tells how many steps some epochs are, and a checkpoint remembers that."""
+    store = CheckpointStore(RunFolder.at(config.dump_dir).checkpoints)
+    if config.epochs is None or (newest := store.newest()) is None or newest.find_damage():
+        return config.epochs is None and store.steps()[-1:] == [config.steps]
+    saved = newest.manifest
+    return (saved.config["epochs"], saved.config["steps"]) == (config.epochs, saved.step)
+
+
 def is_finished(config: RunConfig) -> bool:
     """It is trained, and each evaluation that it owes has a job."""
     folder = RunFolder.at(config.dump_dir)
     store = CheckpointStore(folder.checkpoints)
     owed = store.awaiting_evaluation() if config.eval.enabled else []
-    is_trained = store.steps()[-1:] == [config.steps] and not store[config.steps].find_damage()
+    is_trained = has_reached_the_end(config) and not store[store.steps()[-1]].find_damage()
     return is_trained and all(evaluation_job(folder, n) for n in owed)
 
 
 def training_job(folder: RunFolder) -> SlurmJob | None:
-    return SlurmJob.alive(folder.logs / "job.json")
+    return SlurmJob.alive(folder.logs)
 
 
 def evaluation_job(folder: RunFolder, step: int) -> SlurmJob | None:
-    return SlurmJob.alive(folder.eval_logs(step) / "job.json")
+    return SlurmJob.alive(folder.eval_logs(step))
 
 
 @contextmanager

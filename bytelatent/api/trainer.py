@@ -24,13 +24,13 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import Objective
 from bytelatent.models.decoder import parameter_shapes
-from bytelatent.objectives.next_token import NextToken
 from bytelatent.parallel.device import device_name, kernel_settings
 from bytelatent.parallel.world import World
 from bytelatent.reporting.logs import keeping_records, logging_to_console, logging_to_file
 from bytelatent.reporting.run import Run
 from bytelatent.train.callbacks.checkpoints import find_damage
 from bytelatent.train.loop import Callback
+from bytelatent.tuning.rewards import RewardFunction
 
 logger = logging.getLogger(__name__)
 
@@ -42,7 +42,7 @@ class Trainer:
     """Trains the run that a config describes, from its newest checkpoint if it has one.
 
     Under torchrun, every rank makes one and makes the same calls. `objective` replaces the
-    config's, and `callbacks` run after the built-in ones.
+    config's, `reward` replaces its reward function, and `callbacks` run after the built-in ones.
     """
 
     def __init__(
@@ -50,10 +50,14 @@ class Trainer:
         config: RunConfig,
         *,
         objective: Objective | None = None,
+        reward: RewardFunction | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
         self._world = world = World.join(config.distributed.timeout_minutes)
         self._console, self._extra_callbacks = Console(highlight=False), callbacks
+        self._reward = reward
+        if reward and config.objective.reads != "prompts":
+            raise UserError("A reward is for the objectives grpo, ppo and online_dpo.")
         config = world.gather(config)[0]  # ${now:} resolves differently on each rank
         self._path = Path(config.dump_dir).expanduser().resolve()
         if earlier := _LATEST.get(self._path):
@@ -64,7 +68,7 @@ class Trainer:
             self.config = self._run.config
             self._world = world = world.laid_out(self._run.layout)
             with kernel_settings(config.distributed, world.device), self._noting_failures(False):
-                self._loop = build_loop(self._run, objective or NextToken(), world)
+                self._loop = build_loop(self._run, objective, reward, world)
             self._announce(config)
         _LATEST[self._path] = self
         self._newest_saved = max([self._loop.step, *self._run.damaged])
@@ -178,7 +182,8 @@ class Trainer:
     def _start_callbacks(self) -> None:
         loop = self._loop
         loop.stop_requested = loop.is_stopping = False
-        loop.callbacks = [*build_callbacks(self._run, loop, self._console), *self._extra_callbacks]
+        built_in = build_callbacks(self._run, loop, self._reward, self._console)
+        loop.callbacks = [*built_in, *self._extra_callbacks]
         for callback in loop.callbacks:
             self._held.callback(callback.close)
         for callback in loop.callbacks:
@@ -196,15 +201,22 @@ class Trainer:
     def _announce(self, asked: RunConfig) -> None:
         config, loop = self.config, self._loop
         logger.info(
-            "%s: %s parameters, %d x %d tokens a step, on %d x %s%s",
+            "%s: %s parameters, %d x %s%d tokens a step, on %d x %s%s",
             self._run.folder.path,
             f"{sum(map(math.prod, parameter_shapes(self._run.manifest.model).values())):,}",
-            *(config.data.rows_per_update, config.data.seq_len),
+            *(config.data.rows_per_update, "up to " * bool(self._run.plan), config.data.seq_len),
             *(self._world.size, device_name(self._world.device)),
             f", as {self._run.layout}" * (self._world.size > 1),
         )
+        if plan := self._run.plan:
+            logger.info(
+                "%s examples make %s rows an epoch, and the run has %s steps.",
+                *(f"{count:,}" for count in (plan.examples, len(plan), config.steps)),
+            )
         if (pipeline := self._run.pipeline).ranks > 1:
             logger.info("Pipeline: %s", pipeline)
+        for key in config.distributed.idle_keys:
+            logger.warning("distributed.%s does nothing in this layout.", key)
         offloads = config.distributed.offload_activations or config.distributed.offload_optimizer
         if offloads and self._world.device.type == "cpu":
             logger.warning("Without a GPU, offloading only makes copies and frees no memory.")

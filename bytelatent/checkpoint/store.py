@@ -16,11 +16,20 @@ from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json, write_file, write_json
 from bytelatent.data.config import TokenizerName
-from bytelatent.data.tokenizers import Tokenizer, load_tokenizer
+from bytelatent.data.tokenizers import TEMPLATE_FILE, Tokenizer, load_tokenizer
 from bytelatent.models.config import ModelConfig
 
 FORMAT_VERSION = 1
 _UNFINISHED = ".unfinished"
+
+
+class Origin(BaseModel):
+    """Weights that a run depends on, and that its checkpoints do not hold."""
+
+    path: str | None
+    """None for the initial values of a seed."""
+    fingerprint: str
+    """Or that seed."""
 
 
 class Manifest(BaseModel):
@@ -34,6 +43,9 @@ class Manifest(BaseModel):
     add_bos: bool
     config: dict[str, Any]
     """The whole run's, when this was saved."""
+    base: Origin | None = None
+    """Of a checkpoint that has only what LoRA trains."""
+    reference: Origin | None = None
 
 
 @dataclass(frozen=True)
@@ -80,6 +92,10 @@ class Checkpoint:
 
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.manifest.tokenizer, self.path / "tokenizer")
+
+    def chat_template(self) -> bytes | None:
+        path = self.path / "tokenizer" / TEMPLATE_FILE
+        return path.read_bytes() if path.exists() else None
 
     def data_state(self) -> dict[str, Any]:
         return read_json(self.path / "data.json")

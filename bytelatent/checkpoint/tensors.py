@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
 from bytelatent.checkpoint.store import Checkpoint
@@ -34,9 +34,11 @@ _METADATA_GLOBALS = {
 }
 
 
-def named_tensors(model: nn.Module, optimizer: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def named_tensors(
+    weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     """The live tensors under their names in a checkpoint."""
-    groups = {"model": model.state_dict(), "optimizer": optimizer}
+    groups = {"model": weights, "optimizer": optimizer}
     return {
         f"{group}.{name}": t for group, tensors in groups.items() for name, t in tensors.items()
     }

@@ -1,5 +1,6 @@
 """The keys of the commands other than apps.train."""
 
+import difflib
 import re
 from collections.abc import Sequence
 from typing import Annotated, Any, TypeVar
@@ -73,6 +74,8 @@ class ExportCommand(ModelCommand):
     """Of the stored weights."""
     shard_gb: PositiveFloat = 5.0
     """Largest size of a safetensors file."""
+    merge: bool = True
+    """Add a LoRA run's adapters to the weights. false writes them alone, in PEFT's format."""
     verify: bool = True
     """Compare logits and tokens with transformers', if it is installed and the model fits."""
 
@@ -132,7 +135,12 @@ def load_generate_command(arguments: Sequence[str]) -> GenerateCommand:
 
 
 def load_plan_command(arguments: Sequence[str]) -> tuple[RunConfig, PlanConfig]:
-    own = [each for each in arguments if given_values([each]).keys() <= all_keys(PlanConfig).keys()]
+
+    def is_the_planners(key: str) -> bool:
+        is_like_one = difflib.get_close_matches(key, list(all_keys(PlanConfig)), cutoff=0.8)
+        return bool(is_like_one) and key not in all_keys(RunConfig)
+
+    own = [each for each in arguments if is_the_planners(*given_values([each]))]
     settings = load_command(PlanConfig, own)
     return load_config([each for each in arguments if each not in own]), settings
 

@@ -14,6 +14,7 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
+from bytelatent.config.cases import apply_cases
 from bytelatent.config.init_from import adopt_pretrained
 from bytelatent.config.keys import defaults, validate
 from bytelatent.config.overrides import given_values, keys_given, rewrite
@@ -38,11 +39,26 @@ def load_run(overrides: Sequence[str], subfolder: str | None = None) -> RunConfi
     if subfolder and isinstance(values.get("dump_dir"), str):
         values["dump_dir"] = str(Path(values["dump_dir"], subfolder))
     given = given_values(arguments)
+    values = apply_cases(values, given)
+    if "steps" in given and "epochs" not in given:
+        values["epochs"] = None
     if values.get("init_from"):
         values = adopt_pretrained(values, given)
     if isinstance(values.get("launcher"), dict):
         values["launcher"] = _for_chosen_launcher(values["launcher"], given)
-    return validate(RunConfig, values)
+    return validate(RunConfig, _with_the_objectives_heads(values, given))
+
+
+def _with_the_objectives_heads(values: dict[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
+    objective, model = values.get("objective"), values.get("model")
+    if not (isinstance(objective, dict) and isinstance(model, dict)):
+        return values  # which validation refuses
+    heads = {"orm": "value", "ppo": "both"}.get(str(objective.get("name")), "vocabulary")
+    if "heads" in keys_given("model", given) or (
+        model.get("heads") == "both" and not values.get("init_from")
+    ):
+        return values
+    return values | {"model": model | {"heads": heads}}
 
 
 def _for_chosen_launcher(values: dict[str, Any], given: Mapping[str, str]) -> dict[str, Any]:

@@ -36,14 +36,17 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         data.setdefault("add_bos", stored.add_bos and stored.tokenizer.bos_id is not None)
 
     asked, model = values["model"], stored.model.model_dump()
+    if stored.model.heads == "value" and values["objective"].get("name") != "orm":
+        raise UserError(
+            f"init_from={origin} is a reward model, so it can start only objective=orm."
+        )
     _check_model(origin, stored.model, asked, given)
     settings = {key: asked.get(key) for key in NOT_ARCHITECTURE if key != "family"}
     if stored.model.positions != "learned":
         lengths = [model["max_seqlen"], data.get("seq_len")]
         longest = max((n for n in lengths if isinstance(n, int)), default=None)
         settings["max_seqlen"] = asked.get("max_seqlen") or longest
-    if "model.family" in given:
-        settings["family"] = asked["family"]
+    settings |= {key: asked[key] for key in keys_given("model", given) & {"family", "heads"}}
     model |= {key: value for key, value in settings.items() if value is not None}
     return values | {"model": model, "data": data}
 
@@ -52,7 +55,7 @@ def _check_model(origin: str, stored: ModelConfig, asked: Values, given: Mapping
     keys = keys_given("model", given)
     if not given.get("model", "{").startswith("{"):  # a preset, which may leave these two open
         keys |= {key for key in asked if asked[key] or key not in ("vocab_size", "max_seqlen")}
-    changes = {key: asked[key] for key in keys}
+    changes = {key: asked[key] for key in keys - {"heads"}}
     if changes.get("ffn_dim_multiplier") or "multiple_of" in changes:
         changes.setdefault("ffn_dim", None)
     theirs = stored.architecture()

@@ -1,21 +1,27 @@
 """Fits a run to a number of ranks, or refuses it with the nearest layouts that would work."""
 
 import math
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import product
-from typing import Any
+from typing import Any, TypeVar
 
+from bytelatent.config.keys import flatten
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
+from bytelatent.core.schema import Section
+from bytelatent.generation.config import GeneratorConfig
 from bytelatent.models.config import ModelConfig
+from bytelatent.objectives.config import Online
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.stages import Pipeline, plan_pipeline
 
 # Dotted key -> value. `RANKS` stands for the size of the job.
 Changes = Mapping[str, Any]
+Config = TypeVar("Config", bound=Section)
 RANKS = "ranks"
 _SUGGESTIONS = 3
 _RESETS = [
@@ -47,10 +53,12 @@ def arrange(config: RunConfig, ranks: int) -> Arrangement:
 
 def try_to_arrange(config: RunConfig, ranks: int) -> Arrangement:
     layout = _lay_out(config.distributed, config.model, ranks)
-    _check_tokens(config, layout)
+    _check_pieces(config, layout)
     data = config.data.for_ranks(layout.data)
-    microbatches = data.rows_per_update // (layout.data * data.batch_size)
+    rows = data.rows_per_update * config.objective.rows_per_record
+    microbatches = rows // (layout.data * data.batch_size)
     pipeline = plan_pipeline(config.distributed, config.model.n_layers, microbatches)
+    _check_inference(config, ranks)
     return Arrangement(config.model_copy(update={"data": data}), layout, pipeline)
 
 
@@ -79,41 +87,63 @@ def _lay_out(config: DistributedConfig, model: ModelConfig, ranks: int) -> Layou
     return Layout(config.pp_size, data, config.cp_size // ulysses, ulysses, config.tp_size, copies)
 
 
-def _check_tokens(config: RunConfig, layout: Layout) -> None:
-    pieces = math.lcm(layout.ranks_per_pass, 2 * layout.ring if layout.ring > 1 else 1)
-    if config.data.seq_len % pieces:
+def _check_pieces(config: RunConfig, layout: Layout) -> None:
+    if config.data.seq_len % (pieces := layout.pieces):
         raise UserError(
             f"Tensor and context parallelism cut each row into {pieces} equal pieces here, "
             f"which data.seq_len={config.data.seq_len} does not allow."
         )
+    if config.lora.quantize:
+        model, blocks = config.model, config.lora.block_size * layout.tensor
+        widths = (model.dim * layout.tensor, model.n_heads * model.head_width, model.ffn_width)
+        if any(width % blocks for width in widths):
+            raise UserError(
+                f"lora.block_size={config.lora.block_size} must divide the inputs of every matrix "
+                "on each tensor rank. Lower it."
+            )
+    if config.lora.local_layers and layout.tensor > 1:
+        raise UserError("LU-LoRA's rule needs whole matrices, so it has no tensor parallelism.")
     if layout.ring > 1 and config.model.attn_impl == "xformers":
         raise UserError("Ring attention does not run on xformers. Set model.attn_impl=auto.")
 
 
+def _check_inference(config: RunConfig, ranks: int) -> None:
+    if config.eval.enabled:
+        evaluators = config.async_eval_gpus or ranks
+        config.eval.generator.check_layout(config.model, evaluators, "eval.generator.")
+    if isinstance(config.objective, Online):
+        rollout = config.objective.rollout
+        for holders in {
+            rollout.gpus or ranks,
+            ranks if config.objective.reward.model else rollout.tp_size,
+        }:
+            GeneratorConfig.among(rollout).check_layout(config.model, holders, "objective.rollout.")
+
+
 def nearest_layouts(config: RunConfig, ranks: int) -> list[Changes]:
     """They change the fewest keys, by the least. None changes what the run learns."""
-    now, found = _values(config, ranks), list[Changes]()
+    now, found = flatten(config) | {RANKS: ranks}, list[Changes]()
 
     def distance(changes: Changes) -> tuple[int, float]:
         sizes = [key for key in changes if key.endswith(("p_size", "batch_size", RANKS))]
         return len(changes), sum(abs(math.log(changes[key] / now[key])) for key in sizes)
 
-    candidates = (
-        {key: value for key, value in (sizes | resets | batch).items() if value != now[key]}
-        for sizes in _other_sizes(config, ranks)
-        for resets, batch in product(_RESETS, _other_microbatches(config))
-    )
+    def candidate(sizes: dict[str, Any], *others: dict[str, Any]) -> Changes:
+        wanted = dict(ChainMap(sizes, *others))
+        for key in now.keys() & {"eval.generator.tp_size", "objective.rollout.tp_size"}:
+            holders = now.get(key.replace("tp_size", "gpus"), config.async_eval_gpus)
+            holders = holders or sizes.get(RANKS, ranks)
+            wanted[key] = math.gcd(now[key], holders, config.model.kv_heads)
+        return {key: value for key, value in wanted.items() if value != now[key]}
+
+    choices = product(_other_sizes(config, ranks), _RESETS, _other_microbatches(config))
+    candidates = [candidate(*choice) for choice in choices]
     for changes in sorted(candidates, key=distance):
         if len(found) < _SUGGESTIONS and not any(each.items() <= changes.items() for each in found):
             with suppress(UserError):
                 try_to_arrange(changed(config, changes), changes.get(RANKS, ranks))
                 found.append(changes)
     return found
-
-
-def _values(config: RunConfig, ranks: int) -> dict[str, Any]:
-    values = {f"distributed.{key}": value for key, value in config.distributed}
-    return values | {"data.batch_size": config.data.batch_size, RANKS: ranks}
 
 
 def _other_sizes(run: RunConfig, ranks: int) -> Iterator[dict[str, Any]]:
@@ -146,12 +176,13 @@ def divisors(number: int) -> list[int]:
     return [each for each in range(1, number + 1) if number % each == 0]
 
 
-def changed(config: RunConfig, changes: Changes) -> RunConfig:
+def changed(config: Config, changes: Changes) -> Config:
+    """Without validating the result."""
     for key, value in changes.items():
+        name, _, inner = key.partition(".")
         if key != RANKS:
-            name, _, inner = key.partition(".")
-            section = getattr(config, name).model_copy(update={inner: value})
-            config = config.model_copy(update={name: section})
+            value = changed(getattr(config, name), {inner: value}) if inner else value
+            config = config.model_copy(update={name: value})
     return config
 
 

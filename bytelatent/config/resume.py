@@ -15,7 +15,9 @@ _FREE = (
     *("name", "dump_dir", "init_from", "probe_freq", "async_eval_gpus"),
     *("checkpoint", "eval", "logging", "profiling", "stop", "resume", "distributed", "launcher"),
     *("data.root_dir", "data.batch_size", "data.load_async", "data.num_workers"),
-    *("data.prefetch_size", "data.tokenizer", "model"),
+    *("data.prefetch_size", "data.tokenizer", "model", "data.pad_to_multiple"),
+    *("objective.cache_reference", "objective.rollout.gpus", "objective.rollout.tp_size"),
+    *("objective.rollout.fsdp_type", "objective.rollout.max_tokens"),
     *(f"data.{key}" for key in ReadingConfig.model_fields),
 )
 _NOT_FREE = (
@@ -48,11 +50,12 @@ def check_resume(saved: Manifest, new: Manifest, config: RunConfig) -> list[Chan
             f"{where} with another tokenizer: {old['name']}, {old['path'] or 'no file'}. "
             f"Set data.tokenizer back to it (each checkpoint has a copy), or {start_anew}."
         )
-    if reshaped := _changes(_architecture(saved.model), _architecture(new.model)):
+    earlier = validate(RunConfig, saved.config)
+    if reshaped := _changes(_architecture(saved.model, earlier), _architecture(new.model, config)):
         raise UserError(
             _listing(f"{where} with another model:", reshaped, f"Undo that, or {start_anew}.")
         )
-    old_keys, new_keys = flatten(validate(RunConfig, saved.config)), flatten(config)
+    old_keys, new_keys = flatten(earlier), flatten(config)
     changes = [change for change in _changes(old_keys, new_keys) if not _is_free(change.key)]
     if changes and not config.resume.accept_changes:
         remedy = (
@@ -61,6 +64,8 @@ def check_resume(saved: Manifest, new: Manifest, config: RunConfig) -> list[Chan
         raise UserError(
             _listing(f"{where}, and these keys change what it learns:", changes, remedy)
         )
+    if any(change.key == "objective.reference" for change in changes):
+        raise UserError(f"{where} with another objective.reference. Undo that, or {start_anew}.")
     if config.steps < saved.step:
         raise UserError(f"{where}, past steps={config.steps}. Raise steps, or {start_anew}.")
     return changes
@@ -71,8 +76,17 @@ def _origin(config: dict[str, Any]) -> str | None:
     return config.get("launcher", {}).get("inputs", {}).get("init_from", config.get("init_from"))
 
 
-def _architecture(model: ModelConfig) -> dict[str, Any]:
-    return {f"model.{key}": value for key, value in model.architecture().items()}
+def _architecture(model: ModelConfig, run: RunConfig) -> dict[str, Any]:
+    """All that decides what a checkpoint holds."""
+    lora = run.lora.model_dump(exclude={"alpha", "dropout", "local_lr", "local_lr_ratio"})
+    sections = {
+        "model": model.architecture(),
+        "lora": lora,
+        "objective": {"name": run.objective.name},
+    }
+    return {
+        f"{name}.{key}": value for name, each in sections.items() for key, value in each.items()
+    }
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:

@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from typing import Annotated, NamedTuple, Self
 
-from pydantic import Field, PositiveInt, model_validator
+from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.core.schema import Section
-from bytelatent.data.config import DataConfig
+from bytelatent.data.config import DataConfig, ExamplesConfig
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.launchers.config import Launcher, LocalLauncher
 from bytelatent.models.config import ModelConfig
-from bytelatent.objectives.config import ObjectiveConfig
+from bytelatent.models.lora_config import LoraConfig
+from bytelatent.objectives.config import NextTokenConfig, ObjectiveConfig
 from bytelatent.optim.config import OptimConfig
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.train.config import LoggingConfig, ProfilingConfig, ResumeConfig, StopConfig
@@ -27,6 +28,8 @@ class RunConfig(Section):
     """The run folder. Running again resumes it."""
     steps: PositiveInt = 1000
     """Updates in the whole run."""
+    epochs: PositiveFloat | None = None
+    """Post-training: passes over the examples, from which steps is then derived."""
     seed: int = 42
     """Decides the initial weights and the order of the data."""
     init_from: str | None = None
@@ -38,7 +41,8 @@ class RunConfig(Section):
     model: ModelConfig = ModelConfig()
     data: DataConfig
     optim: OptimConfig = OptimConfig()
-    objective: ObjectiveConfig = ObjectiveConfig()
+    objective: ObjectiveConfig = NextTokenConfig()
+    lora: LoraConfig = LoraConfig()
     distributed: DistributedConfig = DistributedConfig()
     launcher: Launcher = LocalLauncher()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -60,7 +64,46 @@ class Rule(NamedTuple):
     message: str
 
 
+def _is_changed(section: Section, *keys: str) -> bool:
+    return any(getattr(section, key) != type(section).model_fields[key].default for key in keys)
+
+
 REFUSED = (
+    Rule(
+        lambda c: (
+            c.objective.reads == "text"
+            and (c.epochs is not None or _is_changed(c.data, *ExamplesConfig.model_fields))
+        ),
+        "epochs, and the keys of data that are for post-training, do nothing with "
+        "objective=next_token. Choose another objective, such as sft.",
+    ),
+    Rule(
+        lambda c: (
+            c.objective.reads != "text"
+            and _is_changed(c.data, "sources_after", "n_views", "text_field", "text_unit")
+        ),
+        "data.sources_after, n_views, text_field and text_unit are for objective=next_token.",
+    ),
+    Rule(
+        lambda c: c.objective.reads == "prompts" and c.data.packing,
+        "Rollouts are not packed. Set data.packing=false.",
+    ),
+    Rule(
+        lambda c: c.model.heads not in (c.objective.heads, "both"),
+        "The objective needs another head. Leave model.heads unset.",
+    ),
+    Rule(
+        lambda c: (
+            c.model.heads == "value"
+            and c.eval.enabled
+            and bool(c.eval.harness.tasks or c.eval.prompts)
+        ),
+        "A reward model has no logits. Empty eval.harness.tasks and eval.prompts.",
+    ),
+    Rule(
+        lambda c: c.lora.local_layers >= c.model.n_layers,
+        "lora.local_layers must leave at least one block to backpropagation.",
+    ),
     Rule(
         lambda c: c.launcher.name == "local" and c.launcher.nodes > 1,
         "The local launcher has one node. For more, use launcher=slurm or launcher=azureml.",

@@ -88,6 +88,11 @@ def format_figure(value: float | None) -> str:
     return "nan" if value is None else f"{value:.4f}"
 
 
+def printable(text: str) -> str:
+    """A model can write anything, the codes that control a terminal included."""
+    return "".join(c if c.isprintable() or c.isspace() else "\ufffd" for c in text)
+
+
 def cache_dir(*parts: str) -> Path:
     """A folder for what can be rebuilt. It lies outside the data, which may be read-only."""
     default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "bytelatent"

@@ -1,5 +1,6 @@
 """The makers' figures for common GPUs."""
 
+import re
 from typing import NamedTuple
 
 
@@ -25,6 +26,6 @@ GPUS = {
 
 
 def gpu_named(device_name: str) -> Gpu | None:
-    name = device_name.lower()
-    fitting = (key for key in GPUS if all(word in name for word in key.lower().split("-")))
+    words = set(re.split(r"[\s_-]", device_name.lower()))
+    fitting = (key for key in GPUS if words.issuperset(key.lower().split("-")))
     return GPUS.get(next(fitting, ""))

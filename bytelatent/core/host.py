@@ -1,7 +1,9 @@
 """Facts and settings of this process's machine."""
 
 import ctypes
+import importlib.util
 import json
+import logging
 import os
 import platform
 import resource
@@ -49,6 +51,16 @@ def python_path() -> str:
     """The PYTHONPATH with which a child process imports what this one does."""
     paths = [os.path.abspath(path) for path in sys.path]
     return os.pathsep.join(dict.fromkeys([*paths, str(IMPORT_ROOT)]))
+
+
+def import_quietly(name: str) -> bool:
+    """Whether it is installed. torchao warns of every kernel that this machine cannot load."""
+    before = logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:
+        return importlib.util.find_spec(name) is not None and bool(importlib.import_module(name))
+    finally:
+        logging.disable(before)
 
 
 def peak_resident_bytes() -> int:

@@ -1,6 +1,6 @@
 """The seams of the training loop. A feature is a component behind one of them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -27,8 +27,18 @@ class Head(Protocol):
     def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of the targets' negative log-probabilities."""
 
-    def log_probs(self, hidden: Tensor, targets: Tensor) -> Tensor:
+    def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """[n]: each target's log-probability. Its backward pass computes the logits again."""
+
+    def log_probs_and_entropies(
+        self, hidden: Tensor, targets: Tensor, temperature: float = 1.0
+    ) -> tuple[Tensor, Tensor]: ...
+
+    def logits_of(self, hidden: Tensor, tokens: Sequence[int]) -> Tensor:
+        """[n, tokens]."""
+
+    def values(self, hidden: Tensor) -> Tensor:
+        """[n]: a reward or a value, from a model whose `heads` has one."""
 
 
 class Objective(Protocol):
@@ -53,8 +63,15 @@ class Objective(Protocol):
         """Each term's numerator, from the final hidden states [rows, length, dim]."""
 
 
+# A batch, the head and the final hidden states -> [n, ...], for the positions that have weight.
+Reading = Callable[[Batch, Head, Tensor], Tensor]
+
+
 class Executor(Protocol):
     def accumulate_gradients(
         self, batches: Sequence[Batch], counts: Mapping[str, float]
     ) -> dict[str, Tensor]:
         """Runs forward and backward. Returns this rank's share of `loss` and of each term."""
+
+    def score(self, batches: Sequence[Batch], read: Reading) -> list[Tensor]:
+        """Runs forward without gradients or dropout. Returns what is read, on the host."""

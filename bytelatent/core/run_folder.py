@@ -43,6 +43,10 @@ class RunFolder:
         return self.path / "samples.jsonl"
 
     @property
+    def rollouts(self) -> Path:
+        return self.path / "rollouts.jsonl"
+
+    @property
     def probes(self) -> Path:
         return self.path / "probes.jsonl"
 
@@ -120,7 +124,7 @@ class RunFolder:
     def rewind(self, step: int, keep_changes: bool = False) -> None:
         """Forgets the steps after `step`, which are about to be trained again."""
         with self._results_lock():
-            tables = [self.metrics, self.probes, self.evals, self.samples]
+            tables = [self.metrics, self.probes, self.evals, self.samples, self.rollouts]
             for table in tables if keep_changes else [*tables, self.changes]:
                 if table.exists():
                     write_rows(table, [row for row in read_rows(table) if row["step"] <= step])

@@ -5,6 +5,9 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 Precision = Literal["bf16", "fp32"]
+Heads = Literal["vocabulary", "value", "both"]
+# What an objective takes from a record.
+RecordKind = Literal["text", "demonstrations", "pairs", "outcomes", "steps", "prompts"]
 
 
 class Section(BaseModel):

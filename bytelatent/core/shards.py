@@ -18,6 +18,11 @@ def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
 
 
+def whole(tensor: Tensor) -> Tensor:
+    """Collective, for a sharded tensor."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def working_copy(parameter: MaybeTensor) -> MaybeTensor:
     """What this rank computes with. Ranks that hold the same values see different tokens or heads,
     so their gradients are marked to be summed."""

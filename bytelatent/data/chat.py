@@ -6,48 +6,142 @@ from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import cache
 from itertools import count
+from os.path import commonprefix
+from pathlib import Path
 from typing import Any, NoReturn
 
 from jinja2 import Template, TemplateError
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from bytelatent.core.errors import UserError
-from bytelatent.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from bytelatent.data.tokenizers import TEMPLATE_FILE, Tokenizer
 
-Message = Mapping[str, str]
+Message = Mapping[str, Any]
 
 _PRIVATE_USE = 0xF0000
+# For any tokenizer: "User: Hi\nAssistant: Hello", and its EOS.
+_PLAIN = (
+    "{{ bos_token or '' }}{% for message in messages %}"
+    "{{ message.role | capitalize ~ ': ' ~ message.content }}"
+    "{{ (eos_token if message.role == 'assistant' else '') ~ '\\n' }}{% endfor %}"
+    "{{ 'Assistant:' if add_generation_prompt else '' }}"
+)
 
 
-def encode_chat(tokenizer: Tokenizer, messages: Sequence[Message]) -> list[int]:
-    """The conversation, then the opening of the assistant's turn."""
-    if not isinstance(tokenizer, HuggingFaceTokenizer) or tokenizer.chat_template is None:
-        raise UserError(
-            "This tokenizer has no chat template. Use an instruction-tuned model, "
-            "or give the prompt as plain text."
-        )
-    if not messages or not all(map(_is_message, messages)):
-        raise UserError('A conversation is a list such as [{"role": "user", "content": "Hi"}].')
-    # The template's special tokens count, but a message's must not: mark a cut through those.
-    everything = tokenizer.chat_template + "".join(message["content"] for message in messages)
-    cut = next(mark for mark in map(chr, count(_PRIVATE_USE)) if mark not in everything)
+class Refusal(UserError):
+    """Of one conversation, by the template."""
 
-    def disarmed(text: str) -> str:
-        for spelling in tokenizer.specials.values():
-            text = text.replace(spelling, spelling[0] + cut + spelling[1:])
-        return text
 
+def with_template(tokenizer: Tokenizer, template: str | None) -> Tokenizer:
+    """The template becomes one of its files, and so travels with checkpoints and exports."""
+    if template is None:
+        return tokenizer
     try:
-        text = _compile(tokenizer.chat_template).render(
-            messages=[{**each, "content": disarmed(each["content"])} for each in messages],
-            add_generation_prompt=True,
-            tools=None,
-            documents=None,
-            **tokenizer.named_tokens,
+        text = _PLAIN if template == "plain" else Path(template).expanduser().read_text("utf-8-sig")
+        _compile(text)
+    except (OSError, ValueError, TemplateError) as error:
+        raise UserError(
+            f"Cannot use data.chat_template={template}: {error}. Give a Jinja file, or plain."
+        ) from None
+    return type(tokenizer)(tokenizer.files | {TEMPLATE_FILE: text.encode()})
+
+
+class ChatRenderer:
+    """One conversation. The template's special tokens count as such, and a message's stay text."""
+
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        messages: Sequence[Message],
+        tools: Any = None,
+        thinking: bool | None = None,
+    ) -> None:
+        if tokenizer.chat_template is None:
+            raise UserError(
+                "This tokenizer has no chat template. Use an instruction-tuned model or plain "
+                "text, or in training, set data.chat_template to plain or to a Jinja file."
+            )
+        if not messages or not all(map(_is_message, messages)):
+            raise UserError('A conversation is a list such as [{"role": "user", "content": "Hi"}].')
+        self._tokenizer, self._template = tokenizer, _compile(tokenizer.chat_template)
+        everything = tokenizer.chat_template + json.dumps(
+            [messages, tools], ensure_ascii=False, default=str
         )
-    except (TemplateError, TypeError, ValueError, OverflowError) as error:
-        raise UserError(f"The chat template refuses this conversation: {error}") from None
-    return [token for part in text.split(cut) for token in tokenizer.encode_with_specials(part)]
+        unused = (mark for mark in map(chr, count(_PRIVATE_USE)) if mark not in everything)
+        self._cut, self._stand_in = next(unused), next(unused)
+        self._messages = self._disarmed(list(messages))
+        self._variables = {
+            "tools": self._disarmed(tools),
+            "documents": None,
+            **tokenizer.named_tokens,
+        }
+        if thinking is not None:
+            self._variables["enable_thinking"] = thinking
+
+    def prompt_tokens(self) -> list[int]:
+        """The conversation, then the opening of the assistant's turn."""
+        return self._encode(self._render(self._messages, opens_turn=True))
+
+    def tokens_supervised_in(self, turns: Sequence[int]) -> tuple[list[int], list[bool]]:
+        """Up to the end of the last of these turns. Their text and terminators are supervised."""
+        if not turns:
+            return [], []
+        text = self._render(self._messages[: turns[-1] + 1])
+        spans = [self._span(text, turn, turns[-1]) for turn in turns]
+        tokens = self._encode(text[: spans[-1][1]])
+        is_supervised = [False] * len(tokens)
+        for span in spans:
+            first, last = (
+                len(
+                    tokens
+                    if at == spans[-1][1]
+                    else commonprefix([self._encode(text[:at]), tokens])
+                )
+                for at in span
+            )
+            is_supervised[first:last] = [True] * (last - first)
+        if tokens and tokens[-1] not in self._tokenizer.specials:  # or it would never learn to stop
+            return [*tokens, self._tokenizer.eos_id], [*is_supervised, True]
+        return tokens, is_supervised
+
+    def _span(self, text: str, turn: int, last: int) -> tuple[int, int]:
+        """Found by leaving the turn's text out, since templates may render a conversation's
+        opening differently once more has been said."""
+        messages = self._messages[: last + 1]
+        messages[turn] = {"role": "assistant", "content": self._stand_in}
+        before, found, after = self._render(messages).partition(self._stand_in)
+        if not found:
+            raise Refusal("The chat template leaves out the assistant's turns.")
+        start = len(commonprefix([text, before]))
+        if turn and text.startswith(prompt := self._render(messages[:turn], opens_turn=True)):
+            start = len(prompt)
+        stop = max(start, len(text) - len(commonprefix([text[::-1], after[::-1]])))
+        rest = text[stop:].lstrip()
+        ends = (each for each in self._tokenizer.specials.values() if rest.startswith(each))
+        terminator = max(ends, key=len, default=None)
+        return start, len(text) - len(rest) + len(terminator) if terminator else stop
+
+    def _render(self, messages: Sequence[Message], opens_turn: bool = False) -> str:
+        try:
+            return self._template.render(
+                messages=messages, add_generation_prompt=opens_turn, **self._variables
+            )
+        except (TemplateError, TypeError, ValueError, OverflowError) as error:
+            raise Refusal(f"The chat template refuses this conversation: {error}") from None
+
+    def _encode(self, text: str) -> list[int]:
+        encode = self._tokenizer.encode_with_specials
+        return [token for part in text.split(self._cut) for token in encode(part)]
+
+    def _disarmed(self, value: Any) -> Any:
+        """Marks a cut through whatever looks like a special token."""
+        if isinstance(value, Mapping):
+            return {key: self._disarmed(inner) for key, inner in value.items()}
+        if isinstance(value, list):
+            return list(map(self._disarmed, value))
+        for spelling in self._tokenizer.specials.values() if isinstance(value, str) else ():
+            value = value.replace(spelling, spelling[0] + self._cut + spelling[1:])
+        return value
 
 
 def _is_message(message: object) -> bool:

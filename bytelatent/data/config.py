@@ -55,7 +55,7 @@ class ReadingConfig(Section):
 
 class SourcesConfig(ReadingConfig):
     root_dir: str = "."
-    """Folder that the sources are named from."""
+    """Folder that the sources are named from. With hf://datasets, they are the hub's."""
     sources: Mix = {}
     """Folder, file or Megatron prefix -> weight, as shares of tokens."""
     split: Annotated[list[NonNegativeFloat], Field(min_length=2, max_length=3)] | None = None
@@ -75,7 +75,26 @@ class SourcesConfig(ReadingConfig):
         return self
 
 
-class DataConfig(SourcesConfig):
+class ExamplesConfig(Section):
+    chat_template: str | None = None
+    """Post-training: a Jinja file, or plain, in place of the tokenizer's own template."""
+    enable_thinking: bool | None = None
+    """Post-training: the template's switch of that name. Unset, its default."""
+    prompts_as_chat: bool = False
+    """Post-training: a prompt that is plain text becomes the user's turn."""
+    loss_on: Literal["all", "last"] = "all"
+    """Post-training: which of the assistant's turns are supervised."""
+    packing: bool = False
+    """Post-training: fill each row with whole examples, which do not see each other."""
+    pad_to_multiple: PositiveInt = 8
+    """Post-training: without packing, a microbatch is padded to a multiple of this."""
+    overlong: Literal["truncate", "drop"] = "truncate"
+    """Post-training: what happens past seq_len. Pairs and RL's prompts are always dropped."""
+    shuffle: bool = True
+    """Post-training: give each epoch another order."""
+
+
+class DataConfig(ExamplesConfig, SourcesConfig):
     sources_after: dict[PositiveInt, Mix] = {}
     """Steps -> the mix that takes over after them, as in {9000: {web: 1, math: 1}}."""
     batch_size: PositiveInt = 2

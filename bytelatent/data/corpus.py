@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json
 from bytelatent.data import embedded
+from bytelatent.data.chat import with_template
 from bytelatent.data.config import DataConfig, TokenizerConfig
 from bytelatent.data.discovery import SUMMARY
 from bytelatent.data.sources import Documents, Source, find_sources
@@ -33,6 +34,7 @@ class Corpus:
             problems.append(str(error))
         try:
             tokenizer = tokenizer or config_tokenizer(config.tokenizer)
+            tokenizer = with_template(tokenizer, config.chat_template)
         except UserError as error:
             problems.append(str(error))
         if problems or tokenizer is None:

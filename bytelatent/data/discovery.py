@@ -7,7 +7,7 @@ from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
 from bytelatent.core.errors import UserError, did_you_mean
-from bytelatent.data import embedded
+from bytelatent.data import embedded, embedded_sums, hub_sets
 from bytelatent.data.formats.reading import EXTENSION, format_of
 
 logger = logging.getLogger(__name__)
@@ -23,9 +23,12 @@ _NOT_DATA = re.compile(
 
 
 def locate(root_dir: str, name: str) -> Path:
-    if root_dir == embedded.CORPUS:
-        # Other names are found from the current folder, so any experiment takes a user's file.
-        root_dir = str(embedded.corpus()) if name in embedded.SOURCES else "."
+    if root_dir == embedded.CORPUS and name in embedded.SOURCES:
+        root_dir = str(embedded.corpus())
+    elif root_dir == embedded.CORPUS and name in embedded_sums.SOURCES:
+        root_dir = str(embedded.built("sums", embedded_sums.write))
+    elif root_dir in (embedded.CORPUS, hub_sets.ROOT):
+        root_dir = "."  # so that any experiment takes a user's file
     return (Path(root_dir).expanduser() / Path(name).expanduser()).absolute()
 
 
@@ -45,8 +48,11 @@ def find_files(name: str, path: Path) -> tuple[list[Path], list[Path]]:
                 f"or a folder of files such as {path.name}.chunk.00.jsonl. Put it there "
                 "(apps.prepare fetches some), or set data.root_dir or data.sources."
             )
-    held_out = path.with_name(EXTENSION.sub(r".val\g<0>", path.name))
-    return [path], [held_out] if held_out != path and held_out.is_file() else []
+    names = [EXTENSION.sub(r".val\g<0>", path.name)]
+    if path.name.lower().startswith("train."):
+        names += [word + path.name[len("train") :] for word in hub_sets.HELD_OUT]
+    held_out = (path.with_name(each) for each in names if each != path.name)
+    return [path], [file for file in held_out if file.is_file()][:1]
 
 
 def _in_folder(name: str, folder: Path) -> tuple[list[Path], list[Path]]:
@@ -79,6 +85,10 @@ def choose_files(folder: str, names: Iterable[str]) -> tuple[list[str], list[str
     validation = [name for name in known if rank[name] == best and ".val." in base[name]]
     others = [name for name in known if rank[name] == best and ".val." not in base[name]]
     training = [name for name in others if ".chunk." in base[name]] or others
+    if named := _of_split(training, "train"):  # as data sets are published
+        held_out = (_of_split(training, word) for word in hub_sets.HELD_OUT)
+        validation = validation or next(filter(None, held_out), [])
+        training = [name for name in training if name in named or not _SPLIT.search(name)]
     read = {*training, *validation}
     read |= {name.removesuffix("idx") + "bin" for name in read}
     for what, files in (
@@ -89,6 +99,10 @@ def choose_files(folder: str, names: Iterable[str]) -> tuple[list[str], list[str
             listing = ", ".join(files[:5]) + (", ..." if len(files) > 5 else "")
             logger.warning("In %s, %d file(s) %s: %s", folder, len(files), what, listing)
     return training, validation
+
+
+def _of_split(names: Iterable[str], word: str) -> list[str]:
+    return [name for name in names if re.search(rf"(^|/){word}[-./]", name, re.IGNORECASE)]
 
 
 def _is_packed_twin(name: str, others: Container[str]) -> bool:

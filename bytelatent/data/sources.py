@@ -9,9 +9,10 @@ from pathlib import Path
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.host import usable_cores
+from bytelatent.data import hub_sets
 from bytelatent.data.config import SourcesConfig
 from bytelatent.data.discovery import find_files, locate
-from bytelatent.data.formats.reading import Skipped
+from bytelatent.data.formats.reading import Skipped, format_of
 from bytelatent.data.indexes import Contents, Document, Index, indexes_of
 
 logger = logging.getLogger(__name__)
@@ -27,7 +28,7 @@ class Documents:
         """Of the stretch number `part`, among stretches with the shares in `split`."""
         self._indexes = indexes
         self._firsts = [0, *accumulate(map(len, indexes))]
-        self._numbers = range(*_cuts(self._firsts[-1], split)[part : part + 2])
+        self._numbers = range(*cuts_of(self._firsts[-1], split)[part : part + 2])
 
     def __len__(self) -> int:
         return len(self._numbers)
@@ -44,7 +45,7 @@ class Documents:
         return f"{contents.ordered % 2**64:016x}"
 
 
-def _cuts(size: int, split: Sequence[float]) -> list[int]:
+def cuts_of(size: int, split: Sequence[float]) -> list[int]:
     """Rounded as Megatron does, so that the same documents are held out."""
     ends = list(accumulate(round(share / sum(split) * size) for share in split))
     return [0, *(max(0, end - ends[-1] + size) for end in ends)]
@@ -59,7 +60,11 @@ class Source:
 
     @classmethod
     def find(cls, name: str, config: SourcesConfig) -> "Source":
-        return cls(name, *find_files(name, locate(config.root_dir, name)), config)
+        path = locate(config.root_dir, name)
+        is_the_hubs = config.root_dir == hub_sets.ROOT and not path.exists()
+        if is_the_hubs and format_of(name) is None:
+            return cls(name, *hub_sets.fetch(name), config)
+        return cls(name, *find_files(name, path), config)
 
     @property
     def has_validation(self) -> bool:

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Sequence
@@ -26,9 +27,9 @@ TIKTOKEN_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-MODEL_FILE = "tokenizer.model"
+MODEL_FILE, TEMPLATE_FILE = "tokenizer.model", "chat_template.jinja"
 _NAMING_TOKENS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
-HF_FILES = ("tokenizer.json", *_NAMING_TOKENS, "generation_config.json", "chat_template.jinja")
+HF_FILES = ("tokenizer.json", *_NAMING_TOKENS, "generation_config.json", TEMPLATE_FILE)
 
 
 class Tokenizer(ABC):
@@ -52,7 +53,30 @@ class Tokenizer(ABC):
 
     def encode_with_specials(self, text: str) -> list[int]:
         """For text that is not the user's, such as a template's: special tokens count as such."""
-        return self.encode(text)
+        ids = {spelling: id_ for id_, spelling in self.specials.items()}
+        parts = filter(None, re.split(f"({'|'.join(map(re.escape, ids))})", text))
+        return [t for part in parts for t in ([ids[part]] if part in ids else self.encode(part))]
+
+    @cached_property
+    def specials(self) -> dict[int, str]:
+        """Id -> spelling."""
+        spellings = {self.bos_id: "<|begin_of_text|>", self.eos_id: "<|end_of_text|>"}
+        return {id_: spelling for id_, spelling in spellings.items() if id_ is not None}
+
+    @cached_property
+    def named_tokens(self) -> dict[str, str]:
+        """`bos_token`, `eos_token` and so on -> its spelling."""
+        ids = {"bos_token": self.bos_id, "eos_token": self.eos_id}
+        return {name: self.specials[id_] for name, id_ in ids.items() if id_ is not None}
+
+    @cached_property
+    def chat_template(self) -> str | None:
+        if content := self.files.get(TEMPLATE_FILE):
+            return content.decode("utf-8-sig", errors="replace")
+        template = self.settings().get("chat_template")
+        if isinstance(template, list):
+            return {each["name"]: each["template"] for each in template}.get("default")
+        return template
 
     @property
     def ids_in_use(self) -> int:
@@ -176,6 +200,7 @@ class SentencePieceTokenizer(Tokenizer):
         self.bos_id = self._model.bos_id() if self._model.bos_id() >= 0 else None
         if self.eos_id < 0:
             raise ValueError("it has no end-of-text token")
+        self.specials = {id_: self._model.id_to_piece(id_) for id_ in self.specials}
 
     def encode(self, text: str) -> list[int]:
         return self._model.encode(text)
@@ -231,17 +256,7 @@ class HuggingFaceTokenizer(Tokenizer):
         return self._model.encode("a").ids[0] == self.bos_id
 
     @cached_property
-    def chat_template(self) -> str | None:
-        if content := self.files.get("chat_template.jinja"):
-            return content.decode("utf-8-sig", errors="replace")
-        template = self.settings().get("chat_template")
-        if isinstance(template, list):
-            return {each["name"]: each["template"] for each in template}.get("default")
-        return template
-
-    @cached_property
     def named_tokens(self) -> dict[str, str]:
-        """`bos_token`, `pad_token` and so on -> its spelling."""
         ids = {role: self._special_id(role) for role in ("bos", "eos", "pad", "unk")}
         known = ((role, id_) for role, id_ in ids.items() if id_ is not None and id_ >= 0)
         return {f"{role}_token": self._model.id_to_token(id_) or "" for role, id_ in known}
@@ -321,5 +336,7 @@ def _find_files(name: TokenizerName, path: Path) -> dict[str, Path]:
             f"The {name} tokenizer file {main.absolute()} does not exist. "
             "Put it there, or set data.tokenizer.path."
         )
-    beside = {key: main.with_name(key) for key in HF_FILES[1:] if name == "hf"}
+    beside = {
+        key: main.with_name(key) for key in (HF_FILES[1:] if name == "hf" else [TEMPLATE_FILE])
+    }
     return {main_name: main} | {key: file for key, file in beside.items() if file.is_file()}

@@ -11,9 +11,8 @@ from filelock import FileLock
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.core.files import Row
 from bytelatent.core.run_folder import RunFolder
-from bytelatent.data.sources import Source
 from bytelatent.evaluation.config import EvalConfig
-from bytelatent.evaluation.validation import validate
+from bytelatent.evaluation.validation import Validation
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
@@ -27,7 +26,7 @@ _SAMPLING = Sampling(max_new_tokens=96, temperature=0.7, top_p=0.9)
 class Evaluation:
     config: EvalConfig
     folder: RunFolder
-    held_out: list[Source]
+    held_out: list[Validation]
 
     @property
     def has_work(self) -> bool:
@@ -71,10 +70,9 @@ class Evaluation:
                 self.folder.record(table, rows, ("step", *identity))
 
         limit = self.config.validation.max_steps if self.config.validation else None
-        for source in self.held_out:
-            with world.together():
-                documents = source.open_validation(model.decoder.vocab_size)
-            rows = validate(model, source.name, documents, limit, source.config.add_eos, world)
+        for validate in self.held_out:
+            task, figures = f"validation/{validate.source.name}", validate(model, limit, world)
+            rows = [{"task": task, "metric": name, "value": v} for name, v in figures.items()]
             record(self.folder.evals, rows, "task", "metric")
         if self.config.prompts:
             prompts = self.config.prompts if world.data_rank == 0 else []

@@ -2,11 +2,11 @@
 
 import math
 from collections import Counter
+from dataclasses import dataclass
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
-from bytelatent.core.files import Row
-from bytelatent.data.sources import Documents
+from bytelatent.data.sources import Source
 from bytelatent.generation.scoring import Request
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
@@ -15,21 +15,33 @@ from bytelatent.pretrained.loading import working_apart
 _DOCUMENTS_AT_ONCE = 256
 
 
-def validate(
-    model: TextModel,
-    source: str,
-    documents: Documents,
-    limit: int | None,
-    add_eos: bool,
-    world: World,
-) -> list[Row]:
+class Validation(Protocol):
+    @property
+    def source(self) -> Source: ...
+
+    def __call__(self, model: TextModel, limit: int | None, world: World) -> dict[str, float]:
+        """Collective. Figures on the first `limit` of the source's held-out records."""
+
+
+@dataclass(frozen=True)
+class TextValidation:
     """Scores each document alone and whole. Ranks meet once, so their shares may be unequal."""
-    totals: Counter[str] = Counter(nats=0, tokens=0, bytes=0)
-    numbers = iter(range(len(documents))[:limit][world.data_rank :: world.layout.data])
-    with working_apart(model.decoder, world):
-        while batch := [documents[number] for number in islice(numbers, _DOCUMENTS_AT_ONCE)]:
-            totals.update(_measure(model, batch, add_eos))
-    return _rows(source, world.sum_over_data(totals))
+
+    source: Source
+
+    def __call__(self, model: TextModel, limit: int | None, world: World) -> dict[str, float]:
+        with world.together():
+            documents = self.source.open_validation(model.decoder.vocab_size)
+        mine: Counter[str] = Counter(nats=0, tokens=0, bytes=0)
+        numbers = iter(range(len(documents))[:limit][world.data_rank :: world.layout.data])
+        with working_apart(model.decoder, world):
+            while batch := [documents[number] for number in islice(numbers, _DOCUMENTS_AT_ONCE)]:
+                mine.update(_measure(model, batch, self.source.config.add_eos))
+        totals = world.sum_over_data(mine)
+        return {
+            "loss": totals["nats"] / max(1, totals["tokens"]),
+            "bits_per_byte": totals["nats"] / math.log(2) / max(1, totals["bytes"]),
+        }
 
 
 def _measure(model: TextModel, documents: list[Any], add_eos: bool) -> dict[str, Any]:
@@ -47,14 +59,3 @@ def _measure(model: TextModel, documents: list[Any], add_eos: bool) -> dict[str,
         "tokens": sum(len(request.continuation) for request in requests),
         "bytes": size,
     }
-
-
-def _rows(source: str, totals: dict[str, float]) -> list[Row]:
-    figures = {
-        "loss": totals["nats"] / max(1, totals["tokens"]),
-        "bits_per_byte": totals["nats"] / math.log(2) / max(1, totals["bytes"]),
-    }
-    return [
-        {"task": f"validation/{source}", "metric": metric, "value": value}
-        for metric, value in figures.items()
-    ]

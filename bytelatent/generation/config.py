@@ -19,6 +19,11 @@ class GeneratorConfig(Section):
     fsdp_type: Literal["auto", "full_shard", "no_shard"] = "auto"
     """full_shard spreads the weights over the other ranks. auto does if a copy would not fit."""
 
+    @staticmethod
+    def among(section: Section) -> "GeneratorConfig":
+        """From a section that has these keys and others."""
+        return GeneratorConfig(**section.model_dump(include=set(GeneratorConfig.model_fields)))
+
     def check_layout(self, model: ModelConfig, ranks: int, section: str = "") -> None:
         model.check_tensor_split(self.tp_size, f"{section}tp_size")
         if ranks % self.tp_size:

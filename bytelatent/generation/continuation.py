@@ -17,10 +17,11 @@ class Continuation:
     tokens: list[int] = field(default_factory=list)
     has_ended: bool = False
     """By an end token or a stop string."""
+    end_token: int | None = None
 
     def add(self, token: int) -> None:
         if token in self.end_ids:
-            self.has_ended = True
+            self.has_ended, self.end_token = True, token
             return
         self.tokens.append(token)
         self.has_ended = bool(self.stop) and len(self.text()) < len(self._decoded())

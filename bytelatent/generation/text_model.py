@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from bytelatent.core.errors import UserError
-from bytelatent.data.chat import Message, encode_chat
+from bytelatent.data.chat import ChatRenderer, Message
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.generation.batching import batches_by_length
 from bytelatent.generation.config import Sampling
@@ -36,7 +36,7 @@ class TextModel:
         if re.search("[\ud800-\udfff]", prompt if isinstance(prompt, str) else ""):
             raise UserError("The prompt is not valid Unicode. Give it as UTF-8.")
         if not isinstance(prompt, str):
-            return encode_chat(self.tokenizer, prompt) or [self.start_id]
+            return ChatRenderer(self.tokenizer, prompt).prompt_tokens() or [self.start_id]
         return self.tokenizer.encode_document(prompt, self.add_bos, False) or [self.start_id]
 
     def room_for_prompt(self, sampling: Sampling) -> int:
@@ -45,22 +45,29 @@ class TextModel:
         return max(longest - sampling.max_new_tokens, (longest + 1) // 2)
 
     def score(self, requests: Sequence[Request]) -> list[Score]:
+        self.check_has_logits()
         return score(self.decoder, requests, self.max_tokens)
 
     def generate(
         self, prompts: Sequence[Prompt], sampling: Sampling, seeds: Sequence[int]
     ) -> list[str]:
+        encoded = [self.encode_context(prompt) for prompt in prompts]
+        return [row.text() for row in self.go_on(encoded, sampling, seeds)]
+
+    def go_on(
+        self, prompts: Sequence[list[int]], sampling: Sampling, seeds: Sequence[int]
+    ) -> list[Continuation]:
         rows = self._open(prompts, sampling)
         most = min(sampling.max_new_tokens, self.decoder.config.context_length)
         lengths = [len(row.prompt) + most for row in rows]
         for batch in batches_by_length(lengths, self.max_tokens):
             for _ in self._steps([rows[i] for i in batch], sampling, [seeds[i] for i in batch]):
                 pass
-        return [row.text() for row in rows]
+        return rows
 
     def stream(self, prompt: Prompt, sampling: Sampling, seed: int) -> Iterator[str]:
         """Pieces that add up to what `generate` returns."""
-        [row], sent = self._open([prompt], sampling), 0
+        [row], sent = self._open([self.encode_context(prompt)], sampling), 0
         for _ in self._steps([row], sampling, [seed]):
             if piece := row.settled_text()[sent:]:
                 sent += len(piece)
@@ -68,9 +75,13 @@ class TextModel:
         if piece := row.text()[sent:]:
             yield piece
 
-    def _open(self, prompts: Sequence[Prompt], sampling: Sampling) -> list[Continuation]:
+    def check_has_logits(self) -> None:
+        if self.decoder.config.heads == "value":
+            raise UserError("This is a reward model, which has no logits. Use its `rewards`.")
+
+    def _open(self, encoded: Sequence[list[int]], sampling: Sampling) -> list[Continuation]:
+        self.check_has_logits()
         room, longest = self.room_for_prompt(sampling), self.decoder.config.context_length
-        encoded = [self.encode_context(prompt) for prompt in prompts]
         if overlong := sum(len(tokens) > room for tokens in encoded):
             logger.warning("Cutting %d prompt(s) to their last %d tokens.", overlong, room)
         end_ids = {*self.tokenizer.end_ids, *map(self._id_of, sampling.end_tokens)}

@@ -1,5 +1,6 @@
 """Each Hugging Face architecture as data: how its settings and tensors correspond to ours."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -35,6 +36,11 @@ class Family:
     """Their keys that do not change the logits."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """An older spelling of their key -> today's."""
+
+    @property
+    def scoring_architecture(self) -> str:
+        """The same with a value head."""
+        return re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", self.architecture)
 
 
 _LAYER = "layers.{}."

@@ -8,6 +8,7 @@ from bytelatent.core.files import read_json
 from bytelatent.core.hub import download
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+PEFT_SETTINGS, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
 @dataclass(frozen=True)

@@ -41,14 +41,20 @@ def read_settings(theirs: Any, origin: str) -> ModelConfig:
             f"These are: {', '.join(FAMILIES)}."
         )
     family = FAMILIES[name]
-    if (classes := theirs.get("architectures")) and not any(
-        each == family.architecture or str(each).endswith("Model") for each in classes
-    ):
-        raise UserError(f"{origin} is a {classes[0]}. Only {family.architecture} is supported.")
+    classes = [str(each) for each in theirs.get("architectures") or []]
+    has_one_label = len(theirs.get("id2label") or "01") == 1
+    is_reward_model = family.scoring_architecture in classes and has_one_label
+    is_plain = any(each == family.architecture or each.endswith("Model") for each in classes)
+    if classes and not (is_plain or is_reward_model):
+        raise UserError(
+            f"{origin} is a {classes[0]}. Only {family.architecture} is supported, and "
+            f"{family.scoring_architecture} with one label."
+        )
     left = {family.aliases.get(key, key): value for key, value in theirs.items()}
     del left["model_type"]
+    heads = {"heads": "value" if is_reward_model else "vocabulary"}
     try:
-        config = ModelConfig.model_validate(_take_settings(name, left))
+        config = ModelConfig.model_validate(_take_settings(name, left) | heads)
     except ValidationError as error:
         problem = error.errors()[0]
         key = ".".join(map(str, problem["loc"]))
@@ -168,6 +174,8 @@ def _nearest_settings(name: str, config: ModelConfig) -> Settings:
     )
     ours["attention_scale"] = round(config.score_scale**-2)
     theirs: Settings = {"architectures": [family.architecture], "model_type": name}
+    if config.heads == "value":
+        theirs |= {"architectures": [family.scoring_architecture], "id2label": {"0": "reward"}}
     for key, (our_keys, _) in family.keys.items():
         value = ours[our_keys.split()[0]]
         theirs[key] = (value or 0.0) if our_keys.endswith("dropout") else value

@@ -17,11 +17,11 @@ SAMPLE = "The 12345 naïve cafés—世界!\n\n    def f(x):\n\treturn x  + 1  #
 
 def export_tokenizer(tokenizer: ours.Tokenizer, add_bos: bool, folder: Path) -> None:
     settings: dict[str, Any] = {}
+    if template := tokenizer.files.get(ours.TEMPLATE_FILE):
+        write_file(folder / ours.TEMPLATE_FILE, template)
     if isinstance(tokenizer, ours.HuggingFaceTokenizer):
         model = tokenizer.build()
         settings = tokenizer.settings("special_tokens_map.json") | tokenizer.settings()
-        if template := tokenizer.files.get("chat_template.jinja"):
-            write_file(folder / "chat_template.jinja", template)
     elif isinstance(tokenizer, ours.SentencePieceTokenizer):
         model = from_sentencepiece(tokenizer.files[ours.MODEL_FILE])
     else:
@@ -57,7 +57,7 @@ def _from_ranks(tokenizer: ours.Tokenizer) -> tokenizers.Tokenizer:
     assert isinstance(tokenizer, ours.TiktokenTokenizer | ours.ByteTokenizer)
     characters = byte_characters()
     ranks = {"".join(characters[b] for b in token): rank for token, rank in tokenizer.ranks.items()}
-    names = {tokenizer.bos_id: "<|begin_of_text|>", tokenizer.eos_id: "<|end_of_text|>"}
+    names = tokenizer.specials
     special_ids = sorted(set(range(tokenizer.vocab_size)) - set(ranks.values()))
     specials = {names.get(id_, f"<|reserved_{id_}|>"): id_ for id_ in special_ids}
     # Like tiktoken, take a word that is a token whole, whatever the merges would make of it.

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.shards import Region, WeightSource
-from bytelatent.hf.families import Family
+from bytelatent.hf.families import Family, Link
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import parameter_shapes
 
-_HEAD = "lm_head.weight"
+_HEAD, _SCORE = "lm_head.weight", "score.weight"
 # Constants that older releases saved beside the weights.
 _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)")
 
@@ -55,14 +55,14 @@ class Stack:
 def stacks(family: Family, config: ModelConfig) -> Iterator[Stack]:
     """Their tensors for this model, named in full."""
     shapes = parameter_shapes(config)
-    for link in family.links:
+    for link in (*family.links, Link("score", ("score",))):
         for layer in range(config.n_layers if "{}" in link.theirs else 1):
             for kind in ("weight", "bias"):
                 names = [f"{module.format(layer)}.{kind}" for module in link.ours]
                 if names[0] in shapes:
                     name = f"{link.theirs.format(layer)}.{kind}"
                     yield Stack(
-                        name if name == _HEAD else family.prefix + name,
+                        name if name in (_HEAD, _SCORE) else family.prefix + name,
                         {name: shapes[name] for name in names},
                         groups=config.n_heads if link.by_head else 1,
                         transposed=link.transposed and kind == "weight",
@@ -74,7 +74,7 @@ def open_weights(paths: Sequence[Path], family: Family, config: ModelConfig) -> 
     folder, found = paths[0].parent, {}
     for path in paths:
         for name, file in _list_tensors(path).items():
-            is_whole = name == _HEAD or name.startswith(family.prefix)
+            is_whole = name in (_HEAD, _SCORE) or name.startswith(family.prefix)
             found[name if is_whole else family.prefix + name] = (path, name, file)
     expected = {stack.name: stack for stack in stacks(family, config)}
     for name, stack in expected.items():

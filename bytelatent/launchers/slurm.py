@@ -22,6 +22,7 @@ _FINAL_STATES = (
     *("OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"),
 )
 _PATIENCE_SECONDS = 20
+_RECORD = "job.json"
 # For a job with nothing to save. submitit always asks for some signal, and this one is harmless.
 NO_WARNING = {"signal": "CONT@0"}
 
@@ -58,12 +59,14 @@ class SlurmJob:
     def cancel(self) -> None:
         _call("scancel", self.id)
 
-    def record(self, path: Path) -> None:
+    def record(self, logs: Path) -> None:
+        path = logs / _RECORD
         write_json(path, {"id": self.id, "log": str(self.log), "at": str(path.resolve())})
 
     @classmethod
-    def alive(cls, record: Path) -> Self | None:
+    def alive(cls, logs: Path) -> Self | None:
         """The recorded job, if it is queued or running. A copy of a run has no claim on it."""
+        record = logs / _RECORD
         saved = read_json(record) if record.exists() else {}
         if saved.get("at") != str(record.resolve()):
             return None

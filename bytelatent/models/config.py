@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.schema import Section
+from bytelatent.core.schema import Heads, Section
 from bytelatent.models.rope_config import LongRopeScaling, RopeScaling
 
 AttentionBackend = Literal["auto", "sdpa", "flex_attention", "xformers"]
@@ -33,6 +33,8 @@ class ModelConfig(Section):
     """Longest context in evaluation and generation. Unset, data.seq_len."""
     weight_tying: bool = False
     """The head reuses the embedding's weights."""
+    heads: Heads = "vocabulary"
+    """What the model gives: logits, one value for each token, or both. The objective sets it."""
 
     n_heads: PositiveInt = 8
     """Query heads."""
@@ -51,7 +53,7 @@ class ModelConfig(Section):
     attention_softcap: PositiveFloat | None = None
     """c in c * tanh(score / c)."""
     attn_impl: AttentionBackend = "auto"
-    """Attention kernel. auto takes FlexAttention for masks on a GPU, and SDPA otherwise."""
+    """Attention kernel. auto skips what a mask hides: on a GPU, with FlexAttention."""
 
     positions: Literal["rope", "learned", "alibi"] = "rope"
     """How the model tells the order of tokens. learned has max_seqlen entries."""
@@ -114,6 +116,10 @@ class ModelConfig(Section):
     """Deviation of the initial matrices. Unset, one over the root of each one's input width."""
     init_depth_scaled: bool = False
     """Divide the deviation of each block's two output matrices by the root of 2 * n_layers."""
+
+    @property
+    def ties_head(self) -> bool:
+        return self.weight_tying and self.heads != "value"
 
     @property
     def kv_heads(self) -> int:

@@ -1,7 +1,7 @@
 """The one decoder."""
 
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -12,10 +12,11 @@ from bytelatent.core.shards import working_copy
 from bytelatent.models import kernels
 from bytelatent.models.attention import GroupedQueryAttention, KeysAndValues
 from bytelatent.models.cache import KVCache
+from bytelatent.models.chunked import LossKernel, Vocabulary, loss_and_gradient
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.head import HeadSplit, LossKernel, VocabularyHead, loss_and_gradient
+from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.models.initial_values import Constant
-from bytelatent.models.layers import Embedding, FeedForward, Linear, Norm, optional_norm
+from bytelatent.models.layers import Embedding, FeedForward, Linear, Norm, Score, optional_norm
 from bytelatent.models.positions import Rotation, rotation
 from bytelatent.models.splits import ContextSplit, TensorSplit
 from bytelatent.models.stage import Stage
@@ -76,8 +77,14 @@ class Decoder(nn.Module):
         # Keyed by global index, so that parameter names survive any split of the layers.
         self.layers = nn.ModuleDict({str(i): Block(config, i) for i in range(config.n_layers)})
         self.norm = Norm(config, config.dim)
-        self.output = None if config.weight_tying else Linear(config, config.dim, vocab_size, False)
-        self.logit_bias = nn.Parameter(torch.empty(vocab_size)) if config.logit_bias else None
+        has_logits = config.heads != "value"
+        is_untied, has_bias = (
+            has_logits and not config.weight_tying,
+            has_logits and config.logit_bias,
+        )
+        self.output = Linear(config, config.dim, vocab_size, False) if is_untied else None
+        self.logit_bias = nn.Parameter(torch.empty(vocab_size)) if has_bias else None
+        self.score = None if config.heads == "vocabulary" else Score(config)
         self.initial, self.cuts = {"logit_bias": Constant(0.0)}, {"logit_bias": 0}
         self.loss_kernel: LossKernel = loss_and_gradient
         self.split, self.context = TensorSplit(), ContextSplit()
@@ -96,10 +103,10 @@ class Decoder(nn.Module):
             del self.layers[str(layer)]
         has_head = any(stage.is_last for stage in stages)
         if not has_head:
-            del self.norm, self.output, self.logit_bias
+            del self.norm, self.output, self.logit_bias, self.score
         if not any(stage.is_first for stage in stages):
             del self.position_embedding, self.embedding_norm
-            if not (has_head and self.config.weight_tying):
+            if not (has_head and self.config.ties_head):
                 del self.embedding
 
     def forward(
@@ -160,25 +167,36 @@ class Decoder(nn.Module):
     def _read_out(self, x: Tensor, read: Callable[[VocabularyHead, Tensor], Result]) -> Result:
         """Every rank reads whole rows, so `read` sees no split. The head shares out its work."""
         config, hidden = self.config, self.norm(x)
+        values = None if self.score is None else ValueHead(working_copy(self.score.weight))
+        if config.heads == "value":
+            return read(cast(VocabularyHead, values), self.context.whole(self.split.enter(hidden)))
         bias: Tensor | None = working_copy(self.logit_bias)
         if config.logit_multiplier != 1:  # cheaper here than on the logits
             hidden = hidden * config.logit_multiplier
             bias = None if bias is None else bias * config.logit_multiplier
-        head = VocabularyHead(
-            working_copy((self.output or self.embedding).weight),
-            *(bias, config.logit_softcap, self.loss_kernel),
-            HeadSplit(self.vocab_size, self.split.group, self.context.group),
+        weight = working_copy((self.output or self.embedding).weight)
+        words = Vocabulary(
+            self.vocab_size, config.logit_softcap, self.split.group, self.loss_kernel
         )
+        head = VocabularyHead(weight, bias, words, self.context.group, values)
         return read(head, self.context.whole(self.split.enter(hidden)))
 
     def flops_per_token(self, length: int) -> float:
         """Of the forward and backward matmuls, counting only the scores that causality keeps."""
         config = self.config
-        matrices = sum(p.numel() for p in self.layers.parameters() if p.ndim > 1)
-        head = self.embedding.weight.numel()
+        matrices = [p for p in self.layers.parameters() if p.ndim > 1 and p.requires_grad]
+        linears = [each for each in self.layers.modules() if isinstance(each, Linear)]
+        frozen = sum(
+            each.in_features * each.out_features
+            for each in linears
+            if each.quantized or not each.weight.requires_grad
+        )
+        head = (self.output or self.embedding).weight
+        head_flops = (6 if head.requires_grad else 4) * head.numel() * (config.heads != "value")
         windows = [min(block.window or length, length) for block in self.blocks.values()]
         keys_seen = sum(window - window**2 / (2 * length) for window in windows)
-        return 6 * (matrices + head) + 12 * config.n_heads * config.head_width * keys_seen
+        attention = 12 * config.n_heads * config.head_width * keys_seen
+        return 6 * sum(p.numel() for p in matrices) + 4 * frozen + head_flops + attention
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:

@@ -20,6 +20,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.precision import to_compute_dtype
+from bytelatent.models import tiles
 from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.positions import alibi_slopes
 
@@ -77,6 +78,9 @@ class Sdpa:
         return cls(to_compute_dtype(torch.where(allowed, bias, -torch.inf)), scores)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if query.is_cuda and (missing := -query.shape[3] % 8):  # or no fused kernel would take it
+            padded = (F.pad(x, (0, missing)) for x in (query, key, value))
+            return self(*padded)[..., :-missing]
         query, key, value = (x.transpose(1, 2) for x in (query, key, value))
         mask, scores = self.mask, self.scores
         if mask is not None and mask.is_floating_point():
@@ -206,6 +210,10 @@ class Xformers:
 def lower(spec: MaskSpec, scores: Scores, config: ModelConfig) -> Attend:
     if config.attn_impl == "xformers":
         return Xformers.lower(spec, scores)
+    is_long = spec.positions.is_cpu and spec.positions.shape[1] >= tiles.SHORTEST_ROW
+    can_tile = is_long and not (spec.is_plain_causal or scores.softcap or scores.dropout)
+    if config.attn_impl == "auto" and can_tile:
+        return tiles.Tiles.lower(spec, scores.scale, scores.slopes)
     return _flex_or_sdpa(spec, scores, config)
 
 

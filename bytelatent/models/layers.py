@@ -33,12 +33,29 @@ class Linear(nn.Linear):
             std /= (2 * config.n_layers) ** 0.5
         self.initial = {"weight": TruncatedNormal(std), "bias": Constant(0.0)}
         self.cuts = {"weight": 1} if ends_branch else {"weight": 0, "bias": 0}
+        self.adapter: nn.Module | None = None
+        self.quantized: nn.Module | None = None
+        """Takes the place of `weight`."""
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, bias = working_copy(self.weight), working_copy(self.bias)
-        if bias is not None and weight.shape[1] < self.in_features:  # the ranks' outputs add up
-            bias = bias * (weight.shape[1] / self.in_features)
-        return linear(x, weight, bias)
+        bias = working_copy(self.bias)
+        if bias is not None and x.shape[-1] < self.in_features:  # the ranks' outputs add up
+            bias = bias * (x.shape[-1] / self.in_features)
+        if self.quantized is None:
+            y = linear(x, working_copy(self.weight), bias)
+        else:
+            y = self.quantized(x)
+            y = y if bias is None else y + bias.to(y.dtype)
+        return y if self.adapter is None else y + self.adapter(x)
+
+
+class Score(nn.Module):
+    """The weight of a value head."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(1, config.dim))
+        self.initial = {"weight": Constant(0.0)}
 
 
 class Embedding(nn.Module):

@@ -1,10 +1,195 @@
 """The `objective` group."""
 
-from typing import Literal
+from typing import Annotated, ClassVar, Literal, Self
 
-from bytelatent.core.schema import Section
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from bytelatent.core.schema import Heads, Precision, RecordKind, Section
+
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
-class ObjectiveConfig(Section):
+class _Objective(Section):
+    reads: ClassVar[RecordKind] = "text"
+    heads: ClassVar[Heads] = "vocabulary"
+
+    @property
+    def needs_reference(self) -> bool:
+        return False
+
+    @property
+    def rows_per_record(self) -> int:
+        return 1
+
+
+class NextTokenConfig(_Objective):
     name: Literal["next_token"] = "next_token"
-    """What training minimises."""
+    """What training minimises: next_token, sft, dpo, simpo, orm, prm, grpo, ppo or online_dpo."""
+
+
+class SftConfig(_Objective):
+    reads = "demonstrations"
+    name: Literal["sft"] = "sft"
+
+
+class Referenced(_Objective):
+    reference: str | None = None
+    """dpo, RL: the model to stay close to. Unset, the one that the run starts from."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return True
+
+
+class PairLoss(_Objective):
+    beta: PositiveFloat = 0.1
+    """Preferences: multiplies the margin between the two sides."""
+    loss: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
+    """Preferences: of that margin. ipo takes each side's mean over its tokens."""
+    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
+    """Preferences: the chance that a label is wrong, for the sigmoid loss."""
+    sft_weight: NonNegativeFloat = 0.0
+    """Preferences: weight of an added next-token loss on the chosen side."""
+
+    @model_validator(mode="after")
+    def _check_smoothing(self) -> Self:
+        if self.label_smoothing and self.loss != "sigmoid":
+            raise ValueError("objective.label_smoothing needs objective.loss=sigmoid.")
+        return self
+
+
+class DpoConfig(Referenced, PairLoss):
+    reads = "pairs"
+    name: Literal["dpo"] = "dpo"
+    cache_reference: bool = True
+    """dpo: score with the reference once, before training, and keep only the scores."""
+
+
+class SimpoConfig(PairLoss):
+    reads = "pairs"
+    name: Literal["simpo"] = "simpo"
+    beta: PositiveFloat = 2.5
+    target_margin: NonNegativeFloat = 1.4
+    """simpo: by how much the chosen side's mean log-probability should lead."""
+
+
+class OrmConfig(_Objective):
+    reads, heads = "outcomes", "value"
+    name: Literal["orm"] = "orm"
+
+
+class PrmConfig(_Objective):
+    reads = "steps"
+    name: Literal["prm"] = "prm"
+    placeholder: Annotated[str, Field(min_length=1)] = "ки"
+    """prm: the text after each step, at which the model judges it."""
+    reward_tokens: tuple[str, str] = ("+", "-")
+    """prm: the tokens that stand for a right and for a wrong step."""
+
+
+class RewardConfig(Section):
+    model: str | None = None
+    """RL: an outcome reward model. The rewards that are set add up."""
+    verifier: bool = False
+    """RL: 1 for a completion whose final number is the record's answer."""
+    function: Annotated[str, Field(pattern=r".:\w+$")] | None = None
+    """RL: file.py:name of a function (prompt, completion, record) -> reward."""
+    missing_eos_penalty: NonNegativeFloat = 0.0
+    """RL: taken off the reward of a completion that did not end by itself."""
+
+
+class RolloutConfig(Section):
+    max_new_tokens: PositiveInt = 256
+    """RL: most tokens in a completion."""
+    temperature: PositiveFloat = 1.0
+    """RL: of sampling, and so of the policy that is trained."""
+    minibatches: PositiveInt = 1
+    """RL: global batches that are sampled at once, and then trained on in turn."""
+    epochs: PositiveInt = 1
+    """RL: times that those are gone through."""
+    gpus: PositiveInt | None = None
+    """RL: GPUs of a separate job that samples. Unset, the training ranks do."""
+    tp_size: PositiveInt = 1
+    """RL: as eval.generator's, for the sampling replica and a reward model."""
+    fsdp_type: Literal["auto", "full_shard", "no_shard"] = "auto"
+    """RL: as eval.generator's."""
+    dtype: Precision | Literal["auto"] = "auto"
+    """RL: as eval.generator's."""
+    max_tokens: PositiveInt = 16384
+    """RL: as eval.generator's."""
+
+
+class Online(Referenced):
+    reads = "prompts"
+    reward: RewardConfig = RewardConfig()
+    rollout: RolloutConfig = RolloutConfig()
+
+    @property
+    def completions_per_prompt(self) -> int:
+        return 2
+
+
+class PolicyGradientConfig(Online):
+    samples: PositiveInt = 8
+    """grpo, ppo: completions of each prompt."""
+    clip: PositiveFloat = 0.2
+    """grpo, ppo: how far a token's probability ratio may move and still be rewarded."""
+    kl_coef: NonNegativeFloat = 0.3
+    """grpo, ppo: weight of the KL divergence from the reference. 0 needs no reference."""
+    entropy_coef: NonNegativeFloat = 0.0
+    """grpo, ppo: weight of a bonus for entropy."""
+    whiten: bool = True
+    """grpo, ppo: give advantages a deviation of 1, in each group or in the whole rollout."""
+    average: Literal["token", "sequence"] = "token"
+    """grpo, ppo: what counts equally in the loss."""
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.kl_coef > 0
+
+    @property
+    def completions_per_prompt(self) -> int:
+        return self.samples
+
+    @property
+    def rows_per_record(self) -> int:
+        return self.samples
+
+
+class GrpoConfig(PolicyGradientConfig):
+    name: Literal["grpo"] = "grpo"
+    samples: Annotated[int, Field(ge=2)] = 8
+    kl_coef: NonNegativeFloat = 0.04
+
+
+class PpoConfig(PolicyGradientConfig):
+    heads = "both"
+    name: Literal["ppo"] = "ppo"
+    samples: PositiveInt = 1
+    entropy_coef: NonNegativeFloat = 0.001
+    gamma: Share = 1.0
+    """ppo: discount for each token."""
+    lam: Share = 0.95
+    """ppo: lambda of generalised advantage estimation."""
+    value_coef: PositiveFloat = 0.5
+    """ppo: weight of the critic's loss. The critic is a second head on the policy."""
+    value_clip: PositiveFloat = 0.2
+    """ppo: how far a value may move from the rollout's and still lower that loss."""
+
+
+class OnlineDpoConfig(Online, PairLoss):
+    name: Literal["online_dpo"] = "online_dpo"
+
+
+ObjectiveConfig = Annotated[
+    NextTokenConfig
+    | SftConfig
+    | DpoConfig
+    | SimpoConfig
+    | OrmConfig
+    | PrmConfig
+    | GrpoConfig
+    | PpoConfig
+    | OnlineDpoConfig,
+    Field(discriminator="name"),
+]

@@ -13,6 +13,7 @@ from bytelatent.core.precision import DTYPES
 from bytelatent.core.shards import count_copies, local_shard
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.guard import Guard
+from bytelatent.optim.local_rule import LocalRule
 from bytelatent.optim.schedule import learning_rate
 
 
@@ -42,12 +43,14 @@ class Optimizer:
         *,
         offload: bool = False,
         borrowed: Collection[str] = (),
+        local_rule: LocalRule | None = None,
     ) -> None:
         """`borrowed` names the parameters that another stage of a pipeline has too, and counts."""
         self._config, self._steps = config, steps
         self._device = device = next(model.parameters()).device
+        self._is_distributed = isinstance(next(model.parameters()), DTensor)
         self.guard = Guard(config.spikes, device)
-        self._is_offloaded = offload
+        self._is_offloaded, self._local_rule = offload, local_rule
 
         def moment(parameter: Tensor) -> Tensor:
             return torch.zeros_like(
@@ -72,6 +75,8 @@ class Optimizer:
     def zero_grad(self) -> None:
         for slot in self._slots.values():
             slot.parameter.grad = None
+        if self._local_rule:
+            self._local_rule.forget()
 
     @torch.no_grad()
     def update(self, done: int) -> Mapping[str, Tensor | float]:
@@ -85,6 +90,8 @@ class Optimizer:
         is_refused = self.guard.refuses(norm).float()
         for together in self._batches(slots):
             self._apply(together, rate, is_refused)
+        if self._local_rule:
+            self._local_rule.update(is_refused)
         counts = {name: self.guard.counts[name].clone() for name in ("skipped", "rollbacks")}
         return {"grad_norm": norm, "lr": rate, **counts}
 
@@ -107,7 +114,7 @@ class Optimizer:
             gradients = [slot.gradient for slot in slots if slot.share == share]
             norms = torch._foreach_norm(gradients, 2, dtype=torch.float32)
             square += share * torch.stack(norms).square().sum()
-        if any(isinstance(slot.parameter, DTensor) for slot in self._slots.values()):
+        if self._is_distributed:
             dist.all_reduce(square)
         return square.sqrt()
 
@@ -130,7 +137,10 @@ class Optimizer:
         adamw(
             [local_shard(slot.parameter) for slot in slots],
             [slot.gradient.float() for slot in slots],
-            *(working[::2], working[1::2], [], [slot.step for slot in slots]),
+            exp_avgs=working[::2],
+            exp_avg_sqs=working[1::2],
+            max_exp_avg_sqs=[],
+            state_steps=[slot.step for slot in slots],
             fused=True,
             found_inf=is_refused,  # the switch for loss scaling, which leaves all state as it is
             amsgrad=False,

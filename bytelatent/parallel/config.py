@@ -49,7 +49,7 @@ class DistributedConfig(Section):
     """Keep the results of matmuls and attention, and recompute the rest in the backward pass."""
     full_activation_checkpointing: bool = False
     """Keep each block's input only, and recompute the block in the backward pass."""
-    recompute_layers: list[NonNegativeInt] | None = None
+    recompute_layers: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     """Recompute only these layers, counted from 0: in full, unless it is selective."""
     recompute_operations: list[Operation] = []
     """Recompute selectively, and these too: matmul, attention."""
@@ -62,6 +62,15 @@ class DistributedConfig(Section):
     """Use deterministic kernels, which a bit-for-bit resume needs on a GPU."""
     timeout_minutes: PositiveFloat = 30.0
     """How long a rank waits for the others before it fails."""
+
+    @property
+    def idle_keys(self) -> list[str]:
+        """Those that are set for an axis which is not in use."""
+        keys = ["pp_schedule", "layers_per_stage", "round_stages", "stage_layers"] * (
+            self.pp_size == 1
+        )
+        keys += ["ulysses_size"] * (self.cp_size == 1)
+        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
 
     def recomputation_of(self, layer: int) -> Literal["full", "selective"] | None:
         chosen = self.recompute_layers

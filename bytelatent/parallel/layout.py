@@ -1,5 +1,6 @@
 """Which rank does what."""
 
+import math
 from dataclasses import dataclass
 
 
@@ -27,6 +28,11 @@ class Layout:
     def ranks_per_pass(self) -> int:
         """Those that share one stage's forward pass."""
         return self.context * self.tensor
+
+    @property
+    def pieces(self) -> int:
+        """A row's length must be a multiple of this."""
+        return math.lcm(self.ranks_per_pass, 2 * self.ring if self.ring > 1 else 1)
 
     @property
     def ranks(self) -> int:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from bytelatent.core.shards import local_shard
+from bytelatent.models import tiles
 from bytelatent.parallel.config import Operation
 
 Forward = Callable[..., Any]
@@ -22,6 +23,7 @@ _COSTLY: dict[Operation, list[Any]] = {
         _aten._scaled_dot_product_flash_attention.default,
         _aten._scaled_dot_product_flash_attention_for_cpu.default,
         torch.ops.higher_order.flex_attention,
+        tiles.OPERATION,
     ],
 }
 

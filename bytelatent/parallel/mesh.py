@@ -54,7 +54,11 @@ class Mesh:
         return self._view(rows=layout.pipeline * layout.data, **context, tensor=layout.tensor)
 
     def _view(self, **sizes: int) -> DeviceMesh:
-        return _device_mesh(dist.group.WORLD, self.world.device.type, tuple(sizes.items()))
+        mesh = _device_mesh(dist.group.WORLD, self.world.device.type, tuple(sizes.items()))
+        for group in mesh.get_all_groups():  # which start with the back end's default
+            if dist.get_backend(group) != "fake":
+                dist.distributed_c10d._set_pg_timeout(self.world.timeout, group)
+        return mesh
 
 
 @cache

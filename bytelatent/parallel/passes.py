@@ -28,7 +28,11 @@ logger = logging.getLogger(__name__)
 
 
 def parallelize(
-    model: Decoder, config: DistributedConfig, world: World, stages: Collection[Stage]
+    model: Decoder,
+    config: DistributedConfig,
+    world: World,
+    stages: Collection[Stage],
+    shapes_vary: bool = False,
 ) -> None:
     """Takes a model on the meta device, and leaves it on the real one with empty parameters."""
     mesh, layout = Mesh(world), world.layout
@@ -37,12 +41,12 @@ def parallelize(
         _split_tensors(model, mesh, splits_stream=True)
     if layout.context > 1:
         model.context = ContextParallel(mesh)
-    _wrap_blocks(model, config, has_ring=layout.ring > 1, device=world.device)
+    _wrap_blocks(model, config, world, shapes_vary)
     if world.is_distributed:
         _shard_for_training(model, config, mesh)
     model.to_empty(device=world.device)
     if not world.is_distributed:
-        for parameter in model.parameters():
+        for parameter in (each for each in model.parameters() if each.requires_grad):
             parameter.grad_dtype = DTYPES[config.gradient_dtype]
 
 
@@ -60,10 +64,10 @@ def parallelize_for_inference(model: Decoder, world: World) -> None:
 def _split_tensors(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
     for module in model.modules():
         cuts = getattr(module, "cuts", {})
-        for name, whole in module.named_parameters(recurse=False):
+        for name, entire in module.named_parameters(recurse=False):
             placement = Shard(cuts[name]) if name in cuts else Replicate()
-            cut = distribute_tensor(whole, mesh.tensor, [placement], src_data_rank=None)
-            module.register_parameter(name, nn.Parameter(cut, whole.requires_grad))
+            cut = distribute_tensor(entire, mesh.tensor, [placement], src_data_rank=None)
+            module.register_parameter(name, nn.Parameter(cut, entire.requires_grad))
     group = Group.of(mesh.tensor.get_group())
     model.split = TensorSplit(group, group if splits_stream else ALONE)
     for block in model.blocks.values():
@@ -71,24 +75,26 @@ def _split_tensors(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
 
 
 def _wrap_blocks(
-    model: Decoder, config: DistributedConfig, has_ring: bool, device: torch.device
+    model: Decoder, config: DistributedConfig, world: World, shapes_vary: bool
 ) -> None:
     """Wrapping `forward` rather than the module keeps names, and keeps hooks out of the graph."""
-    compiles = config.compile and _can_compile()
+    compiles, has_ring = config.compile and _can_compile(), world.layout.ring > 1
     # All blocks share one graph, so the time to compile does not grow with depth.
-    compiled = partial(torch.compile, dynamic=False, disable=not compiles)
+    compiled = partial(torch.compile, dynamic=None if shapes_vary else False, disable=not compiles)
     for layer, block in model.blocks.items():
         # A ring breaks the graph, and a break inside recomputation would leave it all uncompiled.
         forward: memory.Forward = compiled(block.forward) if has_ring else block.forward
-        if config.recomputation_of(layer) == "full":
+        learns = any(parameter.requires_grad for parameter in block.parameters())
+        recomputation = config.recomputation_of(layer) if learns else None
+        if recomputation == "full":
             forward = memory.recomputed(forward)
-        elif config.recomputation_of(layer) == "selective":
+        elif recomputation == "selective":
             forward = memory.selectively_recomputed(forward, config.recompute_operations)
         forward = forward if has_ring else compiled(forward)
         if config.offload_activations:
             forward = memory.offloaded(forward, block)
         block.forward = forward  # type: ignore[method-assign]
-    if device.type == "cuda":  # a CPU's own softmax is as fast, and works in place
+    if world.device.type == "cuda":  # a CPU's own softmax is as fast, and works in place
         model.loss_kernel = torch.compile(model.loss_kernel, disable=not compiles)
 
 

@@ -31,6 +31,7 @@ class World:
     """On gloo, so that agreeing on Python values never waits for a GPU."""
     background_group: dist.ProcessGroup | None = None
     """For the thread that saves: sharing a group with training would mix up their messages."""
+    timeout: timedelta = timedelta(minutes=30)
 
     @classmethod
     def alone(cls) -> "World":
@@ -45,8 +46,9 @@ class World:
             if (place := own_place()) is None:
                 return cls.alone()
             _start_process_group(place, timeout)
-        groups = _side_groups(dist.group.WORLD, timeout)
-        return cls(cls.alone().device, dist.get_rank(), Layout(data=dist.get_world_size()), *groups)
+        host, background = _side_groups(dist.group.WORLD, timeout)
+        layout = Layout(data=dist.get_world_size())
+        return cls(cls.alone().device, dist.get_rank(), layout, host, background, timeout)
 
     def laid_out(self, layout: Layout) -> "World":
         assert layout.ranks == self.size

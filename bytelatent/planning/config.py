@@ -26,8 +26,7 @@ class PlanConfig(Section):
 
     @property
     def device(self) -> Gpu:
-        named = gpu_named(self.gpu)
-        assert named is not None
+        named = gpu_named(self.gpu) or GPUS["H100"]
         return named._replace(
             memory_gib=self.gpu_memory_gib or named.memory_gib,
             teraflops=self.gpu_teraflops or named.teraflops,
@@ -35,9 +34,9 @@ class PlanConfig(Section):
 
     @model_validator(mode="after")
     def _check_gpu(self) -> Self:
-        if gpu_named(self.gpu) is None:
+        if not (gpu_named(self.gpu) or (self.gpu_memory_gib and self.gpu_teraflops)):
             raise ValueError(
-                f"There are no figures for gpu={self.gpu}. Name one of {', '.join(GPUS)}, and "
-                "correct it with gpu_memory_gib and gpu_teraflops."
+                f"There are no figures for gpu={self.gpu}. Name one of {', '.join(GPUS)}, or "
+                "give both gpu_memory_gib and gpu_teraflops."
             )
         return self

@@ -1,6 +1,6 @@
 """Estimates the bytes in a rank's tensors at their peak."""
 
-from bytelatent.models.head import CHUNK_LOGITS
+from bytelatent.models.chunked import CHUNK_LOGITS
 from bytelatent.models.stage import Stage
 from bytelatent.planning.setting import BYTES, Setting
 

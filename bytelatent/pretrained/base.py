@@ -1,20 +1,27 @@
 """What every kind of stored model offers."""
 
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import xxhash
 
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.core.errors import UserError
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.corpus import config_tokenizer
-from bytelatent.data.tokenizers import HuggingFaceTokenizer, Tokenizer
+from bytelatent.data.tokenizers import TEMPLATE_FILE, HuggingFaceTokenizer, Tokenizer
 from bytelatent.models.config import ModelConfig
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from bytelatent.pretrained.adapters import Adapters
+
+_SAMPLE_BYTES = 2**16
 # Fills tensors that bear our parameters' names. Of a sharded one, it reads this rank's part only.
 Reader = Callable[[Mapping[str, "Tensor"]], None]
 
@@ -34,6 +41,22 @@ class Pretrained:
     """If it is a checkpoint of ours."""
     token_ids: Mapping[str, Any] = field(default_factory=dict)
     """`eos_token_id` and the like, from a config.json."""
+    chat_template: bytes | None = None
+    """For a tokenizer that has no folder to keep it in."""
+    files: Callable[[], list[Path]] = list
+    """Those that tell its weights from others."""
+    open_adapters: "Callable[[], Adapters] | None" = None
+    """If it is another model with adapters, which `open_weights` merges."""
+
+    def fingerprint(self) -> str:
+        """Of samples from all over its files, so that it takes a moment."""
+        digest = xxhash.xxh3_64()
+        for path in self.files():
+            with path.open("rb") as file:
+                size = os.fstat(file.fileno()).st_size
+                for start in range(0, size, max(_SAMPLE_BYTES, size // 64)):
+                    digest.update(os.pread(file.fileno(), _SAMPLE_BYTES, start))
+        return digest.hexdigest()
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -43,6 +66,8 @@ class Pretrained:
                 "or name one: data.tokenizer.name=<kind> data.tokenizer.path=<file>."
             )
         tokenizer = config_tokenizer(self.tokenizer_config)
+        if self.chat_template:
+            tokenizer = type(tokenizer)(tokenizer.files | {TEMPLATE_FILE: self.chat_template})
         if tokenizer.ids_in_use > (self.model.vocab_size or 0):
             raise UserError(
                 f"The tokenizer has {tokenizer.ids_in_use} tokens, but {self.origin} has only "

@@ -5,6 +5,7 @@ import math
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -24,6 +25,7 @@ from bytelatent.hf.settings import write_settings
 from bytelatent.hf.tokenizer_export import export_tokenizer, splits_like_qwen
 from bytelatent.hf.weights import Stack, stacks
 from bytelatent.pretrained.base import Pretrained, Reader
+from bytelatent.pretrained.peft import write_peft
 from bytelatent.pretrained.verify import verify
 
 logger = logging.getLogger(__name__)
@@ -33,16 +35,15 @@ def export(
     stored: Pretrained, out: Path, dtype: Precision, shard_bytes: float, check: bool
 ) -> None:
     """`out` appears only once it is whole, and verified if it can be."""
+    if stored.model.heads == "both":
+        logger.info("The critic's head is left out.")
+        stored = replace(stored, model=stored.model.model_copy(update={"heads": "vocabulary"}))
     settings = write_settings(stored.model)
     is_qwen2 = settings["model_type"] == "qwen2"
     if is_qwen2 and stored.tokenizer_config and not splits_like_qwen(stored.tokenizer):
         stored = _as_llama(stored)
         settings = write_settings(stored.model)
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists already. Choose another out=, or delete it first.")
-    draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        draft.mkdir(parents=True)
+    with _drafting(out) as draft:
         name = str(DTYPES[dtype]).removeprefix("torch.")
         write_json(
             draft / "config.json", settings | _write_tokenizer(stored, draft) | {"dtype": name}
@@ -51,6 +52,25 @@ def export(
         _write_weights(stored, layout, draft, DTYPES[dtype], shard_bytes)
         if check:
             verify(stored, draft, DTYPES[dtype])
+
+
+def export_adapters(stored: Pretrained, out: Path, dtype: Precision) -> None:
+    """As a folder that PEFT loads on top of the base model."""
+    if stored.open_adapters is None:
+        raise UserError(f"{stored.origin} has no adapters. Leave out merge=false.")
+    with _drafting(out) as draft:
+        write_peft(stored.open_adapters(), draft, DTYPES[dtype])
+        _write_tokenizer(stored, draft)
+
+
+@contextmanager
+def _drafting(out: Path) -> Iterator[Path]:
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise UserError(f"{out} exists already. Choose another out=, or delete it first.")
+    draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
+    try:
+        draft.mkdir(parents=True)
+        yield draft
         draft.rename(out)
     except (OSError, SafetensorError) as error:
         raise UserError(

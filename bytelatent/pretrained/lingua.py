@@ -39,7 +39,10 @@ def find(path: Path) -> Pretrained | None:
         return lingua_weights.open_weights(weights, model)
 
     tokenizer = _tokenizer(data.get("tokenizer") or {}, weights.parent)
-    return Pretrained(str(weights), model, open_weights, tokenizer, data.get("add_bos", True))
+    add_bos = data.get("add_bos", True)
+    return Pretrained(
+        str(weights), model, open_weights, tokenizer, add_bos, files=lambda: [weights]
+    )
 
 
 def _model(theirs: dict[str, Any], origin: Path) -> ModelConfig:

@@ -3,21 +3,27 @@
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from bytelatent.checkpoint.store import Checkpoint, CheckpointStore
+from bytelatent.checkpoint import checksums
+from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Origin
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json
-from bytelatent.core.hub import is_hub_name
+from bytelatent.core.hub import download, is_hub_name
 from bytelatent.core.ranks import is_main_process
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
-from bytelatent.data.tokenizers import MODEL_FILE, download_tokenizer
+from bytelatent.data.tokenizers import HF_FILES, MODEL_FILE, TEMPLATE_FILE, download_tokenizer
 from bytelatent.hf.families import FAMILIES
-from bytelatent.hf.files import ModelFiles
+from bytelatent.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS, ModelFiles
 from bytelatent.hf.settings import read_settings
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.lora_config import LoraConfig
 from bytelatent.pretrained import lingua
 from bytelatent.pretrained.base import Pretrained, Reader
+
+if TYPE_CHECKING:
+    from bytelatent.pretrained.adapters import Adapters
 
 
 def locate(path: str | Path, tokenizer: TokenizerConfig | None = None) -> Pretrained:
@@ -28,7 +34,9 @@ def locate(path: str | Path, tokenizer: TokenizerConfig | None = None) -> Pretra
 
 def _locate(path: str) -> Pretrained:
     if is_hub_name(path):
-        return _from_hugging_face(ModelFiles(download_tokenizer(path), path))
+        if (cached := download_tokenizer(path)).joinpath("config.json").exists():
+            return _from_hugging_face(ModelFiles(cached, path))
+        return _from_peft(download(path, [*HF_FILES, PEFT_SETTINGS]), path, hub_name=path)
     folder = Path(path).expanduser().absolute()
     if not folder.exists():
         raise UserError(f"There is no model at {folder}. Check the path.")
@@ -37,27 +45,118 @@ def _locate(path: str) -> Pretrained:
         return from_checkpoint(checkpoint)
     if (folder / "config.json").exists():
         return _from_hugging_face(ModelFiles(folder))
+    if (folder / PEFT_SETTINGS).exists():
+        return _from_peft(folder, str(folder))
     if found := lingua.find(folder) or lingua.find(checkpoint.path):
         return found
     raise UserError(
         f"{folder} holds no model. Give a run folder that has a checkpoint, one checkpoint, "
-        "a Hugging Face folder (with config.json) or a consolidated Lingua checkpoint."
+        "a Hugging Face folder (with config.json), a PEFT adapter or a consolidated Lingua "
+        "checkpoint."
+    )
+
+
+def origin_of(path: str | None, seed: int) -> Origin:
+    """A run folder stands for its newest checkpoint of today."""
+    if path is None:
+        return Origin(path=None, fingerprint=str(seed))
+    stored = locate(path)
+    return Origin(path=stored.origin, fingerprint=stored.fingerprint())
+
+
+def find_origin(origin: Origin, model: ModelConfig, moved_to: str | None = None) -> Pretrained:
+    """`model` is the run's. A mounted folder may have another path in each job."""
+    if origin.path is None:
+
+        def open_weights() -> Reader:
+            from bytelatent.pretrained.starting import random_weights
+
+            return random_weights(model, int(origin.fingerprint))
+
+        return Pretrained(
+            f"the initial values of seed {origin.fingerprint}", model, open_weights, None
+        )
+    cause = ""
+    for path in filter(None, (origin.path, moved_to)):
+        try:
+            if (stored := locate(path)).fingerprint() == origin.fingerprint:
+                return stored
+            cause = cause or "It has other weights now."
+        except UserError as error:
+            cause = cause or str(error)
+    raise UserError(
+        f"This run needs the weights that {origin.path} had when it began, as its base or its "
+        f"reference. {cause} Put them back there."
     )
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> Pretrained:
-    def open_weights() -> Reader:
+    manifest = checkpoint.manifest
+    lora = LoraConfig.model_validate(manifest.config.get("lora", {}))
+
+    def open_own_weights() -> Reader:
         from bytelatent.checkpoint.tensors import read_weights
 
         if is_main_process():  # one reader of every file is enough
             checkpoint.verify()
         return partial(read_weights, checkpoint=checkpoint)
 
-    manifest = checkpoint.manifest
+    def open_adapters() -> "Adapters":
+        from bytelatent.pretrained.adapters import Adapters
+
+        origin, named = manifest.base, manifest.config["init_from"]
+        base = find_origin(origin, manifest.model, named) if origin else None
+        return Adapters.of_run(open_own_weights(), manifest.model, lora, base)
+
     path = None if manifest.tokenizer == "bytes" else str(checkpoint.path / "tokenizer")
-    tokenizer = TokenizerConfig(name=manifest.tokenizer, path=path)
     return Pretrained(
-        str(checkpoint.path), manifest.model, open_weights, tokenizer, manifest.add_bos, manifest
+        str(checkpoint.path),
+        manifest.model,
+        (lambda: open_adapters().merged()) if lora.rank else open_own_weights,
+        TokenizerConfig(name=manifest.tokenizer, path=path),
+        manifest.add_bos,
+        manifest,
+        chat_template=checkpoint.chat_template(),
+        files=lambda: [checkpoint.path / checksums.FILE],
+        open_adapters=open_adapters if lora.rank else None,
+    )
+
+
+def _from_peft(folder: Path, origin: str, hub_name: str | None = None) -> Pretrained:
+    settings = read_json(folder / PEFT_SETTINGS)
+    name = settings.get("base_model_name_or_path") if isinstance(settings, dict) else None
+    if not isinstance(name, str) or not name or Path(name).resolve() == folder.resolve():
+        raise UserError(f"{folder / PEFT_SETTINGS} names no model in base_model_name_or_path.")
+    try:
+        base = locate(name)
+    except UserError as error:
+        raise UserError(f"{origin} is an adapter of {name}: {error}") from None
+    model = base.model
+    if settings.get("task_type") == "SEQ_CLS":
+        model = model.model_copy(update={"heads": "value"})
+
+    def files() -> list[Path]:
+        if hub_name:
+            download(hub_name, [PEFT_SETTINGS, PEFT_WEIGHTS], revision=folder.name)
+        if not (folder / PEFT_WEIGHTS).exists():
+            raise UserError(f"{origin} has no {PEFT_WEIGHTS}. Save the adapter as safetensors.")
+        return [folder / PEFT_SETTINGS, folder / PEFT_WEIGHTS]
+
+    def open_adapters() -> "Adapters":
+        from bytelatent.pretrained.peft import read_peft
+
+        return read_peft(settings, files()[1], model, base)
+
+    template = folder / TEMPLATE_FILE
+    return replace(
+        base,
+        origin=origin,
+        model=model,
+        open_weights=lambda: open_adapters().merged(),
+        manifest=None,
+        chat_template=template.read_bytes() if template.exists() else base.chat_template,
+        files=lambda: [*files(), *base.files()],
+        open_adapters=open_adapters,
     )
 
 
@@ -71,9 +170,8 @@ def _from_hugging_face(files: ModelFiles) -> Pretrained:
     elif MODEL_FILE in present:
         tokenizer = TokenizerConfig(name="sentencepiece", path=str(files.folder))
     ids = {key: value for key, value in settings.items() if key.endswith("_token_id")}
-    return Pretrained(
-        origin, model, partial(_open_safetensors, files, model), tokenizer, token_ids=ids
-    )
+    open_weights = partial(_open_safetensors, files, model)
+    return Pretrained(origin, model, open_weights, tokenizer, token_ids=ids, files=files.weights)
 
 
 def _open_safetensors(files: ModelFiles, model: ModelConfig) -> Reader:

@@ -9,10 +9,11 @@ import torch
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json
+from bytelatent.core.host import import_quietly
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.hf.tokenizer_export import SAMPLE, splits_like_qwen
 from bytelatent.models.decoder import parameter_shapes
-from bytelatent.models.head import VocabularyHead
+from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import load_decoder
@@ -31,6 +32,7 @@ def verify(stored: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     if 2.5 * size > psutil.virtual_memory().available:
         logger.warning("The export is not verified: two fp32 copies would not fit in memory.")
         return
+    import_quietly("torchao")  # which transformers is about to
     import transformers
 
     if stored.tokenizer_config is not None:
@@ -49,14 +51,23 @@ def verify(stored: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     decoder = load_decoder(stored, GeneratorConfig(dtype="fp32"), World(torch.device("cpu")))
     for parameter in decoder.parameters():
         parameter.copy_(parameter.to(dtype))
-    expected = decoder(tokens, torch.arange(shape[1]).expand(shape), VocabularyHead.logits)
+    is_reward_model = stored.model.heads == "value"
+    read = ValueHead.values if is_reward_model else VocabularyHead.logits
+    expected = decoder(tokens, torch.arange(shape[1]).expand(shape), read)
     del decoder
+    kind = transformers.AutoModelForCausalLM
+    if is_reward_model:
+        kind = transformers.AutoModelForSequenceClassification
     # Only eager attention caps its scores.
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    model = kind.from_pretrained(
         folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
     )
     with torch.no_grad():
-        gap = (model(tokens).logits - expected).abs().max().item()
+        if is_reward_model:
+            actual = model.score(model.base_model(tokens).last_hidden_state)[..., 0]
+        else:
+            actual = model(tokens).logits
+    gap = (actual - expected).abs().max().item()
     if not gap <= _TOLERANCE * max(1.0, expected.abs().max().item()):
         raise UserError(_refusal(f"its logits differ from ours by {gap:.2g}"))
     logger.info("Verified: the logits of %s differ from ours by %.1g.", type(model).__name__, gap)

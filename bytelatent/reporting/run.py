@@ -8,7 +8,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import Row, format_figure, read_rows
+from bytelatent.core.files import Row, format_figure, printable, read_rows
 from bytelatent.core.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -79,11 +79,6 @@ def print_results(folder: RunFolder, console: Console, step: int | None = None) 
     for sample in _of_step(read_rows(folder.samples), step):
         text = Text.assemble((printable(sample["prompt"]), "bold"), printable(sample["text"]))
         console.print("\nSample:", text, sep="\n", soft_wrap=True)
-
-
-def printable(text: str) -> str:
-    """A model can write anything, the codes that control a terminal included."""
-    return "".join(c if c.isprintable() or c.isspace() else "\ufffd" for c in text)
 
 
 def _of_step(rows: list[Row], step: int | None) -> list[Row]:

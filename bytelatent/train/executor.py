@@ -1,7 +1,9 @@
 """Forward and backward, for a model that each rank runs from end to end."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from bytelatent.core.batch import Batch
 from bytelatent.core.precision import compute_in
-from bytelatent.core.protocols import Head, Objective
+from bytelatent.core.protocols import Head, Objective, Reading
 from bytelatent.core.randomness import seeded
 from bytelatent.core.seeds import derive_seed
 from bytelatent.models.decoder import Decoder
@@ -28,35 +30,56 @@ class ForwardPass:
     seed: int
     world: World
 
-    def __call__(
+    def terms(
         self,
         batch: Batch,
         counts: Mapping[str, float],
         stage: Stage | None = None,
         received: Sequence[Tensor] = (),
     ) -> Any:
-        """Takes a batch on the host. A stage that is not the last returns the next one's input."""
-        seed, device = self._dropout_seed(batch, stage), self.world.device
-        batch = batch.to(device)
+        # Ranks that share a pass all find the same sums, and the loss is the total over ranks.
+        copies = self.world.layout.ranks_per_pass
 
-        def terms_of(head: Head, hidden: Tensor) -> dict[str, Tensor]:
-            # Ranks that share a pass all find the same sums, and the loss is the total over ranks.
-            sums, copies = (
-                self.objective.sums(batch, head, hidden),
-                self.world.layout.ranks_per_pass,
-            )
+        def terms_of(batch: Batch, head: Head, hidden: Tensor) -> dict[str, Tensor]:
+            sums = self.objective.sums(batch, head, hidden)
             terms = {name: total / (copies * counts[name] or 1) for name, total in sums.items()}
             weighted = [weight * terms[name] for name, weight in self.objective.weights.items()]
             return terms | {"loss": torch.stack(weighted).sum()}
 
-        with seeded(seed, device), compute_in(self.dtype, device):
+        with seeded(self._dropout_seed(batch, stage), self.world.device):
+            return self.read(batch, terms_of, stage, received)
+
+    def read(
+        self,
+        batch: Batch,
+        read: Callable[[Batch, Head, Tensor], object],
+        stage: Stage | None = None,
+        received: Sequence[Tensor] = (),
+    ) -> Any:
+        """Takes a batch on the host. A stage that is not the last returns the next one's input."""
+        batch = batch.to(self.world.device)
+        with compute_in(self.dtype, self.world.device):
             return self.model(
-                *(batch.tokens, batch.positions, terms_of),
+                batch.tokens,
+                batch.positions,
+                partial(read, batch),
                 segment_ids=batch.segment_ids,
                 branch_ids=batch.branch_ids,
                 stage=stage,
                 received=received,
             )
+
+    @contextmanager
+    def scoring(self) -> Iterator[None]:
+        self.model.eval()
+        try:
+            with torch.no_grad():
+                yield
+        finally:
+            self.model.train()
+            for module in self.model.modules():  # some wait, gathered, for a backward pass
+                if isinstance(module, FSDPModule):
+                    module.reshard()
 
     def _dropout_seed(self, batch: Batch, stage: Stage | None) -> int:
         """From the rows, so that a resume has no generator's state to restore. Stages, and ranks
@@ -76,7 +99,11 @@ class PlainExecutor:
         for number, batch in enumerate(batches, 1):
             if isinstance(model := self.forward.model, FSDPModule):
                 model.set_requires_all_reduce(number == len(batches))  # copies meet once an update
-            terms = self.forward(batch, counts)
+            terms = self.forward.terms(batch, counts)
             terms["loss"].backward()
             totals = {name: term.detach() + totals.get(name, 0) for name, term in terms.items()}
         return totals
+
+    def score(self, batches: Sequence[Batch], read: Reading) -> list[Tensor]:
+        with self.forward.scoring():
+            return [self.forward.read(batch, read).cpu() for batch in batches]

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
+from bytelatent.checkpoint.tensors import named_tensors
 from bytelatent.core import signals
 from bytelatent.core.batch import Batch
 from bytelatent.core.files import Row
@@ -47,6 +48,7 @@ class Loop:
     steps: int
     peak_tokens_per_second: float
     """The speed at an MFU of 1."""
+    is_saved: Callable[[str], bool] = lambda parameter: True
     callbacks: Sequence[Callback] = ()
     go_back: Callable[["Loop"], bool] | None = None
     """May undo steps after an update, before any callback sees it. Says whether it did."""
@@ -64,6 +66,11 @@ class Loop:
     @property
     def is_over(self) -> bool:
         return self.is_stopping or self.step >= self.steps
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint holds. Writing into them restores it."""
+        weights = {name: t for name, t in self.model.state_dict().items() if self.is_saved(name)}
+        return named_tensors(weights, self.optimizer.tensors())
 
     def update(self) -> None:
         with self.watchdog.watching():

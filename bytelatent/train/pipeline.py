@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed as dist
@@ -11,6 +11,7 @@ from torch.distributed import pipelining
 from torch.distributed.fsdp import FSDPModule
 
 from bytelatent.core.batch import Batch
+from bytelatent.core.protocols import Reading
 from bytelatent.core.shards import local_shard
 from bytelatent.models.stage import Stage
 from bytelatent.parallel.config import DistributedConfig
@@ -55,17 +56,49 @@ class PipelineExecutor:
             self._schedules = {shape: self._build_schedule(*shape)}
         self._hold_gradients()
         numbers = torch.arange(len(batches))
-        self._schedules[shape].step(
-            *[numbers] * (0 in self._stages), number=numbers, target=numbers, return_outputs=False
-        )
+        inputs = [numbers] if 0 in self._stages else []
+        self._schedules[shape].step(*inputs, number=numbers, target=numbers, return_outputs=False)
         self._reduce_gradients()
         self._join_tied_gradients()
         return self._totals
 
+    def score(self, batches: Sequence[Batch], read: Reading) -> list[Tensor]:
+        """With no backward passes to fit in, a stage simply does all batches before the next."""
+        pipeline, mine = self._pipeline, self._world.pipeline_rank
+        handed: list[Any] = [()] * len(batches)
+        sending: list[Any] = []
+        with self._forward.scoring():
+            for index, stage in self._stages.items():
+                for number, batch in enumerate(batches):
+                    if index and (source := pipeline.rank_of(index - 1)) != mine:
+                        handed[number] = self._receive(batch, stage, source)
+                    handed[number] = self._forward.read(batch, read, stage, handed[number])
+                if not stage.is_last and (target := pipeline.rank_of(index + 1)) != mine:
+                    sending += [
+                        dist.isend(each.contiguous(), group=self._group, group_dst=target)
+                        for outputs in handed
+                        for each in outputs
+                    ]
+        for transfer in sending:
+            transfer.wait()
+        last = pipeline.rank_of(len(pipeline.stages) - 1)
+        results = [each.cpu() if last == mine else None for each in handed]
+        dist.broadcast_object_list(results, group=self._group, group_src=last)
+        return cast(list[Tensor], results)
+
+    def _receive(self, batch: Batch, stage: Stage, source: int) -> list[Tensor]:
+        shapes = self._model.received_shapes(stage, *batch.tokens.shape)
+        device, dtype = self._world.device, self._forward.dtype
+        received = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
+        for tensor in received:
+            dist.recv(tensor, group=self._group, group_src=source)
+        return received
+
     def _run(self, stage: Stage, number: int, received: Sequence[Tensor]) -> Any:
-        result = self._forward(self._batches[number], self._counts, stage, received)
+        result = self._forward.terms(self._batches[number], self._counts, stage, received)
         if not stage.is_last:
-            return tuple(each.contiguous() for each in result)
+            # torch detaches what a stage returns in place, which a view does not allow.
+            return tuple(each.clone() if each._is_view() else each.contiguous() for each in result)
         for name, term in result.items():
             self._totals[name] = self._totals[name] + term.detach()
         return result["loss"]
@@ -87,9 +120,13 @@ class PipelineExecutor:
         built = [
             pipelining.PipelineStage(
                 _StageModule(self._model, partial(self._run, stage), stage),
-                *(index, len(stages), device, inputs_of(index), inputs_of(index + 1)),
+                index,
+                len(stages),
+                device,
+                input_args=inputs_of(index),
+                output_args=inputs_of(index + 1),
                 group=self._group,
-                dw_builder=None if self._can_split_backward(stage) else lambda: lambda: None,
+                dw_builder=None if self._can_split_backward(stage) else _put_off_nothing,
             )
             for index, stage in self._stages.items()
         ]
@@ -121,7 +158,7 @@ class PipelineExecutor:
         """Both ends get the same sum, so their copies of the embedding stay equal bit for bit."""
         ends = {self._pipeline.rank_of(n) for n in (0, len(self._pipeline.stages) - 1)}
         mine = self._world.pipeline_rank
-        if not self._model.config.weight_tying or len(ends) == 1 or mine not in ends:
+        if not self._model.config.ties_head or len(ends) == 1 or mine not in ends:
             return
         if (gradient := self._model.embedding.weight.grad) is None:
             return
@@ -134,6 +171,11 @@ class PipelineExecutor:
         for transfer in dist.batch_isend_irecv(exchange):
             transfer.wait()
         ours.add_(theirs)
+
+
+def _put_off_nothing() -> Callable[[], None]:
+    """Given this, a stage forms the weights' gradients together with its inputs'."""
+    return lambda: None
 
 
 def borrowed_parameters(pipeline: Pipeline, rank: int) -> list[str]:

@@ -1,7 +1,7 @@
 # @package _global_
 # Megatron-DeepSpeed's BLOOM job on AzureML: 203B parameters on 10 nodes of 8 GPUs.
 defaults:
-  - override /model: bloom_176b
+  - override /model: bloom_203b
   - override /data: roots
   - override /distributed: compiled_bf16
   - override /launcher: azureml
@@ -9,17 +9,6 @@ defaults:
 name: bloom_3d
 steps: 100_000
 seed: 42
-model:
-  # The recipe has 144400, which 96 heads do not divide and which would make 20T parameters.
-  dim: 14400
-  n_layers: 80
-  n_heads: 96
-  multiple_of: 1
-  max_seqlen: 2048
-  init_base_std: 0.006
-  embedding_dropout: 0.1  # Megatron's defaults
-  attention_dropout: 0.1
-  residual_dropout: 0.1
 data:
   global_batch_size: 64
 optim:
@@ -39,8 +28,8 @@ launcher:
   inputs:
     data.root_dir: azureml://datastores/bloomdatastore/paths/bloom-data/bigscience-catalogue-lm-data_bloom_bin
 checkpoint:
-  dump: {every: 100, keep: 0}
-  eval: {every: 1000, keep: 0}
+  dump: {every: 100, keep: 2}  # each has 2.2 TiB
+  eval: {every: 1000, keep: 2}
 stop:
   every_steps: 500
   after_minutes: 5990

@@ -8,6 +8,7 @@ defaults:
   - _self_
 
 steps: 10
+epochs: null
 init_from: null
 async_eval_gpus: 1
 model:
@@ -55,3 +56,40 @@ eval:
   generator: {dtype: fp32, tp_size: 1}
 logging:
   freq: 1
+
+# Settings that depend on the kind of run.
+where:
+  - key: objective.name
+    is: [sft, dpo, simpo, orm, prm, grpo, ppo, online_dpo]
+    set:
+      data.sources: {sums: 1}
+      data.chat_template: plain
+      optim.lr: 1e-3  # for random weights
+      eval.harness.tasks: []
+      eval.prompts: []
+  - key: objective.name
+    is: [dpo, simpo, orm]
+    set:
+      data.sources: {sum_pairs: 1}
+  - key: objective.name
+    is: [prm]
+    set:
+      data.sources: {sum_steps: 1}
+  - key: objective.name
+    is: [dpo, grpo, ppo, online_dpo]
+    set:
+      objective.reference: null
+  - key: objective.name
+    is: [grpo, ppo, online_dpo]
+    set:
+      data.tokenizer: {name: bytes, path: null}  # with which chance finds some right answers
+      objective.rollout.max_new_tokens: 24
+      objective.rollout.tp_size: 1
+      objective.rollout.gpus: null
+  - key: objective.reward.model
+    set:
+      objective.reward.model: null
+      objective.reward.verifier: true
+  - key: lora.load
+    set:
+      lora.load: null

@@ -8,7 +8,7 @@ import pytest
 import bytelatent as bl
 from bytelatent.core.ranks import own_place
 from bytelatent.core.run_folder import RunFolder
-from bytelatent.launchers.eval_clusters import LocalCluster
+from bytelatent.launchers.side_jobs import LocalCluster
 from tests.helpers import (
     ROOT,
     column,

@@ -39,6 +39,7 @@ def test_every_schedule_and_way_to_cut_stages(tmp_path):
         ("llama", f"{PP} layers_per_stage=1"),
         ("llama", f"{PP} pp_schedule=zero_bubble stage_layers=[1,3]"),
         ("shared_keys", f"{PP} stage_layers=[1,3]"),  # between a lender of keys and its borrower
+        ("shared_keys", f"{PP} pp_schedule=zero_bubble stage_layers=[1,2,1,0]"),
         ("gpt2", f"{PP} stage_layers=[0,4] data.batch_size=8"),
     ]
     assert_all_match_one_process(2, cases, tmp_path)

@@ -84,6 +84,12 @@ class Skipped:
         examples = (self.examples + other.examples)[:_EXAMPLES_KEPT]
         return Skipped(self.empty + other.empty, self.bad + other.bad, examples)
 
+    def add_bad(self, description: str, config: ReadingConfig) -> None:
+        self.bad += 1
+        if len(self.examples) < _EXAMPLES_KEPT:
+            self.examples.append(description)
+        self.check(config)
+
     def check(self, config: ReadingConfig) -> None:
         if self.bad > (most := config.max_bad_records):
             remedy = (
@@ -106,10 +112,7 @@ def read_texts(
         try:
             text = text_of(record.fields, names)
         except BadRecord as problem:
-            skipped.bad += 1
-            if len(skipped.examples) < _EXAMPLES_KEPT:
-                skipped.examples.append(f"{place_of(path, record)}: {problem}")
-            skipped.check(config)
+            skipped.add_bad(f"{place_of(path, record)}: {problem}", config)
             continue
         if text:
             yield text, record.span

@@ -4,7 +4,6 @@ import logging
 
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import Checkpoint, Manifest
-from bytelatent.checkpoint.tensors import named_tensors
 from bytelatent.parallel.world import World
 from bytelatent.train.loop import Callback, Loop
 
@@ -29,7 +28,7 @@ class Checkpoints(Callback):
         shares = loop.world.gather_over_data(loop.source.state())
         self._saver.start(
             self._manifest.model_copy(update={"step": loop.step, "tokens": loop.tokens}),
-            named_tensors(loop.model, loop.optimizer.tensors()),
+            loop.tensors(),
             {key: value for share in shares for key, value in share.items()},
             evaluate=is_for_eval and self._evaluates,
         )

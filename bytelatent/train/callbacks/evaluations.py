@@ -32,9 +32,9 @@ class Cluster(Protocol):
     @property
     def is_local(self) -> bool: ...
 
-    def earlier_job(self, step: int) -> Job | None: ...
+    def earlier_job(self, logs: Path) -> Job | None: ...
 
-    def submit(self, function: Callable[[], None], step: int) -> Job: ...
+    def submit(self, function: Callable[[], None], logs: Path) -> Job: ...
 
 
 class InlineEvaluations(Callback):
@@ -130,8 +130,9 @@ class AsyncEvaluations(Callback):
 
     def _submit(self, cluster: Cluster, step: int) -> None:
         self._tried.add(step)
+        logs = self._folder.eval_logs(step)
         try:
-            job = cluster.earlier_job(step) or cluster.submit(partial(self._settle, step), step)
+            job = cluster.earlier_job(logs) or cluster.submit(partial(self._settle, step), logs)
         except Exception as error:
             _log_failure(step, f"could not be submitted: {error}")
         else:

@@ -14,6 +14,8 @@ from bytelatent.train.loop import Callback, Loop
 
 logger = logging.getLogger(__name__)
 
+_WATCHED = ("reward", "accuracy", "margin", "kl")
+
 
 class MetricsLog(Callback):
     """For rank 0. A terminal gets a bar in place of the lines, which still reach the log file."""
@@ -53,6 +55,7 @@ class MetricsLog(Callback):
 
     def _summarise(self, row: Row, steps: int) -> str:
         summary = "loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  MFU {mfu:.1%}".format(**row)
+        summary += "".join(f"  {name} {row[name]:.3f}" for name in _WATCHED if name in row)
         if self._first is None or row["step"] <= self._first[1]:  # as after a rollback
             self._first = time.monotonic(), row["step"]
             return summary

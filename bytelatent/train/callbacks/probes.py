@@ -33,7 +33,8 @@ class Probes(Callback):
             self.close()  # after a rollback, this is not the step that was awaited
             return
         for name, parameter in loop.model.named_parameters():
-            self._see("weight", name, parameter)
+            if parameter.is_floating_point():
+                self._see("weight", name, parameter)
             if parameter.grad is not None:
                 self._see("gradient", name, parameter.grad)
         by_rank, rows = loop.world.gather(self._seen), []

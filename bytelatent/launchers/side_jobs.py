@@ -1,4 +1,4 @@
-"""Where asynchronous evaluations run: as jobs of their own, with one rank for each GPU."""
+"""Where asynchronous evaluations and rollouts run: in jobs of their own, a rank for each GPU."""
 
 import logging
 import os
@@ -11,7 +11,6 @@ from pathlib import Path
 import submitit
 
 from bytelatent.core.host import python_path, usable_cores
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.launchers.config import Launcher, SlurmLauncher
 from bytelatent.launchers.environment import outside_this_job
 from bytelatent.launchers.slurm import NO_WARNING, Request, SlurmJob, check_log_folder
@@ -49,7 +48,6 @@ class LocalJob:
 class LocalCluster:
     """Processes on this machine: on GPUs that training leaves free or, without any, the CPU."""
 
-    folder: RunFolder
     ranks: int
     minutes: int
     gpus: list[str]
@@ -57,25 +55,25 @@ class LocalCluster:
 
     @classmethod
     def beside_training(
-        cls, folder: RunFolder, wanted: int, minutes: int, gpu_count: int, unit: int = 1
+        cls, wanted: int, minutes: int, gpu_count: int, unit: int = 1
     ) -> "LocalCluster":
         """With fewer ranks than are wanted if need be, but a multiple of `unit`."""
         if gpu_count == 0:
-            return cls(folder, max(unit, min(wanted, usable_cores()) // unit * unit), minutes, [])
+            return cls(max(unit, min(wanted, usable_cores()) // unit * unit), minutes, [])
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
         gpus = visible.split(",") if visible else [str(n) for n in range(gpu_count)]
         free = gpus[int(os.environ.get("LOCAL_WORLD_SIZE", 1)) : gpu_count]
         if len(free) < unit:
-            logger.warning("Too few GPUs are free here, so evaluations will share training's.")
+            logger.warning("Too few GPUs are free here, so a side job will share training's.")
             free = gpus
         chosen = free[-(min(wanted, len(free)) // unit * unit) :]
-        return cls(folder, len(chosen), minutes, chosen)
+        return cls(len(chosen), minutes, chosen)
 
-    def earlier_job(self, step: int) -> None:
+    def earlier_job(self, logs: Path) -> None:
         """A local one ends with its trainer."""
 
-    def submit(self, function: Callable[[], None], step: int) -> LocalJob:
-        executor = submitit.LocalExecutor(self.folder.eval_logs(step), max_num_timeout=0)
+    def submit(self, function: Callable[[], None], logs: Path) -> LocalJob:
+        executor = submitit.LocalExecutor(logs, max_num_timeout=0)
         executor.update_parameters(
             tasks_per_node=self.ranks, timeout_min=self.minutes, stderr_to_stdout=True
         )
@@ -91,7 +89,6 @@ def _on_gpus(gpus: list[str], function: Callable[[], None]) -> None:
 
 @dataclass(frozen=True)
 class SlurmCluster:
-    folder: RunFolder
     request: Request
     is_local = False
 
@@ -99,19 +96,18 @@ class SlurmCluster:
     def is_reachable() -> bool:
         return "SLURM_JOB_ID" in os.environ and shutil.which("sbatch") is not None
 
-    def earlier_job(self, step: int) -> SlurmJob | None:
+    def earlier_job(self, logs: Path) -> SlurmJob | None:
         """One that an earlier start submitted, if it is still queued or running."""
-        return SlurmJob.alive(self.folder.eval_logs(step) / "job.json")
+        return SlurmJob.alive(logs)
 
-    def submit(self, function: Callable[[], None], step: int) -> SlurmJob:
-        folder, task = self.folder.eval_logs(step), partial(run_task, function)
-        check_log_folder(folder)
-        [job] = self.request.submit(folder, [task], python_path())
-        job.record(folder / "job.json")
+    def submit(self, function: Callable[[], None], logs: Path) -> SlurmJob:
+        check_log_folder(logs)
+        [job] = self.request.submit(logs, [partial(run_task, function)], python_path())
+        job.record(logs)
         return job
 
 
-def eval_request(launcher: Launcher, name: str, gpus: int, minutes: int) -> Request:
+def side_request(launcher: Launcher, name: str, gpus: int, minutes: int) -> Request:
     """Like training's, on whichever nodes have the GPUs free."""
     if not isinstance(launcher, SlurmLauncher):  # the user's own srun or sbatch started training
         env = os.environ
@@ -134,4 +130,4 @@ def eval_request(launcher: Launcher, name: str, gpus: int, minutes: int) -> Requ
         **NO_WARNING,
     }
     # Ranks that cannot see each other's GPUs cannot use the links between them.
-    return Request(launcher, f"{name}-eval", changes, ["--gpu-bind=none"] * has_gpus)
+    return Request(launcher, name, changes, ["--gpu-bind=none"] * has_gpus)

@@ -1,0 +1,29 @@
+"""Where a run's side jobs go."""
+
+import torch
+
+from bytelatent.config.schema import RunConfig
+from bytelatent.launchers.side_jobs import LocalCluster, SlurmCluster, side_request
+from bytelatent.objectives.config import Online
+from bytelatent.train.callbacks.evaluations import Cluster
+
+_SAMPLING_MINUTES = 24 * 60  # after which another job takes over
+
+
+def evaluation_cluster(config: RunConfig, gpus: int) -> Cluster:
+    minutes, unit = config.eval.timeout_minutes, config.eval.generator.tp_size
+    return _cluster(config, "eval", gpus, unit, minutes)
+
+
+def sampling_cluster(config: RunConfig, objective: Online) -> Cluster:
+    minutes = getattr(config.launcher, "time_minutes", None) or _SAMPLING_MINUTES
+    rollout = objective.rollout
+    return _cluster(config, "rollouts", rollout.gpus or 1, rollout.tp_size, minutes)
+
+
+def _cluster(config: RunConfig, purpose: str, gpus: int, unit: int, minutes: int) -> Cluster:
+    if SlurmCluster.is_reachable():
+        return SlurmCluster(
+            side_request(config.launcher, f"{config.name}-{purpose}", gpus, minutes)
+        )
+    return LocalCluster.beside_training(gpus, minutes, torch.cuda.device_count(), unit)

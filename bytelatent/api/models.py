@@ -1,0 +1,80 @@
+"""Builds the models that a run trains or consults, and their executors."""
+
+from dataclasses import replace
+
+import torch
+
+from bytelatent.api.preflight import Preflight
+from bytelatent.core.precision import DTYPES
+from bytelatent.core.protocols import Executor, Objective
+from bytelatent.models.config import ModelConfig
+from bytelatent.models.decoder import Decoder
+from bytelatent.models.lora import adapt
+from bytelatent.models.lora_config import LoraConfig
+from bytelatent.objectives.next_token import NextToken
+from bytelatent.parallel.passes import parallelize
+from bytelatent.parallel.world import World
+from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.locate import find_origin, locate, origin_of
+from bytelatent.pretrained.starting import fill_from, load_adapters
+from bytelatent.train.executor import ForwardPass, PlainExecutor
+from bytelatent.train.pipeline import PipelineExecutor
+
+
+def find_start(run: Preflight) -> Pretrained | None:
+    """The weights that the run needs besides a checkpoint's, fetched and checked."""
+    config, manifest = run.config, run.manifest
+    if manifest.base:
+        start = find_origin(manifest.base, manifest.model, config.init_from)
+    elif run.resumes:
+        return None
+    elif config.init_from:
+        start = locate(config.init_from)
+    else:
+        start = find_origin(origin_of(None, config.seed), manifest.model)
+    read = start.open_weights()
+    return replace(start, open_weights=lambda: read)
+
+
+def on_meta(config: ModelConfig, lora: LoraConfig) -> Decoder:
+    with torch.device("meta"):
+        adapt(model := Decoder(config), lora)
+    return model
+
+
+def materialize(model: Decoder, run: Preflight, world: World) -> None:
+    """Its parameters are still to be filled."""
+    config, stages = run.config, run.pipeline.stages_of(world.pipeline_rank).values()
+    shapes_vary = config.objective.reads != "text" and not config.data.packing
+    parallelize(model, config.distributed, world, stages, shapes_vary)
+
+
+def fill_start(model: Decoder, run: Preflight, start: Pretrained) -> None:
+    """On a resume, only what checkpoints leave out."""
+    lora = run.config.lora
+    names = [name for name in model.state_dict() if not (run.resumes and lora.is_trained(name))]
+    fill_from(model, names, start, run.config.seed, lora)
+    if lora.load and not run.resumes:
+        load_adapters(model, locate(lora.load), lora)
+
+
+def build_executor(model: Decoder, objective: Objective, run: Preflight, world: World) -> Executor:
+    distributed = run.config.distributed
+    forward = ForwardPass(model, objective, DTYPES[distributed.model_dtype], run.config.seed, world)
+    if run.pipeline.ranks > 1:
+        return PipelineExecutor(forward, run.pipeline, distributed)
+    return PlainExecutor(forward)
+
+
+def build_reference(run: Preflight, world: World) -> Executor:
+    """In the policy's layout. Under QLoRA it is quantized too, so that the two start equal."""
+    assert run.manifest.reference is not None
+    with world.together():
+        stored = find_origin(run.manifest.reference, run.manifest.model, run.config.init_from)
+    lora = run.config.lora
+    lora = lora.model_copy(update={"local_layers": 0}) if lora.quantize else LoraConfig()
+    model = on_meta(run.manifest.model.model_copy(update={"heads": "vocabulary"}), lora)
+    materialize(model.requires_grad_(False), run, world)
+    with world.together():
+        fill_from(model, list(model.state_dict()), stored, run.config.seed, lora)
+    return build_executor(model, NextToken(), run, world)

@@ -1,0 +1,107 @@
+"""Builds the batch sources of post-training."""
+
+import hashlib
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from bytelatent.api.clusters import sampling_cluster
+from bytelatent.api.models import build_reference
+from bytelatent.api.preflight import Preflight
+from bytelatent.core.files import cache_dir
+from bytelatent.core.protocols import BatchSource, Executor
+from bytelatent.data.examples.loader import Collator, Cursor, PlannedRows
+from bytelatent.generation.config import GeneratorConfig
+from bytelatent.generation.text_model import TextModel
+from bytelatent.models.decoder import Decoder
+from bytelatent.objectives.config import DpoConfig, Online
+from bytelatent.parallel.world import World
+from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.loading import lay_out, load_decoder
+from bytelatent.tuning import remote
+from bytelatent.tuning.parts import build_judge, sampling_of
+from bytelatent.tuning.recipe import Recipe
+from bytelatent.tuning.reference import WithReference, cached_scorer, log_probs
+from bytelatent.tuning.rewards import RewardFunction
+from bytelatent.tuning.rollouts import Rollouts
+from bytelatent.tuning.sampling import Replica, Sampler, live_weights
+
+# The policy and its executor -> the source.
+SourceMaker = Callable[[Decoder, Executor], BatchSource]
+
+
+def prepare_source(run: Preflight, world: World, reward: RewardFunction | None) -> SourceMaker:
+    """Checks what it can now, before the policy takes memory."""
+    assert run.plan is not None
+    config, objective = run.config, run.config.objective
+    with world.together():
+        saved = run.resumes.data_state() if run.resumes else None
+        cursor = Cursor(run.plan, saved, config.resume.accept_changes)
+    collate = Collator(config.data, world.layout.pieces, is_uniform=world.layout.pipeline > 1)
+    if isinstance(objective, Online):
+        judge = build_judge(objective, reward, world)
+
+        def rollouts(model: Decoder, policy: Executor) -> BatchSource:
+            reference = build_reference(run, world) if objective.needs_reference else None
+            sampler = _sampler(run, objective, model, world)
+            source = Rollouts(
+                objective, cursor, collate, sampler, judge, policy, reference, world, config.seed
+            )
+            if saved:
+                source.restore(saved)
+            return source
+
+        return rollouts
+    rows = PlannedRows(cursor, collate, world.data_rank, world.layout.data)
+    if not isinstance(objective, DpoConfig):
+        return lambda model, policy: rows
+    if not objective.cache_reference:
+        return lambda model, policy: WithReference(
+            rows, partial(build_reference(run, world).score, read=log_probs)
+        )
+    build = partial(build_reference, run, world)
+    updates = config.steps - run.manifest.step
+    if config.optim.spikes.max_rollbacks:  # which pass over rows
+        updates = max(updates, 2 * len(run.plan))
+    scorer = cached_scorer(rows, updates, build, _reference_cache(run), world)
+    return lambda model, policy: WithReference(rows, scorer)
+
+
+def _reference_cache(run: Preflight) -> Path:
+    """Runs with the same reference and examples share it, as those of a sweep do."""
+    assert run.plan and run.manifest.reference
+    facts: list[Any] = [run.manifest.reference.fingerprint, run.plan.fingerprint]
+    facts += [run.manifest.model.architecture(), run.config.distributed.model_dtype]
+    facts += [run.config.model.init_base_std, run.config.model.init_depth_scaled]
+    facts += [run.config.lora.quantize, run.config.lora.block_size]
+    return cache_dir("references") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.npy"
+
+
+def _sampler(run: Preflight, config: Online, model: Decoder, world: World) -> Sampler:
+    shape = run.manifest.model.model_copy(update={"heads": "vocabulary"})
+    holding = GeneratorConfig.among(config.rollout)
+    build = partial(_empty_replica, Pretrained("", shape, _no_weights, None), holding, run.recipe)
+    weights, sampling = partial(live_weights, model, world), sampling_of(config)
+    if config.rollout.gpus is None:
+        return Replica(*build(world), sampling, weights)
+
+    def submit(function: Callable[[], None]) -> Any:
+        return sampling_cluster(run.config, config).submit(function, run.folder.logs / "rollouts")
+
+    serve = partial(remote.serve, build=build, sampling=sampling)
+    return remote.RemoteSampler(run.folder.path / ".rollouts", submit, serve, weights, world)
+
+
+def _no_weights() -> Callable[[object], None]:
+    return lambda tensors: None
+
+
+def _empty_replica(
+    shape: Pretrained, holding: GeneratorConfig, recipe: Recipe, world: World
+) -> tuple[TextModel, World]:
+    world, tokenizer = lay_out(shape, holding, world), recipe.tokenizer
+    decoder = load_decoder(shape, holding, world)
+    return TextModel(
+        decoder, tokenizer, recipe.data.add_bos, tokenizer.eos_id, holding.max_tokens
+    ), world

@@ -1,0 +1,149 @@
+"""A source's examples, encoded once into the cache."""
+
+import hashlib
+import logging
+import os
+from array import array
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+import orjson
+import xxhash
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import cache_dir, read_json, replacing, write_json
+from bytelatent.data.chat import Refusal
+from bytelatent.data.examples.encoding import Dropped, Encoder
+from bytelatent.data.examples.example import CELL, Example
+from bytelatent.data.formats.reading import Skipped, format_of, place_of, read_records
+from bytelatent.data.formats.streams import BadRecord
+from bytelatent.data.sources import Source, cuts_of
+
+logger = logging.getLogger(__name__)
+
+_VERSION = 1
+_REPORT_EVERY = 50_000
+
+
+class Store:
+    """Of some files, under a name that follows their sizes and times and the encoder's settings."""
+
+    def __init__(self, paths: Sequence[Path], encoder: Encoder) -> None:
+        if tokenized := [path for path in paths if format_of(path.name) == "megatron"]:
+            raise UserError(f"{tokenized[0]} has no examples. It is for objective=next_token.")
+        try:
+            stamps = [(path.resolve(), (s := path.stat()).st_size, s.st_mtime_ns) for path in paths]
+        except OSError as error:
+            raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
+        key = repr((_VERSION, stamps, encoder.settings, encoder.config.max_record_mb))
+        self._paths, self._encoder = paths, encoder
+        self._stem = cache_dir("examples") / hashlib.sha256(key.encode()).hexdigest()[:32]
+        try:
+            with FileLock(self._file("lock")):
+                if not self._file("json").exists():
+                    self._build()
+        except OSError as error:
+            raise UserError(
+                f"Cannot write the examples of {paths[0]} into {self._stem.parent}: "
+                f"{error.strerror}. Make room, or set BYTELATENT_CACHE to another folder."
+            ) from None
+        self.summary: dict[str, Any] = read_json(self._file("json"))
+        Skipped(**self.summary["skipped"]).check(encoder.config)
+
+    @cached_property
+    def ends(self) -> NDArray[np.int64]:
+        """[examples + 1, 2]: where each starts among the cells, and among the notes."""
+        return np.fromfile(self._file("ends"), np.int64).reshape(-1, 2)
+
+    def __len__(self) -> int:
+        return len(self.ends) - 1
+
+    def __getitem__(self, number: int) -> Example:
+        start, stop = self.ends[number : number + 2, 0]
+        offset = int(start) * CELL.itemsize
+        return Example(np.fromfile(self._file("cells"), CELL, stop - start, offset=offset))
+
+    def note(self, number: int) -> dict[str, Any]:
+        """Its `place` in the user's files, and of a prompt its whole `record`."""
+        start, stop = self.ends[number : number + 2, 1].tolist()
+        with self._file("notes").open("rb") as file:
+            return orjson.loads(os.pread(file.fileno(), stop - start, start))
+
+    def _file(self, kind: str) -> Path:
+        return self._stem.with_suffix(f".{kind}")
+
+    def _build(self) -> None:
+        with replacing(self._file("cells")) as cells, replacing(self._file("notes")) as notes:
+            ends, summary = self._encode(cells, notes)
+        with replacing(self._file("ends")) as file:
+            file.write(ends)
+        write_json(self._file("json"), summary)
+
+    def _encode(self, cells: BinaryIO, notes: BinaryIO) -> tuple["array[int]", dict[str, Any]]:
+        config, ends, digest = self._encoder.config, array("q", [0, 0]), xxhash.xxh3_64()
+        skipped, counts, firsts = Skipped(), Counter[str](), dict[str, str]()
+        for path in self._paths:
+            for record in read_records(path, config):
+                place, remark = place_of(path, record), None
+                try:
+                    if isinstance(record.fields, BadRecord):
+                        raise record.fields
+                    example, is_cut = self._encoder(record.fields)
+                except (BadRecord, Refusal) as problem:
+                    skipped.add_bad(f"{place}: {problem}", config)
+                except Dropped as reason:
+                    remark = f"{reason}, and are dropped"
+                else:
+                    remark = f"are cut to {self._encoder.longest} tokens" if is_cut else None
+                    kept = record.fields if self._encoder.kind == "prompts" else None
+                    digest.update(content := example.cells.tobytes())
+                    cells.write(content)
+                    notes.write(_as_json({"place": place, "record": kept}))
+                    ends.extend((cells.tell() // CELL.itemsize, notes.tell()))
+                    if len(ends) // 2 % _REPORT_EVERY == 0:
+                        logger.info("Encoded %d examples. This happens once.", len(ends) // 2)
+                if remark:
+                    counts[remark] += 1
+                    firsts.setdefault(remark, place)
+        remarks = [f"{n} example(s) {why} (the first: {firsts[why]})" for why, n in counts.items()]
+        return ends, {"skipped": asdict(skipped), "remarks": remarks, "digest": digest.hexdigest()}
+
+
+def _as_json(value: object) -> bytes:
+    """A table's cells may hold dates and bytes."""
+    return orjson.dumps(value, default=str)
+
+
+@dataclass(frozen=True)
+class Examples:
+    """Those of a source that are for training, or for validation."""
+
+    store: Store
+    numbers: range
+
+    @classmethod
+    def open(cls, source: Source, encoder: Encoder, held_out: bool = False) -> "Examples":
+        paths = source.validation if held_out and source.validation else source.training
+        store = Store(paths, encoder)
+        split = None if source.validation else source.config.split
+        numbers = range(*cuts_of(len(store), split)[held_out:][:2]) if split else range(len(store))
+        remarks = store.summary["remarks"]
+        if (skipped := Skipped(**store.summary["skipped"])).bad:
+            remarks = [*remarks, f"skipping {skipped}"]
+        if not numbers:
+            causes = "; ".join(remarks) or "there are no records, or too few for data.split"
+            raise UserError(f"The source {source.name} gives no example: {causes}.")
+        for remark in remarks if split is None or not held_out else ():
+            logger.warning("The source %s: %s", source.name, remark)
+        return cls(store, numbers)
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.store.ends[self.numbers.start : self.numbers.stop + 1, 0])

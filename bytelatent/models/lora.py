@@ -1,0 +1,82 @@
+"""Low-rank adapters on a frozen model."""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bytelatent.core.errors import UserError, did_you_mean
+from bytelatent.core.shards import working_copy
+from bytelatent.models.decoder import Decoder
+from bytelatent.models.initial_values import Constant, TruncatedNormal
+from bytelatent.models.layers import Linear
+from bytelatent.models.lora_config import LoraConfig
+from bytelatent.models.nf4 import Nf4Matrix
+
+
+class Adapter(nn.Module):
+    """x -> scale * B A x."""
+
+    def __init__(self, base: Linear, config: LoraConfig, is_local: bool) -> None:
+        super().__init__()
+        assert config.rank is not None
+        self.scale, self.dropout, self.is_local = config.scale, config.dropout, is_local
+        self.a = nn.Parameter(torch.empty(config.rank, base.in_features), not is_local)
+        self.b = nn.Parameter(torch.empty(base.out_features, config.rank), not is_local)
+        # The local rule cannot move a matrix whose output is zero.
+        self.initial = {
+            "a": TruncatedNormal((3 * base.in_features) ** -0.5),
+            "b": TruncatedNormal(1e-4) if is_local else Constant(0.0),
+        }
+        self.cuts = {"a": 1} if base.cuts["weight"] == 1 else {"b": 0}
+        self.sums: Tensor | None = None
+        """For the local rule: the tokens seen, and the sums of x, Ax, (Ax)^2, BAx and (BAx)^2."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        low = F.linear(F.dropout(x, self.dropout, self.training), working_copy(self.a))
+        if self.sums is None or not self.training:
+            return F.linear(low * self.scale, working_copy(self.b))
+        high = F.linear(low, working_copy(self.b))
+        seen = [each.detach().flatten(0, -2).float() for each in (x, low, high)]
+        parts = [torch.ones_like(seen[0][:, :1]), *seen[:2], seen[1] ** 2, seen[2], seen[2] ** 2]
+        self.sums.add_(torch.cat([part.sum(0) for part in parts]))
+        return high * self.scale
+
+
+def adapt(model: Decoder, config: LoraConfig) -> None:
+    """For a model on the meta device. Does nothing while LoRA is off."""
+    if config.rank is None:
+        return
+    _check_names(model, config)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(config.is_trained(name))
+    with torch.device("meta"):
+        for layer, name, linear in list(_matrices(model)):
+            if name.rpartition(".")[2] in config.targets:
+                linear.adapter = Adapter(linear, config, is_local=layer < config.local_layers)
+            if config.quantize and not linear.weight.requires_grad:
+                cut = linear.cuts["weight"]
+                linear.quantized = Nf4Matrix(linear.weight.shape, config.block_size, cut)
+                del linear.weight
+
+
+def _matrices(model: Decoder) -> Iterator[tuple[int, str, Linear]]:
+    for layer, block in model.blocks.items():
+        for name, module in block.named_modules():
+            if isinstance(module, Linear):
+                yield layer, name, module
+
+
+def _check_names(model: Decoder, config: LoraConfig) -> None:
+    present = {name.rpartition(".")[2] for _, name, _ in _matrices(model)}
+    if not present & set(config.targets):
+        raise UserError(f"lora.targets names none of this model's: {', '.join(sorted(present))}.")
+    names = [f".{name}." for name, _ in model.named_parameters()]
+    for module in config.trained:
+        if not any(f".{module}." in name for name in names):
+            words = {word for name in names for word in name.split(".")}
+            advice = " A tied head is the embedding." * (module == "output")
+            raise UserError(
+                f"lora.trained: this model has no {module}.{advice or did_you_mean(module, words)}"
+            )

@@ -1,0 +1,65 @@
+"""Frozen matrices in torchao's 4-bit NormalFloat, as two plain tensors that shard like a weight."""
+
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.host import import_quietly
+from bytelatent.core.precision import to_compute_dtype
+from bytelatent.core.shards import working_copy
+
+# The 16 values, to torchao's precision.
+_LEVELS = [-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0]
+_LEVELS += [0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1.0]
+
+
+class Nf4Matrix(nn.Module):
+    def __init__(self, shape: torch.Size, block_size: int, cut: int) -> None:
+        super().__init__()
+        rows, columns = shape
+        codes = torch.empty(rows, columns // 2, dtype=torch.uint8)
+        self.codes = nn.Parameter(codes, requires_grad=False)
+        self.scales = nn.Parameter(torch.empty(rows, columns // block_size), requires_grad=False)
+        self.cuts = {"codes": cut, "scales": cut}
+
+    def forward(self, x: Tensor) -> Tensor:
+        codes, scales = working_copy(self.codes), working_copy(self.scales)
+        return _Matmul.apply(to_compute_dtype(x), codes, scales)
+
+
+def quantize(weight: Tensor, block_size: int) -> dict[str, Tensor]:
+    """A whole matrix, since its scales are quantized together."""
+    if not import_quietly("torchao"):
+        raise UserError("lora.quantize needs the torchao package. Install it.")
+    from torchao.quantization import to_nf4
+
+    scales_together = math.gcd(256, weight.numel() // block_size)
+    packed = to_nf4(weight.float().contiguous(), block_size, scales_together)
+    scales = packed.dequantize_scalers(
+        packed.quantized_scalers, packed.quantization_factor, scales_together
+    )
+    rows = len(weight)
+    return {"codes": packed.quantized_data.view(rows, -1), "scales": scales.view(rows, -1)}
+
+
+def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
+    levels = scales.new_tensor(_LEVELS)
+    pairs = torch.stack([levels.repeat_interleave(16), levels.repeat(16)], dim=1)
+    return (F.embedding(codes.int(), pairs).view(*scales.shape, -1) * scales[..., None]).flatten(1)
+
+
+class _Matmul(torch.autograd.Function):
+    """Unpacks the matrix again in the backward pass, rather than keep it."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
+        ctx.save_for_backward(codes, scales)
+        return F.linear(x, dequantize(codes, scales).to(x.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ dequantize(*ctx.saved_tensors).to(gradient.dtype), None, None

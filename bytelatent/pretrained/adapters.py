@@ -1,0 +1,84 @@
+"""LoRA's result apart from any layout: small tensors that change a base model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bytelatent.core.shards import Region, fill
+from bytelatent.models import nf4
+from bytelatent.models.config import ModelConfig
+from bytelatent.models.decoder import Decoder
+from bytelatent.models.lora import adapt
+from bytelatent.models.lora_config import LoraConfig
+from bytelatent.pretrained.base import Pretrained, Reader
+
+
+@dataclass(frozen=True)
+class LowRank:
+    a: Tensor
+    b: Tensor
+    scale: float
+
+
+@dataclass(frozen=True)
+class Adapters:
+    model: ModelConfig
+    base: Pretrained
+    low_rank: Mapping[str, LowRank]
+    """By the name of the weight that each is added to."""
+    replaced: Mapping[str, Tensor]
+    """Parameters that were trained in full."""
+    quantized: Mapping[str, int]
+    """The weights that training saw in 4 bits -> their block size."""
+
+    @classmethod
+    def of_run(
+        cls, read: Reader, model: ModelConfig, lora: LoraConfig, base: Pretrained | None
+    ) -> "Adapters":
+        """Without a `base`, `read` has the frozen weights too."""
+        with torch.device("meta"):
+            adapt(decoder := Decoder(model), lora)
+        shapes = {name: parameter.shape for name, parameter in decoder.named_parameters()}
+        read(
+            tensors := {name: torch.empty(shapes[name]) for name in filter(lora.is_trained, shapes)}
+        )
+        low_rank = {}
+        for owner in _owners(shapes, ".adapter.a"):
+            a, b = (tensors.pop(f"{owner}.adapter.{letter}") for letter in "ab")
+            low_rank[f"{owner}.weight"] = LowRank(a, b, lora.scale)
+        quantized = {
+            f"{owner}.weight": lora.block_size for owner in _owners(shapes, ".quantized.codes")
+        }
+        return cls(
+            model, base or Pretrained("", model, lambda: read, None), low_rank, tensors, quantized
+        )
+
+    def merged(self) -> Reader:
+        read_base = self.base.open_weights()
+
+        def read(tensors: Mapping[str, Tensor]) -> None:
+            special = {*self.low_rank, *self.replaced, *self.quantized}
+            read_base({name: tensor for name, tensor in tensors.items() if name not in special})
+
+            def region_of(name: str, region: Region) -> Tensor:
+                return self._merge(name, tensors[name].shape, read_base)[region]
+
+            fill({name: tensor for name, tensor in tensors.items() if name in special}, region_of)
+
+        return read
+
+    def _merge(self, name: str, shape: torch.Size, read_base: Reader) -> Tensor:
+        """One whole matrix, in fp32."""
+        if (weight := self.replaced.get(name)) is None:
+            read_base({name: (weight := torch.empty(shape))})
+        if name in self.quantized:
+            weight = nf4.dequantize(**nf4.quantize(weight, self.quantized[name]))
+        if change := self.low_rank.get(name):
+            weight = weight.addmm(change.b, change.a, alpha=change.scale)
+        return weight
+
+
+def _owners(names: Mapping[str, object], ending: str) -> list[str]:
+    return [name.removesuffix(ending) for name in names if name.endswith(ending)]

@@ -1,0 +1,1 @@
+"""What post-training adds around the loop: references, rollouts, rewards and their validation."""

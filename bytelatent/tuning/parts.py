@@ -1,0 +1,59 @@
+"""Builds what training and validation have in common."""
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.protocols import Objective
+from bytelatent.data.examples.encoding import reward_ids
+from bytelatent.data.tokenizers import Tokenizer
+from bytelatent.generation.config import GeneratorConfig, Sampling
+from bytelatent.objectives import config as configs
+from bytelatent.objectives.next_token import NextToken
+from bytelatent.objectives.policy_gradient import PolicyGradient
+from bytelatent.objectives.preference import OutcomeReward, Preference
+from bytelatent.objectives.process_reward import ProcessReward
+from bytelatent.parallel.world import World
+from bytelatent.pretrained.loading import lay_out, load_text_model
+from bytelatent.pretrained.locate import locate
+from bytelatent.tuning.rewards import RewardFunction, load_function, verifier
+from bytelatent.tuning.sampling import Judge
+
+
+def build_objective(config: configs.ObjectiveConfig, tokenizer: Tokenizer) -> Objective:
+    match config:
+        case configs.OnlineDpoConfig():
+            return Preference(config, config.rollout.temperature)
+        case configs.PairLoss():
+            return Preference(config)
+        case configs.OrmConfig():
+            return OutcomeReward()
+        case configs.PrmConfig():
+            return ProcessReward(reward_ids(tokenizer, config.reward_tokens))
+        case configs.PolicyGradientConfig():
+            return PolicyGradient(config)
+    return NextToken()
+
+
+def build_judge(config: configs.Online, own: RewardFunction | None, world: World) -> Judge:
+    """Collective. `own` takes the place of the config's function."""
+    reward, model = config.reward, None
+    with world.together():
+        own = own or (load_function(reward.function) if reward.function else None)
+        functions = [each for each in (own, verifier if reward.verifier else None) if each]
+        if not (functions or reward.model):
+            raise UserError("There is no reward. Set objective.reward.model, verifier or function.")
+        stored = locate(reward.model) if reward.model else None
+        if stored and stored.model.heads != "value":
+            raise UserError(
+                f"objective.reward.model={reward.model} is not an outcome reward model. "
+                "+experiment=orm trains one."
+            )
+    if stored:
+        holding = GeneratorConfig.among(config.rollout)
+        world = lay_out(stored, holding, world)
+        model = load_text_model(stored, holding, world)
+    return Judge(functions, reward.missing_eos_penalty, world, model)
+
+
+def sampling_of(config: configs.Online) -> Sampling:
+    """Only a temperature, which the trainer can apply too: a cut-off would bias its gradient."""
+    rollout = config.rollout
+    return Sampling(max_new_tokens=rollout.max_new_tokens, temperature=rollout.temperature)

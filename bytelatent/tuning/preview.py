@@ -1,0 +1,59 @@
+"""Shows examples as the model is trained on them."""
+
+from itertools import groupby
+
+from rich.console import Console
+from rich.text import Text
+
+from bytelatent.core.files import printable
+from bytelatent.data.examples.example import UNSCORED, Example
+from bytelatent.data.examples.plan import Plan
+from bytelatent.data.tokenizers import Tokenizer
+from bytelatent.tuning.recipe import Recipe
+
+_BRANCHES = {1: "\n-- chosen --\n", 2: "\n-- rejected --\n"}
+
+
+def print_preview(recipe: Recipe, plan: Plan, count: int, console: Console) -> None:
+    legends = {
+        "demonstrations": "what is supervised",
+        "pairs": "what is scored",
+        "outcomes": "the token at which each side is judged",
+        "steps": "the token at which each step is judged",
+    }
+    kind = recipe.objective.reads
+    legend = f" ⟦Brackets⟧ mark {legends[kind]}." if kind in legends else ""
+    console.print(f"{plan.examples:,} examples in {len(plan):,} rows an epoch.{legend}")
+    keys = [key for row in range(min(count, len(plan))) for key in plan.keys_of(row)]
+    for source, number in keys[:count]:
+        store = plan.sources[source].store
+        heading = f"\n{store.note(number)['place']}: {len(store[number])} tokens"
+        console.print(Text(heading, "bold"), soft_wrap=True)
+        console.print(_marked(store[number], recipe), soft_wrap=True)
+
+
+def _marked(example: Example, recipe: Recipe) -> Text:
+    text, kind = Text(), recipe.objective.reads
+    for branch, group in groupby(example.cells.tolist(), key=lambda cell: cell[2]):
+        tokens, targets, _ = map(list, zip(*group, strict=True))
+        marks = [target != UNSCORED and kind != "prompts" for target in targets]
+        if kind in ("demonstrations", "pairs"):  # a cell predicts the token after it
+            tokens, marks = (
+                tokens + targets[-1:] * marks[-1],
+                [False, *marks][: len(tokens) + marks[-1]],
+            )
+        text.append(_BRANCHES.get(branch, ""), "dim")
+        for is_marked, run in groupby(zip(tokens, marks, strict=True), key=lambda pair: pair[1]):
+            piece = _spelt([token for token, _ in run], recipe.tokenizer)
+            text.append(f"⟦{piece}⟧" if is_marked else piece, "green" if is_marked else "")
+    return text
+
+
+def _spelt(tokens: list[int], tokenizer: Tokenizer) -> str:
+    """With the special ones, and without the codes that control a terminal."""
+    specials = tokenizer.specials
+    text = "".join(
+        "".join(map(specials.__getitem__, run)) if is_special else tokenizer.decode(list(run))
+        for is_special, run in groupby(tokens, key=specials.__contains__)
+    )
+    return printable(text)

@@ -1,0 +1,90 @@
+"""What a completion is worth."""
+
+import math
+import re
+import runpy
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from bytelatent.core.errors import UserError
+from bytelatent.data.examples import shapes
+from bytelatent.generation.text_model import Prompt
+
+# The prompt (text, or a list of messages), the completion and the whole record -> a reward.
+RewardFunction = Callable[[Prompt, str, Mapping[str, Any]], float]
+
+_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)")
+_ANSWER_MARK = re.compile(r"####|\\boxed\{|<answer>")
+_ANSWER_FIELDS = ("answer", "ground_truth", "solution", "label", "output", "completion")
+
+
+@dataclass(frozen=True)
+class Question:
+    tokens: list[int]
+    prompt: Prompt
+    record: Mapping[str, Any]
+    place: str
+
+    @classmethod
+    def of(cls, tokens: list[int], note: Mapping[str, Any], as_chat: bool) -> "Question":
+        opening = shapes.prompt(shapes.tidied(note["record"]), as_chat)
+        prompt = opening.prompt if isinstance(opening, shapes.Text) else opening.messages
+        return cls(tokens, prompt, note["record"], note["place"])
+
+
+def final_number(text: str) -> Decimal | None:
+    """The first after the last mark of an answer, or else the last of all."""
+    *earlier, ending = _ANSWER_MARK.split(text)
+    numbers = _NUMBER.findall(ending)
+    return Decimal(numbers[0 if earlier else -1].replace(",", "")) if numbers else None
+
+
+def expected_number(record: Mapping[str, Any]) -> Decimal | None:
+    fields = shapes.tidied(record)
+    return next((final_number(str(fields[n])) for n in _ANSWER_FIELDS if n in fields), None)
+
+
+def verifier(prompt: Prompt, completion: str, record: Mapping[str, Any]) -> float:
+    if (expected := expected_number(record)) is None:
+        raise UserError(f"The verifier needs a number in one of {', '.join(_ANSWER_FIELDS)}.")
+    return float(final_number(completion) == expected)
+
+
+def load_function(name: str) -> RewardFunction:
+    """`name` is file.py:function."""
+    file, _, function = name.rpartition(":")
+    try:
+        found = runpy.run_path(str(Path(file).expanduser())).get(function)
+    except Exception as error:  # the user's own code
+        raise UserError(f"objective.reward.function: cannot run {file}: {error!r}") from error
+    if not callable(found):
+        raise UserError(f"objective.reward.function: {file} has no function {function}.")
+    return found
+
+
+def call_each(functions: Sequence[RewardFunction], question: Question, completion: str) -> float:
+    """The sum of their rewards."""
+    total = 0.0
+    for function in functions:
+        who = f"The reward function {getattr(function, '__name__', function)}"
+        case = f"{question.place}, with the completion {completion[:200]!r}"
+        try:
+            reward = function(question.prompt, completion, question.record)
+        except UserError as error:
+            raise UserError(f"{question.place}: {error}") from None
+        except Exception as error:  # the user's own code
+            frame = traceback.extract_tb(error.__traceback__)[-1]
+            raise UserError(
+                f"{who} raised {error!r} at {frame.filename}, line {frame.lineno}, for {case}. "
+                "Mend it, and run the command again."
+            ) from error
+        if not hasattr(reward, "__float__") or not math.isfinite(reward):
+            raise UserError(
+                f"{who} returned {reward!r} for {case}. It must return a finite number."
+            )
+        total += float(reward)
+    return total

@@ -1,0 +1,87 @@
+"""An objective's own figures on held-out examples."""
+
+from collections import Counter
+from dataclasses import dataclass, replace
+from statistics import fmean
+
+from bytelatent.checkpoint.store import Manifest
+from bytelatent.core.batch import Batch
+from bytelatent.core.seeds import derive_seed
+from bytelatent.data.examples.loader import to_batch
+from bytelatent.data.examples.plan import Plan
+from bytelatent.data.sources import Source
+from bytelatent.generation.batching import batches_by_length
+from bytelatent.generation.config import GeneratorConfig
+from bytelatent.generation.text_model import TextModel
+from bytelatent.objectives.config import Online
+from bytelatent.parallel.world import World
+from bytelatent.pretrained.loading import load_decoder, working_apart
+from bytelatent.pretrained.locate import find_origin
+from bytelatent.tuning.judging import run
+from bytelatent.tuning.parts import build_judge, build_objective, sampling_of
+from bytelatent.tuning.recipe import Recipe
+from bytelatent.tuning.reference import log_probs, with_reference
+from bytelatent.tuning.rewards import RewardFunction
+from bytelatent.tuning.rollouts import question_in
+from bytelatent.tuning.sampling import complete
+
+_MOST_TOKENS = 4096  # in a batch, whose mask may be dense
+
+
+@dataclass(frozen=True)
+class ExampleValidation:
+    source: Source
+    recipe: Recipe
+    manifest: Manifest
+    holding: GeneratorConfig
+    reward: RewardFunction | None = None
+
+    def __call__(self, model: TextModel, limit: int | None, world: World) -> dict[str, float]:
+        with world.together():
+            plan = self.recipe.plan({self.source.name: self.source}, held_out=True)
+        rows = range(len(plan))[:limit]
+        if isinstance(self.recipe.objective, Online):
+            return self._rewards(self.recipe.objective, plan, rows, model, world)
+        examples = [plan.examples_of(row) for row in rows[world.data_rank :: world.layout.data]]
+        lengths = [len(example) for [example] in examples]
+        batches = [
+            to_batch({n: examples[n] for n in numbers}, lengths[numbers[0]])
+            for numbers in batches_by_length(lengths, min(model.max_tokens, _MOST_TOKENS))
+        ]
+        return self._terms(self._referenced(batches, model, world), model, world)
+
+    def _referenced(self, batches: list[Batch], model: TextModel, world: World) -> list[Batch]:
+        if (origin := self.manifest.reference) is None:
+            return batches
+        with world.together():
+            stored = find_origin(origin, self.manifest.model, self.manifest.config["init_from"])
+        reference = replace(model, decoder=load_decoder(stored, self.holding, world))
+        with working_apart(reference.decoder, world):
+            return [with_reference(b, run(reference, b, log_probs).cpu()) for b in batches]
+
+    def _terms(self, batches: list[Batch], model: TextModel, world: World) -> dict[str, float]:
+        objective = build_objective(self.recipe.objective, self.recipe.tokenizer)
+        sums, counts = Counter[str](), Counter[str]()
+        with working_apart(model.decoder, world):
+            for batch in map(objective.prepare, batches):
+                counts.update(objective.counts(batch))
+                sums.update({n: s.item() for n, s in run(model, batch, objective.sums).items()})
+        shares = world.gather_over_data((sums, counts))
+        terms = {
+            name: sum(s[name] for s, _ in shares) / (sum(c[name] for _, c in shares) or 1)
+            for name in shares[0][1]
+        }
+        return terms | {"loss": sum(terms[name] * w for name, w in objective.weights.items())}
+
+    def _rewards(
+        self, config: Online, plan: Plan, rows: range, model: TextModel, world: World
+    ) -> dict[str, float]:
+        """Of one sample for each prompt, with the same random numbers at every step."""
+        questions = [question_in(plan, row, self.recipe.data.prompts_as_chat) for row in rows]
+        orders = [(q.tokens, derive_seed(0, "held out", n)) for n, q in enumerate(questions)]
+        completions = complete(model, world, sampling_of(config), orders)
+        judge = build_judge(config, self.reward, world)
+        return {
+            "reward": fmean(judge(list(zip(questions, completions, strict=True)))),
+            "length": fmean(len(each.tokens) for each in completions),
+        }
