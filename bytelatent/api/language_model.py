@@ -110,9 +110,10 @@ class LanguageModel:
     def step_rewards(self, prompt: str, steps: Sequence[str]) -> list[float]:
         """A process reward model's probability that each step is right."""
         objective = self._stored.manifest.config["objective"] if self._stored.manifest else {}
-        settings = validate(PrmConfig, objective if objective.get("name") == "prm" else {})
+        if isinstance(steps, str) or objective.get("name", "prm") != "prm":
+            raise UserError("step_rewards takes a list of steps, and a model from +experiment=prm.")
         self._model.check_has_logits()
-        return step_rewards(self._model, settings, prompt, steps)
+        return step_rewards(self._model, validate(PrmConfig, objective), prompt, steps)
 
     def evaluate(
         self, tasks: Sequence[TaskSpec], *, data_dir: str | Path | None = None, **harness: Any

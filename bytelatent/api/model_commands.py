@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from bytelatent.checkpoint.store import Manifest
 from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateCommand
 from bytelatent.config.keys import validate
 from bytelatent.config.schema import RunConfig
@@ -109,12 +110,24 @@ def _validations(
         if run.objective.reads == "text" or _holds_text(source):
             found.append(TextValidation(source))
         elif isinstance(reward := getattr(run.objective, "reward", None), RewardConfig) and (
-            reward.function or not (reward.verifier or reward.model)
+            reward.function or not (reward.verifies or reward.model)
         ):
             logger.warning("No held-out reward: code that a checkpoint names is never run.")
+        elif run.objective.name == "dpo" and (cause := _lack_of_reference(stored.manifest)):
+            logger.warning("No validation loss: %s", cause)
         else:
             found.append(ExampleValidation(source, recipe, stored.manifest, config.generator))
     return found
+
+
+def _lack_of_reference(manifest: Manifest) -> str | None:
+    from bytelatent.pretrained.references import reference_of
+
+    try:
+        reference_of(manifest)
+    except UserError as error:
+        return str(error)
+    return None
 
 
 def _holds_text(source: Source) -> bool:
@@ -132,7 +145,7 @@ def preview(config: RunConfig, count: int) -> None:
     with logging_to_console(console):
         if config.objective.reads == "text":
             raise UserError("--preview shows post-training's examples. Add objective=sft, say.")
-        corpus = Corpus.find(config.data)
+        corpus = Corpus.find(config.data, chats=True)
         recipe = Recipe(config.objective, config.data, corpus.tokenizer, config.seed)
         print_preview(recipe, recipe.plan(corpus.sources), count, console)
 

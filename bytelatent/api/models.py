@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from bytelatent.api.preflight import Preflight
+from bytelatent.core.errors import UserError
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.protocols import Executor, Objective
 from bytelatent.models.config import ModelConfig
@@ -16,6 +17,7 @@ from bytelatent.parallel.passes import parallelize
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import find_origin, locate, origin_of
+from bytelatent.pretrained.references import reference_of
 from bytelatent.pretrained.starting import fill_from, load_adapters
 from bytelatent.train.executor import ForwardPass, PlainExecutor
 from bytelatent.train.pipeline import PipelineExecutor
@@ -55,7 +57,11 @@ def fill_start(model: Decoder, run: Preflight, start: Pretrained) -> None:
     names = [name for name in model.state_dict() if not (run.resumes and lora.is_trained(name))]
     fill_from(model, names, start, run.config.seed, lora)
     if lora.load and not run.resumes:
-        load_adapters(model, locate(lora.load), lora)
+        if (open_adapters := locate(lora.load).open_adapters) is None:
+            raise UserError(
+                f"lora.load={lora.load} has no adapters. For a whole model, use init_from."
+            )
+        load_adapters(model, open_adapters(), lora)
 
 
 def build_executor(model: Decoder, objective: Objective, run: Preflight, world: World) -> Executor:
@@ -67,14 +73,15 @@ def build_executor(model: Decoder, objective: Objective, run: Preflight, world: 
 
 
 def build_reference(run: Preflight, world: World) -> Executor:
-    """In the policy's layout. Under QLoRA it is quantized too, so that the two start equal."""
-    assert run.manifest.reference is not None
+    """In the policy's layout, and as small as the policy if that is quantized."""
     with world.together():
-        stored = find_origin(run.manifest.reference, run.manifest.model, run.config.init_from)
+        reference = reference_of(run.manifest)
     lora = run.config.lora
     lora = lora.model_copy(update={"local_layers": 0}) if lora.quantize else LoraConfig()
-    model = on_meta(run.manifest.model.model_copy(update={"heads": "vocabulary"}), lora)
+    model = on_meta(reference.model, lora)
     materialize(model.requires_grad_(False), run, world)
     with world.together():
-        fill_from(model, list(model.state_dict()), stored, run.config.seed, lora)
+        fill_from(model, list(model.state_dict()), reference.base, run.config.seed, lora)
+        if reference.low_rank:
+            load_adapters(model, reference, lora)
     return build_executor(model, NextToken(), run, world)

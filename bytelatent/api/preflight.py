@@ -1,8 +1,10 @@
 """What can be checked about a run without torch."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest, Origin
 from bytelatent.config.layouts import arrange
@@ -20,6 +22,8 @@ from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.stages import Pipeline
 from bytelatent.pretrained.locate import locate, origin_of
 from bytelatent.tuning.recipe import Recipe
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -61,7 +65,7 @@ def preflight(
             f"{folder.path} has a config.yaml or metrics.jsonl that is not from a run of ours, "
             "and would be overwritten. Choose another dump_dir."
         )
-    corpus = Corpus.find(config.data, _inherited_tokenizer(config, checkpoint))
+    corpus = _find_corpus(config, checkpoint)
     if config.eval.enabled:
         task_folders(config.eval)
 
@@ -95,6 +99,10 @@ def _with_examples(config: RunConfig, corpus: Corpus) -> tuple[RunConfig, Plan |
     if objective.reads == "text":
         return config, None
     plan = Recipe(objective, config.data, corpus.tokenizer, config.seed).plan(corpus.sources)
+    if rows > len(plan):
+        logger.warning(
+            "An epoch has only %d row(s), so a batch of %d repeats them.", len(plan), rows
+        )
     if config.epochs is None:
         return config, plan
     steps = math.ceil(config.epochs * len(plan) / rows)
@@ -111,8 +119,11 @@ def _reference_of(config: RunConfig, model: ModelConfig) -> Origin | None:
     if not (isinstance(objective, Referenced) and objective.needs_reference):
         return None
     if path := objective.reference or config.lora.load:
-        theirs = locate(path).model.model_copy(update={"heads": model.heads})
-        if theirs.architecture() != model.architecture():
+        theirs = locate(path).model
+        if (
+            theirs.heads == "value"
+            or theirs.architecture() | {"heads": model.heads} != model.architecture()
+        ):
             raise UserError(
                 f"The reference {path} has another architecture. Name one of the policy's."
             )
@@ -129,6 +140,15 @@ def check_own_tasks(config: RunConfig) -> None:
         from bytelatent.evaluation.tasks import check_tasks
 
         check_tasks(config.eval)
+
+
+def _find_corpus(config: RunConfig, checkpoint: Checkpoint | None) -> Corpus:
+    data, template = config.data, config.data.chat_template
+    is_gone = template and template != "plain" and not Path(template).expanduser().exists()
+    if is_gone and checkpoint and checkpoint.manifest.config["data"]["chat_template"] == template:
+        data = data.model_copy(update={"chat_template": str(checkpoint.template_file)})
+    chats = config.objective.reads != "text"
+    return Corpus.find(data, _inherited_tokenizer(config, checkpoint), chats)
 
 
 def _inherited_tokenizer(config: RunConfig, checkpoint: Checkpoint | None) -> Tokenizer | None:

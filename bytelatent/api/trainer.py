@@ -18,12 +18,14 @@ from bytelatent.api.assembly import build_callbacks, build_loop
 from bytelatent.api.preflight import preflight
 from bytelatent.api.run_records import holding, record_start
 from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.config.layouts import changed
 from bytelatent.config.schema import RunConfig
 from bytelatent.core import signals
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import Objective
 from bytelatent.models.decoder import parameter_shapes
+from bytelatent.objectives.config import Online
 from bytelatent.parallel.device import device_name, kernel_settings
 from bytelatent.parallel.world import World
 from bytelatent.reporting.logs import keeping_records, logging_to_console, logging_to_file
@@ -56,8 +58,8 @@ class Trainer:
         self._world = world = World.join(config.distributed.timeout_minutes)
         self._console, self._extra_callbacks = Console(highlight=False), callbacks
         self._reward = reward
-        if reward and config.objective.reads != "prompts":
-            raise UserError("A reward is for the objectives grpo, ppo and online_dpo.")
+        if reward:
+            config = _rewarded_by_a_function(config)
         config = world.gather(config)[0]  # ${now:} resolves differently on each rank
         self._path = Path(config.dump_dir).expanduser().resolve()
         if earlier := _LATEST.get(self._path):
@@ -242,3 +244,9 @@ class Trainer:
             )
         for change in self._run.changes:
             logger.warning("Going on with a change:%s", change)
+
+
+def _rewarded_by_a_function(config: RunConfig) -> RunConfig:
+    if not isinstance(config.objective, Online):
+        raise UserError("A reward is for the objectives grpo, ppo and online_dpo.")
+    return changed(config, {"objective.reward.verifier": bool(config.objective.reward.verifier)})

@@ -93,9 +93,9 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(self.manifest.tokenizer, self.path / "tokenizer")
 
-    def chat_template(self) -> bytes | None:
-        path = self.path / "tokenizer" / TEMPLATE_FILE
-        return path.read_bytes() if path.exists() else None
+    @property
+    def template_file(self) -> Path:
+        return self.path / "tokenizer" / TEMPLATE_FILE
 
     def data_state(self) -> dict[str, Any]:
         return read_json(self.path / "data.json")

@@ -40,7 +40,9 @@ def load_run(overrides: Sequence[str], subfolder: str | None = None) -> RunConfi
         values["dump_dir"] = str(Path(values["dump_dir"], subfolder))
     given = given_values(arguments)
     values = apply_cases(values, given)
-    if "steps" in given and "epochs" not in given:
+    if "steps" in given:
+        if "epochs" in given and values["epochs"] is not None:
+            raise UserError("epochs decides the number of steps. Give one of the two.")
         values["epochs"] = None
     if values.get("init_from"):
         values = adopt_pretrained(values, given)

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cache
 from itertools import count
@@ -46,6 +47,18 @@ def with_template(tokenizer: Tokenizer, template: str | None) -> Tokenizer:
     return type(tokenizer)(tokenizer.files | {TEMPLATE_FILE: text.encode()})
 
 
+def ending_with_its_turns(tokenizer: Tokenizer) -> Tokenizer:
+    """A base model's end tokens may lack the one with which its template ends a reply."""
+    exchange = [{"role": role, "content": "Hi"} for role in ("user", "assistant")]
+    with suppress(UserError):
+        tokens, _ = ChatRenderer(tokenizer, exchange).tokens_supervised_in([1], add_eos=False)
+        if tokens[-1] in tokenizer.specials.keys() - tokenizer.end_ids and tokenizer.name == "hf":
+            settings = tokenizer.settings(file := "generation_config.json")
+            settings["eos_token_id"] = [*tokenizer.end_ids, tokens[-1]]
+            return type(tokenizer)(tokenizer.files | {file: json.dumps(settings).encode()})
+    return tokenizer
+
+
 class ChatRenderer:
     """One conversation. The template's special tokens count as such, and a message's stay text."""
 
@@ -75,6 +88,8 @@ class ChatRenderer:
             "documents": None,
             **tokenizer.named_tokens,
         }
+        self.loses_text = False
+        """Whether the template has left out some of a supervised turn, such as its reasoning."""
         if thinking is not None:
             self._variables["enable_thinking"] = thinking
 
@@ -82,12 +97,18 @@ class ChatRenderer:
         """The conversation, then the opening of the assistant's turn."""
         return self._encode(self._render(self._messages, opens_turn=True))
 
-    def tokens_supervised_in(self, turns: Sequence[int]) -> tuple[list[int], list[bool]]:
+    def tokens_supervised_in(
+        self, turns: Sequence[int], add_eos: bool = True
+    ) -> tuple[list[int], list[bool]]:
         """Up to the end of the last of these turns. Their text and terminators are supervised."""
         if not turns:
             return [], []
         text = self._render(self._messages[: turns[-1] + 1])
         spans = [self._span(text, turn, turns[-1]) for turn in turns]
+        kept = "".join(text.split())
+        self.loses_text = any(
+            "".join(self._messages[n]["content"].split()) not in kept for n in turns
+        )
         tokens = self._encode(text[: spans[-1][1]])
         is_supervised = [False] * len(tokens)
         for span in spans:
@@ -100,7 +121,9 @@ class ChatRenderer:
                 for at in span
             )
             is_supervised[first:last] = [True] * (last - first)
-        if tokens and tokens[-1] not in self._tokenizer.specials:  # or it would never learn to stop
+        if (
+            add_eos and tokens and tokens[-1] not in self._tokenizer.end_ids
+        ):  # it must learn to stop
             return [*tokens, self._tokenizer.eos_id], [*is_supervised, True]
         return tokens, is_supervised
 
@@ -108,6 +131,8 @@ class ChatRenderer:
         """Found by leaving the turn's text out, since templates may render a conversation's
         opening differently once more has been said."""
         messages = self._messages[: last + 1]
+        if messages[turn].get("tool_calls"):
+            return self._span_of_call(text, turn)
         messages[turn] = {"role": "assistant", "content": self._stand_in}
         before, found, after = self._render(messages).partition(self._stand_in)
         if not found:
@@ -120,6 +145,22 @@ class ChatRenderer:
         ends = (each for each in self._tokenizer.specials.values() if rest.startswith(each))
         terminator = max(ends, key=len, default=None)
         return start, len(text) - len(rest) + len(terminator) if terminator else stop
+
+    def _span_of_call(self, text: str, turn: int) -> tuple[int, int]:
+        """Later turns may depend on a call, so it cannot be left out."""
+        earlier, call = self._messages[:turn], self._messages[turn]
+        so_far = self._render([*earlier, call]).rstrip()
+        if (
+            so_far
+            == self._render([*earlier, {"role": "assistant", "content": call["content"]}]).rstrip()
+        ):
+            raise Refusal("The chat template has no form for tool calls. Set data.chat_template.")
+        start = len(commonprefix([text, self._render(earlier, opens_turn=True)]))
+        if text.startswith(so_far):
+            return start, len(so_far)
+        ends = filter(None, map(self._tokenizer.specials.get, self._tokenizer.end_ids))
+        stops = (text.index(end, start) + len(end) for end in ends if end in text[start:])
+        return start, min(stops, default=len(text))
 
     def _render(self, messages: Sequence[Message], opens_turn: bool = False) -> str:
         try:

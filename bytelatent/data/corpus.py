@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json
 from bytelatent.data import embedded
-from bytelatent.data.chat import with_template
+from bytelatent.data.chat import ending_with_its_turns, with_template
 from bytelatent.data.config import DataConfig, TokenizerConfig
 from bytelatent.data.discovery import SUMMARY
 from bytelatent.data.sources import Documents, Source, find_sources
@@ -25,7 +25,9 @@ class Corpus:
     tokenizer: Tokenizer
 
     @classmethod
-    def find(cls, config: DataConfig, tokenizer: Tokenizer | None = None) -> "Corpus":
+    def find(
+        cls, config: DataConfig, tokenizer: Tokenizer | None = None, chats: bool = False
+    ) -> "Corpus":
         """Reads no data. A missing source and a missing tokenizer are reported together."""
         problems = []
         try:
@@ -34,7 +36,8 @@ class Corpus:
             problems.append(str(error))
         try:
             tokenizer = tokenizer or config_tokenizer(config.tokenizer)
-            tokenizer = with_template(tokenizer, config.chat_template)
+            if chats:
+                tokenizer = ending_with_its_turns(with_template(tokenizer, config.chat_template))
         except UserError as error:
             problems.append(str(error))
         if problems or tokenizer is None:

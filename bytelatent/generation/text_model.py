@@ -2,8 +2,9 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 from bytelatent.core.errors import UserError
 from bytelatent.data.chat import ChatRenderer, Message
@@ -30,13 +31,18 @@ class TextModel:
     """Stands in for an empty context."""
     max_tokens: int
     """In a batch, prompts and continuations together."""
+    reading: Mapping[str, Any] = field(default_factory=dict)
+    """The keys of `data` that decided how its training examples became tokens."""
 
     def encode_context(self, prompt: Prompt) -> list[int]:
         """Never empty."""
         if re.search("[\ud800-\udfff]", prompt if isinstance(prompt, str) else ""):
             raise UserError("The prompt is not valid Unicode. Give it as UTF-8.")
         if not isinstance(prompt, str):
-            return ChatRenderer(self.tokenizer, prompt).prompt_tokens() or [self.start_id]
+            thinking = self.reading.get("enable_thinking")
+            return ChatRenderer(self.tokenizer, prompt, None, thinking).prompt_tokens() or [
+                self.start_id
+            ]
         return self.tokenizer.encode_document(prompt, self.add_bos, False) or [self.start_id]
 
     def room_for_prompt(self, sampling: Sampling) -> int:

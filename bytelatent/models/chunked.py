@@ -140,7 +140,7 @@ class Moments(torch.autograd.Function):
             if known.shape[1] == 3:
                 factor = (scores + (1 - known[:, 2:])).mul_(incoming[:, 2:]).add_(factor)
             places, is_here = find_targets(wanted, scores)
-            gradient = scores.sub_(known[:, 1:2]).exp_().mul_(factor)
+            gradient = torch.softmax(scores, 1, out=scores).mul_(factor)
             gradient.scatter_add_(1, places, incoming[:, :1] * is_here)
             gradient = (gradient if slope is None else gradient.mul_(slope)).to(chunk.dtype)
             scale = torch.full_like(known[:, 0], 1 / temperature)

@@ -90,12 +90,16 @@ class PrmConfig(_Objective):
 class RewardConfig(Section):
     model: str | None = None
     """RL: an outcome reward model. The rewards that are set add up."""
-    verifier: bool = False
-    """RL: 1 for a completion whose final number is the record's answer."""
+    verifier: bool | None = None
+    """RL: 1 if the final number is the record's answer. Unset, only if there is no other reward."""
     function: Annotated[str, Field(pattern=r".:\w+$")] | None = None
     """RL: file.py:name of a function (prompt, completion, record) -> reward."""
     missing_eos_penalty: NonNegativeFloat = 0.0
     """RL: taken off the reward of a completion that did not end by itself."""
+
+    @property
+    def verifies(self) -> bool:
+        return not (self.model or self.function) if self.verifier is None else self.verifier
 
 
 class RolloutConfig(Section):

@@ -48,12 +48,8 @@ class Adapters:
         for owner in _owners(shapes, ".adapter.a"):
             a, b = (tensors.pop(f"{owner}.adapter.{letter}") for letter in "ab")
             low_rank[f"{owner}.weight"] = LowRank(a, b, lora.scale)
-        quantized = {
-            f"{owner}.weight": lora.block_size for owner in _owners(shapes, ".quantized.codes")
-        }
-        return cls(
-            model, base or Pretrained("", model, lambda: read, None), low_rank, tensors, quantized
-        )
+        base = base or Pretrained("", model, lambda: read, None)
+        return cls(model, base, low_rank, tensors, quantized_weights(model, lora))
 
     def merged(self) -> Reader:
         read_base = self.base.open_weights()
@@ -78,6 +74,13 @@ class Adapters:
         if change := self.low_rank.get(name):
             weight = weight.addmm(change.b, change.a, alpha=change.scale)
         return weight
+
+
+def quantized_weights(model: ModelConfig, lora: LoraConfig) -> dict[str, int]:
+    with torch.device("meta"):
+        adapt(decoder := Decoder(model), lora)
+    owners = _owners(decoder.state_dict(), ".quantized.codes")
+    return {f"{owner}.weight": lora.block_size for owner in owners}
 
 
 def _owners(names: Mapping[str, object], ending: str) -> list[str]:

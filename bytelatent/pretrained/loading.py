@@ -55,7 +55,13 @@ def _dtype(config: GeneratorConfig, world: World) -> torch.dtype:
 
 
 def with_text(decoder: Decoder, stored: Pretrained, config: GeneratorConfig) -> TextModel:
-    return TextModel(decoder, stored.tokenizer, stored.add_bos, stored.start_id, config.max_tokens)
+    data = stored.manifest.config["data"] if stored.manifest else {}
+    reading = {
+        key: data[key] for key in data.keys() & {"add_eos", "enable_thinking", "prompts_as_chat"}
+    }
+    return TextModel(
+        decoder, stored.tokenizer, stored.add_bos, stored.start_id, config.max_tokens, reading
+    )
 
 
 def load_text_model(stored: Pretrained, config: GeneratorConfig, world: World) -> TextModel:

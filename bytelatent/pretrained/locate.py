@@ -116,7 +116,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> Pretrained:
         TokenizerConfig(name=manifest.tokenizer, path=path),
         manifest.add_bos,
         manifest,
-        chat_template=checkpoint.chat_template(),
+        chat_template=_bytes_of(checkpoint.template_file),
         files=lambda: [checkpoint.path / checksums.FILE],
         open_adapters=open_adapters if lora.rank else None,
     )
@@ -147,17 +147,20 @@ def _from_peft(folder: Path, origin: str, hub_name: str | None = None) -> Pretra
 
         return read_peft(settings, files()[1], model, base)
 
-    template = folder / TEMPLATE_FILE
     return replace(
         base,
         origin=origin,
         model=model,
         open_weights=lambda: open_adapters().merged(),
         manifest=None,
-        chat_template=template.read_bytes() if template.exists() else base.chat_template,
+        chat_template=_bytes_of(folder / TEMPLATE_FILE) or base.chat_template,
         files=lambda: [*files(), *base.files()],
         open_adapters=open_adapters,
     )
+
+
+def _bytes_of(path: Path) -> bytes | None:
+    return path.read_bytes() if path.exists() else None
 
 
 def _from_hugging_face(files: ModelFiles) -> Pretrained:

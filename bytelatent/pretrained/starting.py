@@ -13,6 +13,7 @@ from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder, parameter_shapes
 from bytelatent.models.initial_values import initial_values
 from bytelatent.models.lora_config import LoraConfig
+from bytelatent.pretrained.adapters import Adapters
 from bytelatent.pretrained.base import Pretrained, Reader
 
 
@@ -42,13 +43,9 @@ def fill_from(
     fill(left, initial_values(model, seed))
 
 
-def load_adapters(model: Decoder, stored: Pretrained, lora: LoraConfig) -> None:
-    """Of a model whose adapters have the same ranks and places."""
-    if stored.open_adapters is None:
-        raise UserError(
-            f"lora.load={stored.origin} has no adapters. For a whole model, use init_from."
-        )
-    adapters, state = stored.open_adapters(), model.state_dict()
+def load_adapters(model: Decoder, adapters: Adapters, lora: LoraConfig) -> None:
+    """They must have the same ranks and places as the model's."""
+    state = model.state_dict()
     theirs = dict(adapters.replaced)
     for name, change in adapters.low_rank.items():
         owner = name.removesuffix("weight")
@@ -62,7 +59,7 @@ def load_adapters(model: Decoder, stored: Pretrained, lora: LoraConfig) -> None:
     fits = all(name in theirs and theirs[name].shape == t.shape for name, t in mine.items())
     if not (fits and set(targets) <= set(lora.targets) and all(map(lora.is_trained, theirs))):
         raise UserError(
-            f"lora.load={stored.origin} has rank {' and '.join(map(str, ranks))} on "
+            f"lora.load={lora.load} has rank {' and '.join(map(str, ranks))} on "
             f"[{','.join(targets)}], and trains {sorted(adapters.replaced) or 'nothing else'}. "
             "Set lora.rank, lora.targets and lora.trained to match, and init_from to its base."
         )

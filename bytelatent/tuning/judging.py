@@ -14,7 +14,8 @@ from bytelatent.data.config import DataConfig
 from bytelatent.data.examples.encoding import Encoder, reward_ids
 from bytelatent.data.examples.example import Example
 from bytelatent.data.examples.loader import to_batch
-from bytelatent.data.examples.shapes import Chat, Text
+from bytelatent.data.examples.shapes import demonstration
+from bytelatent.data.formats.streams import BadRecord
 from bytelatent.generation.batching import batches_by_length
 from bytelatent.generation.text_model import Prompt, TextModel
 from bytelatent.objectives.config import PrmConfig
@@ -28,14 +29,18 @@ def outcome_rewards(
     """Each is read as the model's training pairs were. Too long a one loses its start."""
     if model.decoder.config.heads != "value":
         raise UserError("This is not an outcome reward model. +experiment=orm trains one.")
-    exchanges = [
-        Text(prompt, reply)
-        if isinstance(prompt, str)
-        else Chat(list(prompt)).then([{"role": "assistant", "content": reply}])
-        for prompt, reply in zip(prompts, replies, strict=True)
-    ]
+    encoder, exchanges = _encoder(model), []
+    for prompt, reply in zip(prompts, replies, strict=True):
+        fields = {
+            "prompt": prompt if isinstance(prompt, str) else list(prompt),
+            "completion": reply,
+        }
+        try:
+            exchanges.append(demonstration(fields, encoder.config.prompts_as_chat))
+        except BadRecord as problem:
+            raise UserError(f"A prompt cannot be read: {problem}") from None
     longest = model.decoder.config.context_length
-    examples = [Example(_encoder(model).outcome(each).cells[-longest:]) for each in exchanges]
+    examples = [Example(encoder.outcome(each).cells[-longest:]) for each in exchanges]
     return [values[0] for values in _read(model, examples, lambda head, x: head.values(x))]
 
 
@@ -45,14 +50,14 @@ def step_rewards(
     """For each step, the probability that it is right."""
     ids = reward_ids(model.tokenizer, config.reward_tokens)
     record = {"prompt": prompt, "completions": list(steps), "labels": [True] * len(steps)}
-    example = _encoder(model, config.placeholder).whole(record)
+    example = _encoder(model, config.placeholder).whole(record, [])
     if not 0 < len(example) <= (longest := model.decoder.config.context_length):
         raise UserError(f"Give at least one step, and at most {longest} tokens in all.")
     return _read(model, [example], lambda head, x: head.logits_of(x, ids).softmax(1)[:, 0])[0]
 
 
 def _encoder(model: TextModel, placeholder: str = "") -> Encoder:
-    config = DataConfig(sources={"": 1}, add_bos=model.add_bos)
+    config = DataConfig(sources={"": 1}, add_bos=model.add_bos, **model.reading)
     return Encoder("steps", model.tokenizer, config, config.seq_len, placeholder)
 
 

@@ -37,7 +37,7 @@ def build_judge(config: configs.Online, own: RewardFunction | None, world: World
     reward, model = config.reward, None
     with world.together():
         own = own or (load_function(reward.function) if reward.function else None)
-        functions = [each for each in (own, verifier if reward.verifier else None) if each]
+        functions = [each for each in (own, verifier if reward.verifies else None) if each]
         if not (functions or reward.model):
             raise UserError("There is no reward. Set objective.reward.model, verifier or function.")
         stored = locate(reward.model) if reward.model else None

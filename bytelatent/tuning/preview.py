@@ -19,7 +19,7 @@ def print_preview(recipe: Recipe, plan: Plan, count: int, console: Console) -> N
         "demonstrations": "what is supervised",
         "pairs": "what is scored",
         "outcomes": "the token at which each side is judged",
-        "steps": "the token at which each step is judged",
+        "steps": "where each step is judged",
     }
     kind = recipe.objective.reads
     legend = f" ⟦Brackets⟧ mark {legends[kind]}." if kind in legends else ""
@@ -42,6 +42,9 @@ def _marked(example: Example, recipe: Recipe) -> Text:
                 tokens + targets[-1:] * marks[-1],
                 [False, *marks][: len(tokens) + marks[-1]],
             )
+        if kind == "steps":  # all of the placeholder, which may be several tokens
+            width = len(recipe.tokenizer.encode(getattr(recipe.objective, "placeholder", "")))
+            marks = [any(marks[place : place + width]) for place in range(len(marks))]
         text.append(_BRANCHES.get(branch, ""), "dim")
         for is_marked, run in groupby(zip(tokens, marks, strict=True), key=lambda pair: pair[1]):
             piece = _spelt([token for token, _ in run], recipe.tokenizer)

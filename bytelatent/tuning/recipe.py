@@ -44,4 +44,5 @@ class Recipe:
                 "objective.rollout.max_new_tokens leaves a prompt no room in data.seq_len. "
                 "Lower the first, or raise the second."
             )
-        return Encoder(objective.reads, self.tokenizer, self.data, longest)
+        verifies = isinstance(objective, Online) and objective.reward.verifies
+        return Encoder(objective.reads, self.tokenizer, self.data, longest, needs_number=verifies)

@@ -1,25 +1,20 @@
 """What a completion is worth."""
 
 import math
-import re
 import runpy
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from bytelatent.core.errors import UserError
 from bytelatent.data.examples import shapes
+from bytelatent.data.examples.numbers import expected_number, final_number
 from bytelatent.generation.text_model import Prompt
 
 # The prompt (text, or a list of messages), the completion and the whole record -> a reward.
 RewardFunction = Callable[[Prompt, str, Mapping[str, Any]], float]
-
-_NUMBER = re.compile(r"(?:(?<![\w)])-)?(?:\d+(?:,\d{3}(?!\d))*(?:\.\d+)?|\.\d+)")
-_ANSWER_MARK = re.compile(r"####|\\boxed\{|<answer>")
-_ANSWER_FIELDS = ("answer", "ground_truth", "solution", "label", "output", "completion")
 
 
 @dataclass(frozen=True)
@@ -36,22 +31,8 @@ class Question:
         return cls(tokens, prompt, note["record"], note["place"])
 
 
-def final_number(text: str) -> Decimal | None:
-    """The first after the last mark of an answer, or else the last of all."""
-    *earlier, ending = _ANSWER_MARK.split(text)
-    numbers = _NUMBER.findall(ending)
-    return Decimal(numbers[0 if earlier else -1].replace(",", "")) if numbers else None
-
-
-def expected_number(record: Mapping[str, Any]) -> Decimal | None:
-    fields = shapes.tidied(record)
-    return next((final_number(str(fields[n])) for n in _ANSWER_FIELDS if n in fields), None)
-
-
 def verifier(prompt: Prompt, completion: str, record: Mapping[str, Any]) -> float:
-    if (expected := expected_number(record)) is None:
-        raise UserError(f"The verifier needs a number in one of {', '.join(_ANSWER_FIELDS)}.")
-    return float(final_number(completion) == expected)
+    return float(final_number(completion) == expected_number(shapes.tidied(record)))
 
 
 def load_function(name: str) -> RewardFunction:
@@ -74,17 +55,22 @@ def call_each(functions: Sequence[RewardFunction], question: Question, completio
         case = f"{question.place}, with the completion {completion[:200]!r}"
         try:
             reward = function(question.prompt, completion, question.record)
-        except UserError as error:
-            raise UserError(f"{question.place}: {error}") from None
         except Exception as error:  # the user's own code
             frame = traceback.extract_tb(error.__traceback__)[-1]
             raise UserError(
                 f"{who} raised {error!r} at {frame.filename}, line {frame.lineno}, for {case}. "
                 "Mend it, and run the command again."
             ) from error
-        if not hasattr(reward, "__float__") or not math.isfinite(reward):
+        if not _is_finite(reward):
             raise UserError(
                 f"{who} returned {reward!r} for {case}. It must return a finite number."
             )
         total += float(reward)
     return total
+
+
+def _is_finite(reward: Any) -> bool:
+    try:
+        return math.isfinite(reward)
+    except (TypeError, ValueError, OverflowError):
+        return False

@@ -16,7 +16,7 @@ from bytelatent.generation.text_model import TextModel
 from bytelatent.objectives.config import Online
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.loading import load_decoder, working_apart
-from bytelatent.pretrained.locate import find_origin
+from bytelatent.pretrained.references import reference_of
 from bytelatent.tuning.judging import run
 from bytelatent.tuning.parts import build_judge, build_objective, sampling_of
 from bytelatent.tuning.recipe import Recipe
@@ -51,10 +51,11 @@ class ExampleValidation:
         return self._terms(self._referenced(batches, model, world), model, world)
 
     def _referenced(self, batches: list[Batch], model: TextModel, world: World) -> list[Batch]:
-        if (origin := self.manifest.reference) is None:
+        if self.manifest.reference is None:
             return batches
         with world.together():
-            stored = find_origin(origin, self.manifest.model, self.manifest.config["init_from"])
+            parts = reference_of(self.manifest)
+        stored = replace(parts.base, model=parts.model, open_weights=parts.merged)
         reference = replace(model, decoder=load_decoder(stored, self.holding, world))
         with working_apart(reference.decoder, world):
             return [with_reference(b, run(reference, b, log_probs).cpu()) for b in batches]

@@ -13,7 +13,5 @@ data:
 optim:
   lr: 3e-6
   scheduler: constant
-objective:
-  reward: {verifier: true}
 logging:
   freq: 1

@@ -89,7 +89,6 @@ where:
   - key: objective.reward.model
     set:
       objective.reward.model: null
-      objective.reward.verifier: true
   - key: lora.load
     set:
       lora.load: null

@@ -24,10 +24,9 @@ def before_and_after(folder: Path, settings: str, steps: int) -> tuple[dict[str,
 
 
 def sft(data: Path, folder: Path) -> list[str]:
-    settings = (
-        f"+experiment=sft data.sources={{{data}/gsm8k/train.jsonl:1}} data.global_batch_size=1"
-    )
-    before, after = before_and_after(folder, f"{settings} eval.validation.max_steps=32", 24)
+    settings = f"+experiment=sft data.sources={{{data}/gsm8k/train.jsonl:1}}"
+    settings += " data.global_batch_size=1 eval.validation.max_steps=32"
+    before, after = before_and_after(folder, settings, 24)
     questions = [row["question"] for row in read_rows(data / "gsm8k/test.jsonl")[:32]]
     prompts = [[{"role": "user", "content": question}] for question in questions]
 
@@ -35,9 +34,10 @@ def sft(data: Path, folder: Path) -> list[str]:
         answers = bl.load(folder / run).generate(prompts, max_new_tokens=192)
         return f"{sum(bool(re.search(r'#### -?[0-9,.]+$', each)) for each in answers)} of 32"
 
+    counts = f"{in_format('before')} | {in_format('after')}"
     return [
         f"| SFT, held-out loss | {before['loss']:.3f} | {after['loss']:.3f} |",
-        f"| SFT, answers that end in `#### <number>` | {in_format('before')} | {in_format('after')} |",
+        f"| SFT, answers that end in `#### <number>` | {counts} |",
     ]
 
 

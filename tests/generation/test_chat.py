@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 import bytelatent as bl
-from bytelatent.data.chat import encode_chat
+from bytelatent.data.chat import ChatRenderer
 from bytelatent.data.tokenizers import HuggingFaceTokenizer, load_tokenizer
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.conversation import Conversation
@@ -19,6 +19,10 @@ MESSAGES = [{"role": role, "content": content} for role, content in TURNS]
 @pytest.fixture(scope="module")
 def tokenizer():
     return load_tokenizer("hf", NAME)
+
+
+def encode_chat(tokenizer, messages):
+    return ChatRenderer(tokenizer, messages).prompt_tokens()
 
 
 def with_template(tokenizer, template):

@@ -7,7 +7,6 @@ import pytest
 
 import bytelatent as bl
 from bytelatent.core.ranks import own_place
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.launchers.side_jobs import LocalCluster
 from tests.helpers import (
     ROOT,
@@ -123,7 +122,7 @@ def test_a_local_evaluation_takes_the_gpus_that_training_leaves(
 ):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(training))
-    assert LocalCluster.beside_training(RunFolder.at("."), wanted, 1, gpu_count=4).gpus == expected
+    assert LocalCluster.beside_training(wanted, 1, gpu_count=4).gpus == expected
 
 
 @pytest.mark.parametrize("nodes", ["gpu[07-09,12],cpu1", "gpu07,gpu08"])

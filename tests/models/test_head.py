@@ -3,7 +3,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bytelatent.models import head as head_module
+from bytelatent.models import chunked
 from bytelatent.models.head import VocabularyHead
 
 VOCABULARY = 500
@@ -11,7 +11,11 @@ VOCABULARY = 500
 
 @pytest.fixture(autouse=True)
 def chunks_of_16_rows(monkeypatch):
-    monkeypatch.setitem(head_module.CHUNK_LOGITS, "cpu", 16 * VOCABULARY)
+    monkeypatch.setitem(chunked.CHUNK_LOGITS, "cpu", 16 * VOCABULARY)
+
+
+def head_of(weight, bias=None, softcap=None):
+    return VocabularyHead(weight, bias, chunked.Vocabulary(len(weight), softcap))
 
 
 def inputs(rows, scale=1.0):
@@ -34,19 +38,37 @@ def per_token(head, hidden, targets, weights):
 def test_loss_and_gradients_match_whole_logits(loss, rows, scale):
     hidden, weight, targets, weights = inputs(rows, scale)
     expected = (F.cross_entropy(hidden @ weight.T, targets, reduction="none") * weights).sum()
-    actual = loss(VocabularyHead(weight), hidden, targets, weights)
+    actual = loss(head_of(weight), hidden, targets, weights)
     torch.testing.assert_close(actual, expected)
     gradients = (torch.autograd.grad(0.03 * each, (hidden, weight)) for each in (actual, expected))
     torch.testing.assert_close(*gradients)
 
 
-def test_a_bias_and_a_cap_get_their_gradients():
+@pytest.mark.parametrize("loss", [summed, per_token])
+def test_a_bias_and_a_cap_get_their_gradients(loss):
     hidden, weight, targets, weights = inputs(40)
     bias = torch.randn(VOCABULARY, requires_grad=True)
     logits = 2 * ((hidden @ weight.T + bias) / 2).tanh()
     expected = (F.cross_entropy(logits, targets, reduction="none") * weights).sum()
-    actual = summed(VocabularyHead(weight, bias, 2.0), hidden, targets, weights)
+    actual = loss(head_of(weight, bias, 2.0), hidden, targets, weights)
     results = [(x, *torch.autograd.grad(x, (hidden, weight, bias))) for x in (actual, expected)]
+    torch.testing.assert_close(*results)
+
+
+def test_entropies_and_tempered_log_probs_match_a_categorical_distribution():
+    hidden, weight, targets, weights = inputs(40)
+    whole = torch.distributions.Categorical(logits=3 * (hidden @ weight.T / 3).tanh() / 0.7)
+    results = [
+        (
+            log_probs,
+            entropies,
+            *torch.autograd.grad(weights @ (log_probs + 2 * entropies), [hidden, weight]),
+        )
+        for log_probs, entropies in [
+            head_of(weight, softcap=3.0).log_probs_and_entropies(hidden, targets, 0.7),
+            (whole.log_prob(targets), whole.entropy()),
+        ]
+    ]
     torch.testing.assert_close(*results)
 
 
@@ -54,9 +76,9 @@ def test_fp32_states_under_autocast_are_cast_like_any_matmuls():
     """As they come from CUDA's norms."""
     hidden, weight, targets, weights = inputs(40)
     with torch.autocast("cpu", torch.bfloat16):
-        loss = summed(VocabularyHead(weight), hidden, targets, weights)
+        loss = summed(head_of(weight), hidden, targets, weights)
     loss.backward()
-    expected = summed(VocabularyHead(weight), hidden, targets, weights)
+    expected = summed(head_of(weight), hidden, targets, weights)
     assert loss.item() == pytest.approx(expected.item(), rel=0.01)
 
 
@@ -76,6 +98,6 @@ def test_all_logits_are_never_held(loss):
     saved = []
     keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
     with LargestTensor() as largest, keep:
-        loss(VocabularyHead(weight), hidden, targets, weights).backward()
+        loss(head_of(weight), hidden, targets, weights).backward()
     assert largest.elements == 16 * VOCABULARY
     assert all(tensor.shape[-1:] != (VOCABULARY,) for tensor in saved)

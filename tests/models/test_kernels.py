@@ -4,6 +4,7 @@ import torch
 from bytelatent.core.errors import UserError
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models import kernels
+from bytelatent.models.config import ModelConfig
 
 LENGTH = 20
 PLACES = torch.arange(LENGTH).expand(2, -1)
@@ -63,3 +64,23 @@ def test_xformers_bias_matches_the_dense_reference(name):
 def test_gpu_kernels_are_refused_for_training_on_a_cpu(backend):
     with pytest.raises(UserError, match="needs a GPU"):
         kernels.check_trainable(backend, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("kind", ["documents", "window", "branches", "alibi"])
+def test_tiles_match_one_dense_mask_forward_and_backward(kind):
+    torch.manual_seed(0)
+    places = torch.arange(600).expand(2, -1)
+    segments = torch.bucketize(places + torch.tensor([[0], [7]]), torch.tensor([3, 20, 150, 580]))
+    spec = MaskSpec(
+        places,
+        segments,
+        branch_ids=places // 90 % 3 if kind == "branches" else None,
+        window=70 if kind == "window" else None,
+    )
+    scores = kernels.Scores(0.3, slopes=torch.rand(4) if kind == "alibi" else None)
+    inputs = [torch.randn(2, 600, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    tiled = kernels.lower(spec, scores, ModelConfig())
+    outputs = [attend(*inputs) for attend in (tiled, kernels.Sdpa.lower(spec, scores))]
+    torch.testing.assert_close(*[(x, *torch.autograd.grad(x.sin().sum(), inputs)) for x in outputs])
+    _, first_keys, starts, stops, _ = tiled.table.T
+    assert ((stops - starts) * (stops - first_keys)).sum() < 0.6 * 2 * 600**2

@@ -9,12 +9,9 @@ from bytelatent.data.chat import ChatRenderer
 from bytelatent.data.config import DataConfig
 from bytelatent.data.examples import shapes
 from bytelatent.data.examples.example import UNSCORED, Example
-from bytelatent.data.examples.shapes import Chat, Exchange, Fields, Text
+from bytelatent.data.examples.numbers import expected_number
+from bytelatent.data.examples.shapes import Chat, Dropped, Exchange, Fields, Text
 from bytelatent.data.tokenizers import Tokenizer
-
-
-class Dropped(Exception):
-    """A sound record that gives nothing to learn from. It is counted under this reason."""
 
 
 @dataclass(frozen=True)
@@ -25,40 +22,53 @@ class Encoder:
     longest: int
     placeholder: str = ""
     right_mark: str = ""
+    needs_number: bool = False
 
     @property
     def settings(self) -> tuple[object, ...]:
         """All that an example depends on, other than its record."""
         keys = {"add_bos", "add_eos", "loss_on", "enable_thinking", "prompts_as_chat", "overlong"}
         return (
-            *(self.kind, self.longest, self.placeholder, self.right_mark),
-            *(self.tokenizer.fingerprint, self.tokenizer.chat_template),
+            *(self.kind, self.longest, self.placeholder, self.right_mark, self.needs_number),
+            *(self.tokenizer.fingerprint, self.tokenizer.end_ids, self.tokenizer.chat_template),
             self.config.model_dump_json(include=keys),
         )
 
-    def __call__(self, record: Fields) -> tuple[Example, bool]:
-        """Also says whether the example was cut short."""
-        example = self.whole(record)
+    def __call__(self, record: Fields) -> tuple[Example, list[str]]:
+        """With remarks on what of the record it lacks."""
+        fields, remarks = shapes.tidied(record), list[str]()
+        example = self.whole(fields, remarks)
         if not example.is_scored.any():
             raise Dropped("have nothing to supervise")
+        if self.kind != "prompts":  # whose reward functions get every field
+            remarks += [
+                f"have a field {name!r}, which is not read"
+                for name in sorted(fields.keys() - shapes.READ)
+            ]
         if len(example) <= self.longest:
-            return example, False
+            return example, remarks
         if self.config.overlong == "drop" or self.kind not in ("demonstrations", "steps"):
             raise Dropped(f"are longer than {self.longest} tokens")
         cells = example.cells[: self.longest]
         if not len(example := Example.of(cells["token"].tolist(), cells["target"].tolist())):
             raise Dropped(f"have no label within {self.longest} tokens")
-        return example, True
+        return example, [*remarks, f"are cut to {self.longest} tokens"]
 
-    def whole(self, record: Fields) -> Example:
-        fields, as_chat = shapes.tidied(record), self.config.prompts_as_chat
+    def whole(self, fields: Fields, remarks: list[str]) -> Example:
+        as_chat = self.config.prompts_as_chat
         if self.kind == "demonstrations":
-            return Example.predicting(*self._tokens(shapes.demonstration(fields, as_chat)))
+            exchange = _with_a_reply(shapes.demonstration(fields, as_chat))
+            return Example.predicting(*self._tokens(exchange, remarks))
         if self.kind == "prompts":
-            return _ending_in_a_score(self._prompt_tokens(shapes.prompt(fields, as_chat)))
+            tokens = self._prompt_tokens(shapes.prompt(fields, as_chat))
+            if self.needs_number:
+                expected_number(fields)
+            return _ending_in_a_score(tokens)
         if self.kind == "steps":
             return self._steps(*shapes.judged_steps(fields, self.placeholder, self.right_mark))
-        chosen, rejected = (self._tokens(side) for side in shapes.pair(fields, as_chat))
+        chosen, rejected = (
+            self._tokens(_with_a_reply(side), remarks) for side in shapes.pair(fields, as_chat)
+        )
         if chosen[0] == rejected[0]:
             raise Dropped("have two identical sides")
         if not (any(chosen[1][1:]) and any(rejected[1][1:])):
@@ -69,7 +79,7 @@ class Encoder:
 
     def outcome(self, exchange: Exchange) -> Example:
         """As one side of a reward model's pair."""
-        return _ending_in_a_score(self._tokens(exchange)[0])
+        return _ending_in_a_score(self._tokens(exchange, [])[0])
 
     def _steps(self, problem: str, steps: list[tuple[str, bool]]) -> Example:
         tokens, mark = self._opening(problem), self.tokenizer.encode(self.placeholder)
@@ -84,13 +94,16 @@ class Encoder:
             return self._opening(exchange.prompt) or [self.tokenizer.eos_id]
         return self._renderer(exchange).prompt_tokens()
 
-    def _tokens(self, exchange: Exchange) -> tuple[list[int], list[bool]]:
+    def _tokens(self, exchange: Exchange, remarks: list[str]) -> tuple[list[int], list[bool]]:
         """With whether each is supervised. The last one is."""
         if isinstance(exchange, Chat):
             turns = [n for n, each in enumerate(exchange.messages) if each["role"] == "assistant"]
             turns = [n for n in turns if n >= exchange.first_reply]
+            turns = [n for n in turns if exchange.messages[n].get("weight") != 0]  # OpenAI's mark
             turns = turns[-1:] if self.config.loss_on == "last" else turns
-            return self._renderer(exchange).tokens_supervised_in(turns)
+            result = (renderer := self._renderer(exchange)).tokens_supervised_in(turns)
+            remarks += ["lose some of a reply to the chat template"] * renderer.loses_text
+            return result
         prompt = self._opening(exchange.prompt)
         if exchange.is_bare:
             tokens = prompt + self.tokenizer.encode(exchange.completion)
@@ -105,6 +118,22 @@ class Encoder:
 
     def _renderer(self, chat: Chat) -> ChatRenderer:
         return ChatRenderer(self.tokenizer, chat.messages, chat.tools, self.config.enable_thinking)
+
+
+def _with_a_reply(exchange: Exchange) -> Exchange:
+    """A terminator alone would teach the model to say nothing."""
+    if isinstance(exchange, Text):
+        replies: list[object] = [exchange.completion.strip()]
+    else:
+        turns = (
+            each
+            for each in exchange.messages[exchange.first_reply :]
+            if each["role"] == "assistant"
+        )
+        replies = [each["content"].strip() or each.get("tool_calls") for each in turns]
+    if not all(replies):
+        raise Dropped("have an empty reply")
+    return exchange
 
 
 def _ending_in_a_score(tokens: list[int]) -> Example:

@@ -22,7 +22,27 @@ _ROLES = {
     "observation": "tool",
     "function": "tool",
 }
-_LISTS = ("messages", "conversations", "conversation", "endings", "completions", "steps", "labels")
+_CONVERSATIONS = ("messages", "conversations", "conversation")
+_LISTS = (*_CONVERSATIONS, "endings", "completions", "steps", "labels", "history", "tools")
+_QUESTIONS = ("instruction", "question", "problem", "prompt")
+_REPLIES = ("completion", "output", "response", "solution", "answer")
+READ = {
+    *_LISTS,
+    *_QUESTIONS,
+    *_REPLIES,
+    "system",
+    "context",
+    "input",
+    "chosen",
+    "rejected",
+    "ctx",
+    "label",
+}
+_SPELLINGS = {"system_prompt": "system"}
+
+
+class Dropped(Exception):
+    """A sound record that gives nothing to learn from. It is counted under this reason."""
 
 
 @dataclass(frozen=True)
@@ -51,13 +71,15 @@ def tidied(record: Fields) -> dict[str, Any]:
     """Evens out what tables do to records: capitals, empty cells, and lists as JSON in a cell."""
     fields = {}
     for name, value in record.items():
-        name = name.strip().lower()
+        name = _SPELLINGS.get(name.strip().lower(), name.strip().lower())
         if isinstance(value, str) and value.lstrip().startswith("["):
             with suppress(ValueError, RecursionError):
                 parsed = json.loads(value)
-                is_dicts = parsed and all(isinstance(each, dict) for each in parsed)
-                value = parsed if name in _LISTS or is_dicts else value
-        if value is not None:
+                are_turns = parsed and all(
+                    isinstance(t, dict) and t.keys() & {"role", "from"} for t in parsed
+                )
+                value = parsed if name in _LISTS or are_turns else value
+        if value is not None and value == value:  # NaN is a table's empty cell
             fields[name] = value
     return fields
 
@@ -65,18 +87,20 @@ def tidied(record: Fields) -> dict[str, Any]:
 def demonstration(fields: Fields, as_chat: bool) -> Exchange:
     if "chosen" in fields:
         return pair(fields, as_chat)[0]
+    if str(fields.get("label")).lower() == "false":
+        raise Dropped("are labelled false")
     if {"ctx", "endings", "label"} <= fields.keys():
         endings, label = fields["endings"], str(fields["label"])
         if not (isinstance(endings, list) and label.isdecimal() and int(label) < len(endings)):
             raise BadRecord(f"its label {label!r} is not the number of one of its endings.")
         return Text(_text(fields, "ctx"), str(endings[int(label)]), is_bare=True)
     opening = _opening(fields, as_chat)
-    name = next((n for n in ("completion", "output", "answer", "response") if n in fields), None)
+    name = next((each for each in _REPLIES if each in fields), None)
     if isinstance(opening, Chat) and opening.messages[-1]["role"] == "assistant":
         return opening
     if opening is not None and name is not None:
         return _answered(opening, fields, name, counts_history=True)
-    if opening is not None and any(each in fields for each in _LISTS[:3]):
+    if opening is not None and any(each in fields for each in _CONVERSATIONS):
         return opening
     raise _unknown(
         fields,
@@ -93,8 +117,8 @@ def pair(fields: Fields, as_chat: bool) -> tuple[Exchange, Exchange]:
         first, second = (_messages(fields, name) for name in ("chosen", "rejected"))
         if first[0]["role"] != "assistant":  # each side has the prompt in it
             same = [a == b for a, b in zip(first[:-1], second[:-1], strict=False)]
-            shared, tools = [*same, False].index(False), fields.get("tools")
-            return Chat(first, shared, tools), Chat(second, shared, tools)
+            shared = [*same, False].index(False)
+            return _chat(first, fields, shared), _chat(second, fields, shared)
     opening = _opening(fields, as_chat or not isinstance(sides[0], str))
     if opening is not None:
         return _answered(opening, fields, "chosen"), _answered(opening, fields, "rejected")
@@ -106,8 +130,8 @@ def pair(fields: Fields, as_chat: bool) -> tuple[Exchange, Exchange]:
 def prompt(fields: Fields, as_chat: bool) -> Exchange:
     """Without any last reply."""
     opening = _opening(fields, as_chat)
-    if opening is None and "chosen" in fields:
-        opening = pair(fields, as_chat)[0]
+    if opening is None and fields.keys() & {"chosen", "ctx"}:
+        opening = demonstration(fields, as_chat)
     if opening is None:
         raise _unknown(fields, "prompt, question, instruction, messages or conversations")
     if isinstance(opening, Text):
@@ -155,29 +179,36 @@ def judged_steps(
 
 def _opening(fields: Fields, as_chat: bool) -> Exchange | None:
     """All that comes before the field with the reply."""
-    for name in (*_LISTS[:3], "prompt"):
+    for name in (*_CONVERSATIONS, "prompt"):
         if isinstance(fields.get(name), list) or (name in fields and name != "prompt"):
             messages = _messages(fields, name)
             break
     else:
-        name = next(
-            (n for n in ("instruction", "question", "problem", "prompt") if n in fields), ""
-        )
+        name = next((each for each in _QUESTIONS if each in fields), "")
         if not name:
             return None
-        if name == "prompt" and not as_chat:
+        if name == "prompt" and not (
+            as_chat or any(map(fields.get, ("system", "context", "input")))
+        ):
             return Text(_text(fields, name))
-        parts = [_text(fields, each) for each in (name, "input") if each in fields]
+        parts = [_text(fields, each) for each in (name, "context", "input") if each in fields]
         messages = [*_history(fields), {"role": "user", "content": "\n".join(filter(None, parts))}]
+    return _chat(messages, fields)
+
+
+def _chat(messages: list[Message], fields: Fields, first_reply: int = 0) -> Chat:
     if fields.get("system") and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": _text(fields, "system")}, *messages]
-    return Chat(messages, tools=fields.get("tools") or None)
+        first_reply += bool(first_reply)
+    return Chat(messages, first_reply, fields.get("tools") or None)
 
 
 def _history(fields: Fields) -> list[Message]:
     """Alpaca's earlier exchanges."""
     history = fields.get("history") or []
-    if not all(isinstance(each, list) and len(each) == 2 for each in history):
+    if not isinstance(history, list) or not all(
+        isinstance(e, list) and len(e) == 2 for e in history
+    ):
         raise BadRecord("its history is not a list of [question, answer] pairs.")
     turns = (zip(("user", "assistant"), each, strict=True) for each in history)
     return [{"role": role, "content": str(text)} for each in turns for role, text in each]
@@ -208,7 +239,7 @@ def _messages(fields: Fields, name: str) -> list[Message]:
             turn.pop("role", turn.pop("from", None)),
             turn.pop("content", turn.pop("value", None)),
         )
-        if not isinstance(role, str) or role.lower() not in _ROLES:
+        if not isinstance(role, str) or role.strip().lower() not in _ROLES:
             raise BadRecord(
                 f"its {name} has the unknown role {role!r}. Use system, user, assistant or tool."
             )
@@ -218,8 +249,18 @@ def _messages(fields: Fields, name: str) -> list[Message]:
             content = "".join(str(part.get("text", "")) for part in content)
         if not isinstance(content, str) and not (content is None and turn.get("tool_calls")):
             raise BadRecord(f"a turn of its {name} has no text in content.")
-        messages.append({**turn, "role": _ROLES[role.lower()], "content": content or ""})
+        if isinstance(calls := turn.get("tool_calls"), list):
+            turn["tool_calls"] = list(map(_with_parsed_arguments, calls))
+        messages.append({**turn, "role": _ROLES[role.strip().lower()], "content": content or ""})
     return messages
+
+
+def _with_parsed_arguments(call: Any) -> Any:
+    """OpenAI has them as JSON in a string, and templates expect an object."""
+    with suppress(TypeError, KeyError, ValueError, RecursionError):
+        function = call["function"]
+        return {**call, "function": {**function, "arguments": json.loads(function["arguments"])}}
+    return call
 
 
 def _text(fields: Fields, name: str) -> str:

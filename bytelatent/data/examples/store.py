@@ -20,8 +20,9 @@ from numpy.typing import NDArray
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import cache_dir, read_json, replacing, write_json
 from bytelatent.data.chat import Refusal
-from bytelatent.data.examples.encoding import Dropped, Encoder
+from bytelatent.data.examples.encoding import Encoder
 from bytelatent.data.examples.example import CELL, Example
+from bytelatent.data.examples.shapes import Dropped
 from bytelatent.data.formats.reading import Skipped, format_of, place_of, read_records
 from bytelatent.data.formats.streams import BadRecord
 from bytelatent.data.sources import Source, cuts_of
@@ -91,17 +92,16 @@ class Store:
         skipped, counts, firsts = Skipped(), Counter[str](), dict[str, str]()
         for path in self._paths:
             for record in read_records(path, config):
-                place, remark = place_of(path, record), None
+                place, remarks = place_of(path, record), list[str]()
                 try:
                     if isinstance(record.fields, BadRecord):
                         raise record.fields
-                    example, is_cut = self._encoder(record.fields)
+                    example, remarks = self._encoder(record.fields)
                 except (BadRecord, Refusal) as problem:
                     skipped.add_bad(f"{place}: {problem}", config)
                 except Dropped as reason:
-                    remark = f"{reason}, and are dropped"
+                    remarks = [f"{reason}, and are dropped"]
                 else:
-                    remark = f"are cut to {self._encoder.longest} tokens" if is_cut else None
                     kept = record.fields if self._encoder.kind == "prompts" else None
                     digest.update(content := example.cells.tobytes())
                     cells.write(content)
@@ -109,7 +109,7 @@ class Store:
                     ends.extend((cells.tell() // CELL.itemsize, notes.tell()))
                     if len(ends) // 2 % _REPORT_EVERY == 0:
                         logger.info("Encoded %d examples. This happens once.", len(ends) // 2)
-                if remark:
+                for remark in dict.fromkeys(remarks):
                     counts[remark] += 1
                     firsts.setdefault(remark, place)
         remarks = [f"{n} example(s) {why} (the first: {firsts[why]})" for why, n in counts.items()]
