@@ -65,6 +65,8 @@ def random_decoder(**settings):
     for name, parameter in model.named_parameters():
         noise = 0.25 * torch.randn(parameter.shape, generator=generator)
         parameter.data = noise + ("norm.weight" in name)
+    for bias in model.buffers():
+        bias.normal_(std=0.1, generator=generator)
     return model.eval()
 
 
@@ -174,13 +176,15 @@ def fit(config):
     bl.Trainer(config).fit()
 
 
-def losses_and_gradients(config, steps=10):
+def losses_and_gradients(config, steps=10, before=lambda model: None):
     """The gradients are the first step's, when all layouts hold exactly the same weights."""
     with bl.Trainer(config) as trainer:
+        before(trainer.model)
         rows = [trainer.step()]
         gradients = {name: whole(p.grad) for name, p in trainer.model.named_parameters()}
         rows += [trainer.step() for _ in range(steps - 1)]
-    return torch.tensor([[row["loss"], row["grad_norm"]] for row in rows]), gradients
+    names = ["loss", "grad_norm", *(name for name in rows[0] if name.startswith("experts/"))]
+    return torch.tensor([[row[name] for name in names] for row in rows]), gradients
 
 
 def assert_same_training(actual, expected):

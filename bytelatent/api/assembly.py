@@ -23,9 +23,10 @@ from bytelatent.models.decoder import Decoder
 from bytelatent.models.kernels import check_trainable
 from bytelatent.models.lora import Adapter
 from bytelatent.optim.local_rule import LocalRule
-from bytelatent.optim.optimizer import Optimizer
+from bytelatent.optim.optimizer import Optimizer, Rule
 from bytelatent.parallel.device import peak_flops
 from bytelatent.parallel.world import World
+from bytelatent.train.balancing import Balancer
 from bytelatent.train.callbacks.checkpoints import Checkpoints
 from bytelatent.train.callbacks.evaluations import AsyncEvaluations, InlineEvaluations
 from bytelatent.train.callbacks.metrics import MetricsLog
@@ -89,15 +90,20 @@ def build_loop(
 
 
 def _build_optimizer(model: Decoder, run: Preflight, world: World) -> Optimizer:
-    config, lora = run.config, run.config.lora
-    local = [each for each in model.modules() if isinstance(each, Adapter) and each.is_local]
+    config, lora, rules = run.config, run.config.lora, list[Rule]()
+    if local := [each for each in model.modules() if isinstance(each, Adapter) and each.is_local]:
+        rules.append(LocalRule(list(local), lora.local_lr, lora.local_lr_ratio))
+    if model.config.moe:
+        rows = config.data.rows_per_update * config.objective.rows_per_record
+        rules.append(balancer := Balancer(model, rows, world))
+        model.observe_load = balancer.observe
     return Optimizer(
         config.optim,
         model,
         config.steps,
         offload=config.distributed.offload_optimizer,
         borrowed=borrowed_parameters(run.pipeline, world.pipeline_rank),
-        local_rule=LocalRule(list(local), lora.local_lr, lora.local_lr_ratio) if local else None,
+        rules=rules,
     )
 
 

@@ -138,9 +138,9 @@ def load(
     or a Lingua checkpoint: in fp32 on a CPU, in bf16 on a GPU.
 
     Takes `dtype` and `max_tokens`. `tokenizer`, with `name` and `path`, replaces the model's own.
-    With `tp_size` or `fsdp_type="full_shard"`, all ranks of a job call this, and share one model.
+    With `tp_size`, `ep_size` or `fsdp_type="full_shard"`, all ranks call this, and share a model.
     """
     stored = locate(path, validate(TokenizerConfig, tokenizer) if tokenizer else None)
     config = validate(GeneratorConfig, generator)
-    is_shared = config.tp_size > 1 or config.fsdp_type == "full_shard"
+    is_shared = config.tp_size * config.ep_size > 1 or config.fsdp_type == "full_shard"
     return LanguageModel(stored, config, World.join() if is_shared else World.alone())

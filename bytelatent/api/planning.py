@@ -55,7 +55,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
     return {
         "name": config.name,
         "parameters": parts.total,
-        "active_parameters": parts.total,
+        "active_parameters": parts.active,
         "tokens": tokens,
         "tokens_per_step": tokens // config.steps,
         "flops_per_token": parts.flops_per_token,

@@ -118,7 +118,7 @@ def _merged(old: Any, new: Any) -> Any:
 def _as_in_training(arguments: Sequence[str], section: str) -> list[str]:
     """The layout may be spelt as in apps.train."""
     return [
-        re.sub(r"^\+*distributed\.(?=tp_size=|fsdp_type=)", section, each) for each in arguments
+        re.sub(r"^\+*distributed\.(?=[te]p_size=|fsdp_type=)", section, each) for each in arguments
     ]
 
 
@@ -142,7 +142,13 @@ def load_plan_command(arguments: Sequence[str]) -> tuple[RunConfig, PlanConfig]:
 
     own = [each for each in arguments if is_the_planners(*given_values([each]))]
     settings = load_command(PlanConfig, own)
-    return load_config([each for each in arguments if each not in own]), settings
+    overrides = [each for each in arguments if each not in own]
+    values = compose(rewrite(overrides))
+    # An experiment with a preset of its pretrained model is planned without the network.
+    is_preset = isinstance(values.get("model"), dict) and values["model"].get("family")
+    if is_preset and "init_from" not in given_values(overrides):
+        overrides.append("init_from=null")
+    return load_config(overrides), settings
 
 
 def load_prepare_command(arguments: Sequence[str]) -> PrepareCommand:

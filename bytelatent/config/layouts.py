@@ -24,6 +24,7 @@ Changes = Mapping[str, Any]
 Config = TypeVar("Config", bound=Section)
 RANKS = "ranks"
 _SUGGESTIONS = 3
+_MODEL_AXES = ("distributed.tp_size", "distributed.pp_size")
 _RESETS = [
     {f"distributed.{key}": DistributedConfig.model_fields[key].default for key in keys}
     for keys in (
@@ -84,7 +85,14 @@ def _lay_out(config: DistributedConfig, model: ModelConfig, ranks: int) -> Layou
             f"{config.cp_size} and the {heads} heads that each tensor rank has."
         )
     copies = holders if config.fsdp_type == "no_shard" else config.dp_replicate
-    return Layout(config.pp_size, data, config.cp_size // ulysses, ulysses, config.tp_size, copies)
+    model.check_expert_split(config.ep_size, holders, "distributed.ep_size")
+    if max(pair := (config.ep_size, holders // copies)) % min(pair):
+        raise UserError(
+            f"Of distributed.ep_size={config.ep_size} and the {holders // copies} ranks that shard "
+            "a copy of the model, one must divide the other."
+        )
+    ring = config.cp_size // ulysses
+    return Layout(config.pp_size, data, ring, ulysses, config.tp_size, copies, config.ep_size)
 
 
 def _check_pieces(config: RunConfig, layout: Layout) -> None:
@@ -95,7 +103,9 @@ def _check_pieces(config: RunConfig, layout: Layout) -> None:
         )
     if config.lora.quantize:
         model, blocks = config.model, config.lora.block_size * layout.tensor
-        widths = (model.dim * layout.tensor, model.n_heads * model.head_width, model.ffn_width)
+        uncut = [model.dim, *([model.mla.kv_rank, model.mla.query_rank or 0] if model.mla else [])]
+        widths = [width * layout.tensor for width in uncut]
+        widths += [model.n_heads * model.value_width, *model.hidden_widths]
         if any(width % blocks for width in widths):
             raise UserError(
                 f"lora.block_size={config.lora.block_size} must divide the inputs of every matrix "
@@ -113,10 +123,7 @@ def _check_inference(config: RunConfig, ranks: int) -> None:
         config.eval.generator.check_layout(config.model, evaluators, "eval.generator.")
     if isinstance(config.objective, Online):
         rollout = config.objective.rollout
-        for holders in {
-            rollout.gpus or ranks,
-            ranks if config.objective.reward.model else rollout.tp_size,
-        }:
+        for holders in {rollout.gpus or ranks, *[ranks] * bool(config.objective.reward.model)}:
             GeneratorConfig.among(rollout).check_layout(config.model, holders, "objective.rollout.")
 
 
@@ -128,12 +135,20 @@ def nearest_layouts(config: RunConfig, ranks: int) -> list[Changes]:
         sizes = [key for key in changes if key.endswith(("p_size", "batch_size", RANKS))]
         return len(changes), sum(abs(math.log(changes[key] / now[key])) for key in sizes)
 
+    def fit_experts(wanted: dict[str, Any], section: str, holders: int) -> None:
+        experts, key = config.model.moe.n_experts if config.model.moe else 1, f"{section}.ep_size"
+        wanted[key] = math.gcd(now[key], holders, experts)
+
     def candidate(sizes: dict[str, Any], *others: dict[str, Any]) -> Changes:
         wanted = dict(ChainMap(sizes, *others))
-        for key in now.keys() & {"eval.generator.tp_size", "objective.rollout.tp_size"}:
-            holders = now.get(key.replace("tp_size", "gpus"), config.async_eval_gpus)
-            holders = holders or sizes.get(RANKS, ranks)
-            wanted[key] = math.gcd(now[key], holders, config.model.kv_heads)
+        job = sizes.get(RANKS, ranks)
+        for section in ("eval.generator", "objective.rollout"):
+            if (key := f"{section}.tp_size") in now:
+                holders = now.get(f"{section}.gpus", config.async_eval_gpus) or job
+                wanted[key] = math.gcd(now[key], holders, config.model.kv_heads)
+                fit_experts(wanted, section, holders // wanted[key])
+        model_ranks = (wanted.get(key, now[key]) for key in _MODEL_AXES)
+        fit_experts(wanted, "distributed", job // math.prod(model_ranks))
         return {key: value for key, value in wanted.items() if value != now[key]}
 
     choices = product(_other_sizes(config, ranks), _RESETS, _other_microbatches(config))

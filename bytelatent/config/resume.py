@@ -8,6 +8,7 @@ from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.data.config import ReadingConfig
 from bytelatent.models.config import DROPOUTS, ModelConfig
+from bytelatent.models.moe_config import RoutingConfig
 
 # Keys, and whole sections, that leave what is learned alone. The contents of the data and of the
 # tokenizer are compared instead of their paths.
@@ -17,12 +18,13 @@ _FREE = (
     *("data.root_dir", "data.batch_size", "data.load_async", "data.num_workers"),
     *("data.prefetch_size", "data.tokenizer", "model", "data.pad_to_multiple"),
     *("objective.cache_reference", "objective.rollout.gpus", "objective.rollout.tp_size"),
-    *("objective.rollout.fsdp_type", "objective.rollout.max_tokens"),
+    *("objective.rollout.fsdp_type", "objective.rollout.max_tokens", "objective.rollout.ep_size"),
     *(f"data.{key}" for key in ReadingConfig.model_fields),
 )
 _NOT_FREE = (
     *("distributed.model_dtype", "distributed.gradient_dtype"),
     *(f"model.{key}" for key in ("init_base_std", "init_depth_scaled", *DROPOUTS)),
+    *(f"model.routing.{key}" for key in RoutingConfig.model_fields),
 )
 
 

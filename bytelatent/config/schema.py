@@ -105,6 +105,10 @@ REFUSED = (
         "lora.local_layers must leave at least one block to backpropagation.",
     ),
     Rule(
+        lambda c: bool(c.model.routing.bias_rate) and not c.lora.is_trained("router"),
+        "LoRA freezes the routers. Set model.routing.bias_rate=0, or lora.trained=[router].",
+    ),
+    Rule(
         lambda c: c.launcher.name == "local" and c.launcher.nodes > 1,
         "The local launcher has one node. For more, use launcher=slurm or launcher=azureml.",
     ),

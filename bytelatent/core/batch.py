@@ -26,6 +26,8 @@ class Batch:
     """What only some objectives read."""
     scored: Tensor | None = None
     """[n]: flat indices of the weighted positions. `to` finds them before leaving the host."""
+    lengths: Tensor | None = None
+    """[rows]: the tokens before each row's padding. None where there is no padding."""
 
     def to(self, device: torch.device) -> Self:
         def move(tensor: Tensor) -> Tensor:

@@ -61,6 +61,10 @@ class Group:
             return x
         return torch.cat(self._run("swap", self._by_rank(x, split)).unbind(), join)
 
+    def exchange(self, x: Tensor, outgoing: list[int], incoming: list[int]) -> Tensor:
+        """Sends so many rows to each rank in turn, and returns those that they have sent."""
+        return _Exchange.apply(x, outgoing, incoming, self.name)
+
     def _by_rank(self, x: Tensor, dim: int) -> Tensor:
         return x.unflatten(dim, (self.size, -1)).movedim(dim, 0)
 
@@ -80,6 +84,18 @@ class _Collective(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
         return _communicate(gradient, *ctx.adjoint), None, None, None
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, outgoing: list[int], incoming: list[int], name: str) -> Tensor:
+        ctx.adjoint, operations = (incoming, outgoing, name), torch.ops._c10d_functional
+        pending = operations.all_to_all_single(x.contiguous(), incoming, outgoing, name)
+        return operations.wait_tensor(pending)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        return _Exchange.apply(gradient, *ctx.adjoint), None, None, None
 
 
 def _communicate(x: Tensor, kind: str, size: int, name: str) -> Tensor:

@@ -16,6 +16,8 @@ class GeneratorConfig(Section):
     """Of the weights and the cache. auto is bf16 on a GPU and fp32 on a CPU."""
     tp_size: PositiveInt = 1
     """Ranks that split each matmul and the cache, and work on the same requests."""
+    ep_size: PositiveInt = 1
+    """Ranks that share out each layer's experts, and work on different requests."""
     fsdp_type: Literal["auto", "full_shard", "no_shard"] = "auto"
     """full_shard spreads the weights over the other ranks. auto does if a copy would not fit."""
 
@@ -32,6 +34,7 @@ class GeneratorConfig(Section):
                 "hold the model. Lower it, or start a multiple of that many: with "
                 "torchrun --nproc-per-node, or for a run's evaluations with async_eval_gpus."
             )
+        model.check_expert_split(self.ep_size, ranks // self.tp_size, f"{section}ep_size")
 
 
 class Sampling(Section):

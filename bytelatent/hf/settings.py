@@ -1,12 +1,14 @@
 """config.json, both ways. No setting is passed over unless it is known to change nothing."""
 
+import math
 import re
 from typing import Any
 
 from pydantic import ValidationError
 
 from bytelatent.core.errors import UserError
-from bytelatent.hf.families import FAMILIES, Family
+from bytelatent.hf.families import FAMILIES
+from bytelatent.hf.family import Family
 from bytelatent.models.config import ModelConfig, shortest_pattern
 
 Settings = dict[str, Any]
@@ -29,7 +31,8 @@ _UNREAD = re.compile(
     r"|(max|min|max_sequence)_length|do_sample|temperature|top_[kp]|num_beams|early_stopping"
 )
 _SLIDING, _FULL = "sliding_attention", "full_attention"
-_LAYER_BY_LAYER = ("qwen2", "qwen3", "gemma2")
+_LAYER_BY_LAYER = ("qwen2", "qwen3", "gemma2", "qwen2_moe")
+_PARTLY_ROTATING = ("phi3", "minimax_m2")
 
 
 def read_settings(theirs: Any, origin: str) -> ModelConfig:
@@ -52,6 +55,8 @@ def read_settings(theirs: Any, origin: str) -> ModelConfig:
         )
     left = {family.aliases.get(key, key): value for key, value in theirs.items()}
     del left["model_type"]
+    if fp8_block(left):
+        del left["quantization_config"]
     heads = {"heads": "value" if is_reward_model else "vocabulary"}
     try:
         config = ModelConfig.model_validate(_take_settings(name, left) | heads)
@@ -70,6 +75,14 @@ def read_settings(theirs: Any, origin: str) -> ModelConfig:
             "If they change nothing, delete them in a local copy."
         )
     return config
+
+
+def fp8_block(theirs: Settings) -> tuple[int, int] | None:
+    """The rows and columns that share a scale, if the weights are in block-scaled fp8."""
+    match theirs.get("quantization_config"):
+        case {"quant_method": "fp8", "weight_block_size": [int(rows), int(columns)]}:
+            return (rows, columns) if min(rows, columns) > 0 else None
+    return None
 
 
 def _matters(family: Family, key: str, value: Any) -> bool:
@@ -95,7 +108,33 @@ def _take_settings(name: str, left: Settings) -> Settings:
         ours |= _take_windows(name, left, ours)
     if "positions" not in family.fixed:
         ours |= _take_rope(name, left, ours)
+    if name == "qwen3_moe" and not left.pop("use_sliding_window", False):
+        ours["sliding_window"] = None
+    if name == "deepseek_v3":
+        ours |= _take_deepseeks_sizes(left, ours)
+    if name == "minimax_m2" and set(left.pop("attn_type_list", None) or ()) - {1}:
+        raise ValueError("attn_type_list asks for lightning attention, which is not supported.")
+    return _nested(ours)
+
+
+def _nested(dotted: Settings) -> Settings:
+    ours = {key: value for key, value in dotted.items() if "." not in key}
+    for key in dotted.keys() - ours.keys():
+        section, inner = key.split(".")
+        if dotted[key] is not None:
+            ours.setdefault(section, {})[inner] = dotted[key]
     return ours
+
+
+def _take_deepseeks_sizes(left: Settings, ours: Settings) -> Settings:
+    head = left.pop("qk_nope_head_dim", 128) + ours["mla.rope_dim"]
+    scaling = ours["rope_scaling"] or {}
+    growth = 0.1 * scaling.get("mscale_all_dim", 0) * math.log(max(scaling.get("factor", 1), 1))
+    return {
+        "head_dim": head,
+        "attention_scale": head**-0.5 * (1 + growth) ** 2,
+        "moe.shared_dim": (left.pop("n_shared_experts", 1) or 0) * ours["moe.expert_dim"] or None,
+    }
 
 
 def _take_windows(name: str, left: Settings, ours: Settings) -> Settings:
@@ -105,7 +144,9 @@ def _take_windows(name: str, left: Settings, ours: Settings) -> Settings:
     else:
         window = window if left.pop("use_sliding_window", False) else None
         first = left.pop("max_window_layers", 28)
-        is_sliding = [window is not None and layer >= first for layer in layers]
+        is_sliding = [layer >= first for layer in layers]
+        if name == "qwen2_moe":
+            is_sliding = [layer < first and layer % 2 == 0 for layer in layers]
     if kinds := left.pop("layer_types", None):
         if set(kinds) - {_SLIDING, _FULL} or len(kinds) != len(layers):
             raise ValueError(f"layer_types must give each layer {_SLIDING} or {_FULL}.")
@@ -119,9 +160,11 @@ def _take_rope(name: str, left: Settings, ours: Settings) -> Settings:
     """transformers 4 spreads these over several keys, and 5 holds them in one."""
     old, new = left.pop("rope_scaling", None), left.pop("rope_parameters", None)
     rope = {key: value for key, value in (old or new or {}).items() if value is not None}
-    theta = rope.pop("rope_theta", left.pop("rope_theta", 10_000.0))
-    fraction = rope.pop("partial_rotary_factor", left.pop("partial_rotary_factor", None) or 1.0)
-    if fraction != 1 and name != "phi3":
+    theta = rope.pop("rope_theta", left.pop("rope_theta", FAMILIES[name].rope_theta))
+    width = left.pop("rotary_dim", None) if name == "minimax_m2" else None
+    fraction = left.pop("partial_rotary_factor", None) or (width / ours["head_dim"] if width else 1)
+    fraction = rope.pop("partial_rotary_factor", fraction)
+    if fraction != 1 and name not in _PARTLY_ROTATING:
         raise ValueError(f"partial_rotary_factor={fraction} is not part of a {name} model.")
     kind = rope.pop("rope_type", rope.pop("type", "default"))
     original = left.pop("original_max_position_embeddings", 4096 if name == "phi3" else None)
@@ -141,16 +184,20 @@ def _take_rope(name: str, left: Settings, ours: Settings) -> Settings:
 
 def write_settings(config: ModelConfig) -> Settings:
     """For the first family that expresses the model, which reading the result back proves."""
-    wanted, misfits = config.architecture(), {}
+    wanted, misfits = _dotted(config.architecture()), {}
     for name in sorted(FAMILIES, key=lambda name: name != config.family):
+        if not all(getattr(config, section) for section in FAMILIES[name].sections):
+            continue
         theirs = _nearest_settings(name, config)
         if name in ("llama", "gemma2") and config.dim % config.n_heads:  # which they refuse
             continue
         try:
-            got = read_settings(theirs, name).architecture()
+            got = _dotted(read_settings(theirs, name).architecture())
         except UserError:  # its heads do not fit this family's rules
             continue
-        misfits[name] = [f"model.{key}={wanted[key]}" for key in wanted if wanted[key] != got[key]]
+        misfits[name] = [
+            f"model.{key}={wanted[key]}" for key in wanted if wanted[key] != got.get(key)
+        ]
         if not misfits[name]:
             return theirs
     nearest = min(misfits, key=lambda name: len(misfits[name]), default=None)
@@ -165,9 +212,19 @@ def write_settings(config: ModelConfig) -> Settings:
     )
 
 
+def _dotted(ours: Settings) -> Settings:
+    sections = [name for name in ("moe", "mla") if ours[name]]
+    inner = {f"{name}.{key}": value for name in sections for key, value in ours[name].items()}
+    return {key: value for key, value in ours.items() if key not in sections} | inner
+
+
 def _nearest_settings(name: str, config: ModelConfig) -> Settings:
     family = FAMILIES[name]
-    ours = config.model_dump() | config.architecture()
+    ours = _dotted(config.model_dump() | config.architecture())
+    ours["ffn_dim"], ours["moe.first_dense"] = (
+        config.ffn_width,
+        min(config.expert_layers, default=0),
+    )
     ours["max_seqlen"], ours["vocab_size"] = config.context_length, config.vocab_size or 1
     ours["activation"] = next(
         key for key, kind in _ACTIVATIONS.items() if kind == config.activation
@@ -186,6 +243,14 @@ def _nearest_settings(name: str, config: ModelConfig) -> Settings:
             theirs["sliding_window"] = ours["sliding_window"] or config.context_length
         else:
             theirs["use_sliding_window"] = ours["sliding_window"] is not None
+    if name == "qwen3_moe":
+        theirs["use_sliding_window"] = ours["sliding_window"] is not None
+    if name == "deepseek_v3":
+        theirs["qk_nope_head_dim"] = config.head_width - config.rotary_width
+        theirs["n_shared_experts"] = (ours["moe.shared_dim"] or 0) // config.expert_width
+        theirs["num_nextn_predict_layers"] = 0
+    if name == "minimax_m2":
+        theirs["rotary_dim"] = config.rotary_width
     if "positions" not in family.fixed:
         theirs |= _rope_settings(name, config)
     return theirs

@@ -12,6 +12,7 @@ from bytelatent.data import tokenizers as ours
 from bytelatent.data.bpe import byte_characters, byte_level_splitter
 from bytelatent.data.sentencepiece_json import from_sentencepiece, merges_of
 
+QWEN2 = ("qwen2", "qwen2_moe")  # for which AutoTokenizer ignores tokenizer.json's splitting
 SAMPLE = "The 12345 naïve cafés—世界!\n\n    def f(x):\n\treturn x  + 1  # it's OK 😀"
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.shards import Region, WeightSource
-from bytelatent.hf.families import Family, Link
+from bytelatent.hf.family import Family, Link
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import parameter_shapes
 
@@ -23,16 +23,25 @@ _BUFFERS = re.compile(r".*\.(attn\.bias|attn\.masked_bias|rotary_emb\.inv_freq)"
 
 @dataclass(frozen=True)
 class Stack:
-    """One of their tensors: `groups` times over, a group's rows of each of our `parts`."""
+    """One of their tensors: `groups` times over, a group's rows of each of our `parts`.
+
+    Where we have one tensor for so many `experts`, they have one for each, and `name` has a *.
+    """
 
     name: str
     parts: Mapping[str, torch.Size]
     groups: int
     transposed: bool
+    experts: int = 0
+
+    @property
+    def names(self) -> list[str]:
+        return [self.name.replace("*", str(number)) for number in range(self.experts or 1)]
 
     @property
     def shape(self) -> list[int]:
-        shapes = list(self.parts.values())
+        """Of each of their tensors."""
+        shapes = [shape[bool(self.experts) :] for shape in self.parts.values()]
         shape = [sum(each[0] for each in shapes), *shapes[0][1:]]
         return shape[::-1] if self.transposed else shape
 
@@ -40,6 +49,11 @@ class Stack:
         grouped = [ours[name].unflatten(0, (self.groups, -1)) for name in self.parts]
         stacked = torch.cat(grouped, dim=1).flatten(0, 1)
         return stacked.T.contiguous() if self.transposed else stacked
+
+    def tensors(self, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        joined = self.join(ours)
+        pieces = [each.clone() for each in joined] if self.experts else [joined]
+        return dict(zip(self.names, pieces, strict=True))
 
     def read(self, theirs: Any, part: str, region: Region) -> Tensor:
         """A region of one part. `theirs` is sliced like a tensor, and read only where it is."""
@@ -54,75 +68,128 @@ class Stack:
 
 def stacks(family: Family, config: ModelConfig) -> Iterator[Stack]:
     """Their tensors for this model, named in full."""
-    shapes = parameter_shapes(config)
+    shapes, has_query_latent = parameter_shapes(config), bool(config.mla and config.mla.query_rank)
     for link in (*family.links, Link("score", ("score",))):
+        if link.has_query_latent not in (None, has_query_latent):
+            continue
         for layer in range(config.n_layers if "{}" in link.theirs else 1):
-            for kind in ("weight", "bias"):
-                names = [f"{module.format(layer)}.{kind}" for module in link.ours]
+            for kind in [""] if link.is_tensor else [".weight", ".bias"]:
+                names = [module.format(layer) + kind for module in link.ours]
                 if names[0] in shapes:
-                    name = f"{link.theirs.format(layer)}.{kind}"
+                    name = link.theirs.format(layer) + kind
                     yield Stack(
                         name if name in (_HEAD, _SCORE) else family.prefix + name,
                         {name: shapes[name] for name in names},
                         groups=config.n_heads if link.by_head else 1,
-                        transposed=link.transposed and kind == "weight",
+                        transposed=link.transposed and kind == ".weight",
+                        experts=shapes[names[0]][0] if "*" in name else 0,
                     )
 
 
-def open_weights(paths: Sequence[Path], family: Family, config: ModelConfig) -> WeightSource:
+@dataclass(frozen=True)
+class _Stored:
+    """A tensor in a file. It is sliced like a tensor, and read only where it is."""
+
+    path: Path
+    name: str
+    shape: list[int]
+    dtype: str
+
+    def __getitem__(self, region: Any) -> Any:
+        # Opened each time: pages that stay mapped would add up to the whole model.
+        with safe_open(self.path, "pt") as file:
+            return file.get_slice(self.name)[region]
+
+
+@dataclass(frozen=True)
+class _BlockScaled:
+    codes: _Stored
+    scales: _Stored
+    block: tuple[int, int]
+
+    def __getitem__(self, region: Region) -> Tensor:
+        rows, columns = (
+            torch.arange(span.start, span.stop) // size
+            for span, size in zip(region, self.block, strict=True)
+        )
+        return self.codes[region].float() * self.scales[:].float()[rows][:, columns]
+
+
+def open_weights(
+    paths: Sequence[Path], family: Family, config: ModelConfig, fp8_block: tuple[int, int] | None
+) -> WeightSource:
     """Checks every name and shape before any value is read."""
     folder, found = paths[0].parent, {}
-    for path in paths:
-        for name, file in _list_tensors(path).items():
-            is_whole = name in (_HEAD, _SCORE) or name.startswith(family.prefix)
-            found[name if is_whole else family.prefix + name] = (path, name, file)
-    expected = {stack.name: stack for stack in stacks(family, config)}
-    for name, stack in expected.items():
-        if name not in found:
-            raise UserError(f"{folder} has no tensor {name}, which its config.json calls for.")
-        path, _, tensor = found[name]
-        if tensor.get_shape() != stack.shape:
-            raise UserError(
-                f"{path}: {name} has the shape {tensor.get_shape()}, "
-                f"but config.json calls for {stack.shape}."
-            )
-        if tensor.get_dtype() not in ("F64", "F32", "F16", "BF16"):
-            raise UserError(
-                f"{path}: {name} is quantized ({tensor.get_dtype()}). Use the original."
-            )
-    owners = {part: stack for stack in expected.values() for part in stack.parts}
-    spare = {name for name in found.keys() - expected.keys() if not _BUFFERS.fullmatch(name)}
-    embedding = found[owners["embedding.weight"].name][2]
-    if _HEAD in spare and _are_equal(found[_HEAD][2], embedding):
-        spare.remove(_HEAD)  # a tied head that was saved twice
-    if spare:
+    for stored in (each for path in paths for each in _list_tensors(path)):
+        is_whole = stored.name in (_HEAD, _SCORE) or stored.name.startswith(family.prefix)
+        found[stored.name if is_whole else family.prefix + stored.name] = stored
+    owners = {part: stack for stack in stacks(family, config) for part in stack.parts}
+    shapes = {name: stack.shape for stack in owners.values() for name in stack.names}
+    if missing := next((name for name in shapes if name not in found), None):
+        raise UserError(f"{folder} has no tensor {missing}, which its config.json calls for.")
+    embedding = found[owners["embedding.weight"].name]
+    theirs = {name: _take(found, name, shape, fp8_block) for name, shape in shapes.items()}
+    if _HEAD in found and _are_equal(found[_HEAD], embedding):
+        del found[_HEAD]  # a tied head that was saved twice
+    drafts = (f"{family.prefix}layers.{config.n_layers}.",) * family.has_draft_layer
+    if spare := [n for n in found if not (_BUFFERS.fullmatch(n) or n.startswith(drafts))]:
         raise UserError(
             f"{folder} has tensors that its config.json has no place for: "
             f"{', '.join(sorted(spare)[:4])}. Check that the files belong together."
         )
-    places = {name: found[name][:2] for name in expected}
 
     def region_of(name: str, region: Region) -> Tensor:
-        path, stored_name = places[owners[name].name]
-        # Opened each time: pages that stay mapped would add up to the whole model.
-        with safe_open(path, "pt") as file:
-            return owners[name].read(file.get_slice(stored_name), name, region)
+        stack = owners[name]
+        if stack.experts:
+            return torch.stack([theirs[each][region[1:]] for each in stack.names[region[0]]])
+        return stack.read(theirs[stack.name], name, region)
 
     return region_of
 
 
-def _are_equal(first: Any, second: Any) -> bool:
-    if (shape := first.get_shape()) != second.get_shape():
+def _take(
+    found: dict[str, _Stored], name: str, shape: list[int], block: tuple[int, int] | None
+) -> _Stored | _BlockScaled:
+    """Removes it from `found`, with any scales."""
+    tensor = found.pop(name)
+    if tensor.shape != shape:
+        raise UserError(
+            f"{tensor.path}: {name} has the shape {tensor.shape}, "
+            f"but config.json calls for {shape}."
+        )
+    if tensor.dtype in ("F64", "F32", "F16", "BF16"):
+        return tensor
+    if tensor.dtype != "F8_E4M3" or len(shape) != 2:
+        raise UserError(f"{tensor.path}: {name} is quantized ({tensor.dtype}). Use the original.")
+    scales = found.pop(f"{name}_scale_inv", None)
+    if scales is None or block is None:
+        lack = (
+            f"its scales, {name}_scale_inv, are" if block else "config.json's weight_block_size is"
+        )
+        raise UserError(f"{tensor.path}: {name} is in fp8, but {lack} missing. Download it again.")
+    if scales.shape != [-(-size // step) for size, step in zip(shape, block, strict=True)]:
+        raise UserError(
+            f"{scales.path}: {scales.name} has the shape {scales.shape}, which is not one scale "
+            f"for each {list(block)} of {shape}. Check config.json's weight_block_size."
+        )
+    return _BlockScaled(tensor, scales, block)
+
+
+def _are_equal(first: _Stored, second: _Stored) -> bool:
+    if (shape := first.shape) != second.shape:
         return False
     parts = (slice(at, min(at + 4096, shape[0])) for at in range(0, shape[0], 4096))
     return all(torch.equal(first[part], second[part]) for part in parts)
 
 
-def _list_tensors(path: Path) -> dict[str, Any]:
+def _list_tensors(path: Path) -> list[_Stored]:
     try:
         file = safe_open(path, "pt")
     except (SafetensorError, OSError) as error:
         raise UserError(
             f"{path} is cut short or is not a safetensors file ({error}). Download it again."
         ) from None
-    return {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
+    return [
+        _Stored(path, name, each.get_shape(), each.get_dtype()) for name, each in slices.items()
+    ]

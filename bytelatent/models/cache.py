@@ -1,12 +1,12 @@
 """The key and value cache of generation."""
 
-from functools import partial
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from bytelatent.core.masks import MaskSpec
-from bytelatent.models.kernels import Attend, Scores, Sdpa
+from bytelatent.models.kernels import Scores, Sdpa
 
 
 class KVCache:
@@ -17,7 +17,7 @@ class KVCache:
         slots = torch.arange(capacity, device=padding.device) - padding[:, None]
         self._positions = slots.clamp(min=0)
         self._is_real = slots >= 0
-        self._stored: dict[int, Tensor] = {}  # layer -> [2, rows, heads, capacity, head width]
+        self._stored: dict[int, Tensor] = {}  # layer -> [2 or 1, rows, heads, capacity, width]
         self._kernels: dict[int | None, Sdpa] = {}
         self._places: tuple[Tensor, ...] | None = None  # rows and columns of packed tokens
         self._start = self._stop = 0
@@ -39,27 +39,42 @@ class KVCache:
         for layer, stored in self._stored.items():
             self._stored[layer] = stored[:, rows]
 
-    def attend(self, layer: int, window: int | None, scores: Scores) -> Attend:
+    def attend(self, layer: int, window: int | None, scores: Scores) -> "Cached":
         if window not in self._kernels:
             # Filler is a segment of its own, so that no query is left without a key.
             seen = slice(self._stop)
             spec = MaskSpec(self._positions[:, seen], self._is_real[:, seen], window=window)
             self._kernels[window] = Sdpa.lower(spec, scores, first_query=self._start)
-        return partial(self._store_and_attend, layer, self._kernels[window])
+        return Cached(self, layer, self._kernels[window])
 
-    def _store_and_attend(
+    def store_and_attend(
         self, layer: int, kernel: Sdpa, query: Tensor, key: Tensor, value: Tensor
     ) -> Tensor:
+        """Keys that are their own values are stored once."""
+        new = [key] if value is key else [key, value]
         if self._places is not None:
-            query, key, value = (self._unpack(x, self._places) for x in (query, key, value))
+            query, *new = (self._unpack(x, self._places) for x in (query, *new))
         if layer not in self._stored:
-            rows, capacity = self._positions.shape
-            self._stored[layer] = key.new_empty(2, rows, key.shape[2], capacity, key.shape[3])
-        keys, values = self._stored[layer].transpose(2, 3)[:, :, : self._stop]
-        keys[:, self._start :], values[:, self._start :] = key, value
-        attended = kernel(query, keys, values)
+            (rows, capacity), (heads, width) = self._positions.shape, key.shape[2:]
+            self._stored[layer] = key.new_empty(len(new), rows, heads, capacity, width)
+        stored = self._stored[layer].transpose(2, 3)[:, :, : self._stop]
+        for old, part in zip(stored, new, strict=True):
+            old[:, self._start :] = part
+        attended = kernel(query, stored[0], stored[-1])
         return attended if self._places is None else attended[self._places][None]
 
     def _unpack(self, x: Tensor, places: tuple[Tensor, ...]) -> Tensor:
         rows = x.new_zeros(len(self._positions), self._stop - self._start, *x.shape[2:])
         return rows.index_put_(places, x[0])
+
+
+@dataclass(frozen=True)
+class Cached:
+    """One layer's `Attend`."""
+
+    cache: KVCache
+    layer: int
+    kernel: Sdpa
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        return self.cache.store_and_attend(self.layer, self.kernel, query, key, value)

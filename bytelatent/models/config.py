@@ -6,15 +6,52 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Heads, Section
+from bytelatent.models.moe_config import MoeConfig, RoutingConfig
 from bytelatent.models.rope_config import LongRopeScaling, RopeScaling
 
 AttentionBackend = Literal["auto", "sdpa", "flex_attention", "xformers"]
-Family = Literal["llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3", "gpt2", "bloom"]
+Family = Literal[
+    "llama",
+    "mistral",
+    "qwen2",
+    "qwen3",
+    "gemma2",
+    "phi3",
+    "gpt2",
+    "bloom",
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "deepseek_v3",
+    "minimax_m2",
+]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 DROPOUTS = ("embedding_dropout", "attention_dropout", "residual_dropout")
 # These leave alone what given weights compute.
-NOT_ARCHITECTURE = ("family", "attn_impl", "init_base_std", "init_depth_scaled", *DROPOUTS)
+NOT_ARCHITECTURE = (
+    "family",
+    "attn_impl",
+    "init_base_std",
+    "init_depth_scaled",
+    "routing",
+    *DROPOUTS,
+)
+
+
+class MlaConfig(Section):
+    kv_rank: PositiveInt = 512
+    """Width of the latent from which keys and values unfold."""
+    query_rank: PositiveInt | None = None
+    """The same for queries. Unset, they come straight from the stream."""
+    rope_dim: PositiveInt = 64
+    """The last so many of model.head_dim rotate. All heads share that part of the key."""
+    value_dim: PositiveInt = 128
+    """Width of a head's value."""
+    rope_interleaved: bool = True
+    """Neighbouring dimensions rotate together, rather than the two halves."""
+    norm_eps: PositiveFloat = 1e-6
+    """Of the latents' norms."""
 
 
 class ModelConfig(Section):
@@ -52,6 +89,8 @@ class ModelConfig(Section):
     """Multiplies attention scores. Unset, one over the root of the head's width."""
     attention_softcap: PositiveFloat | None = None
     """c in c * tanh(score / c)."""
+    mla: MlaConfig | None = None
+    """Multi-head latent attention, in place of grouped queries."""
     attn_impl: AttentionBackend = "auto"
     """Attention kernel. auto skips what a mask hides: on a GPU, with FlexAttention."""
 
@@ -74,6 +113,10 @@ class ModelConfig(Section):
     """Of the feed-forward."""
     ffn_gated: bool = True
     """With silu this makes SwiGLU; with a gelu, GeGLU."""
+    moe: MoeConfig | None = None
+    """Mixtures of experts, in place of dense feed-forwards."""
+    routing: RoutingConfig = RoutingConfig()
+    """How they are trained. None of it acts in evaluation or generation."""
 
     norm: Literal["rms", "layer"] = "rms"
     """RMSNorm, or LayerNorm with a bias."""
@@ -85,8 +128,8 @@ class ModelConfig(Section):
     """A norm after the embedding."""
     post_norms: bool = False
     """A norm on the output of each attention and feed-forward, too."""
-    qk_norm: Literal["head"] | None = None
-    """head: a norm over each query and key head, before RoPE."""
+    qk_norm: Literal["head", "projection"] | None = None
+    """A norm of queries and keys before RoPE: over each head, or over all heads together."""
 
     qkv_bias: bool = False
     """Biases in the query, key and value projections."""
@@ -130,7 +173,13 @@ class ModelConfig(Section):
         return self.head_dim or self.dim // self.n_heads
 
     @property
+    def value_width(self) -> int:
+        return self.mla.value_dim if self.mla else self.head_width
+
+    @property
     def rotary_width(self) -> int:
+        if self.mla:
+            return self.mla.rope_dim
         return int(self.head_width * self.rope_fraction) if self.positions == "rope" else 0
 
     @property
@@ -140,6 +189,21 @@ class ModelConfig(Section):
         base = 8 * self.dim // 3 if self.ffn_gated else 4 * self.dim
         width = max(1, int((self.ffn_dim_multiplier or 1) * base))
         return -(-width // self.multiple_of) * self.multiple_of
+
+    @property
+    def expert_width(self) -> int:
+        return (self.moe and self.moe.expert_dim) or self.ffn_width
+
+    @property
+    def expert_layers(self) -> list[int]:
+        return [layer for layer in range(self.n_layers) if self.moe and self.moe.is_in(layer)]
+
+    @property
+    def hidden_widths(self) -> list[int]:
+        """Of each kind of feed-forward that the model has."""
+        dense = [self.ffn_width] * (len(self.expert_layers) < self.n_layers)
+        routed = [self.expert_width, self.moe.shared_dim] if self.moe else []
+        return [width for width in (*dense, *routed) if width]
 
     @property
     def score_scale(self) -> float:
@@ -179,18 +243,38 @@ class ModelConfig(Section):
                 f"{key}={ranks} does not divide the model's {self.kv_heads} key and value heads. "
                 f"These do: {fitting}."
             )
-        for size in filter(None, (self.ffn_width, self.vocab_size)):
+        for size in filter(None, (*self.hidden_widths, self.vocab_size)):
             if -(-size // ranks) * (ranks - 1) >= size:
                 raise UserError(f"{key}={ranks} leaves a rank nothing of a width of {size}.")
+
+    def check_expert_split(self, ranks: int, holders: int, key: str) -> None:
+        """`holders` are the ranks among which the groups of `ranks` form."""
+        experts = self.moe.n_experts if self.moe else 1
+        if ranks > 1 and not self.moe:
+            raise UserError(f"{key}={ranks} splits experts, and the model has none. Set it to 1.")
+        if experts % ranks or holders % ranks:
+            fitting = [n for n in range(1, experts + 1) if not experts % n and not holders % n]
+            raise UserError(
+                f"{key}={ranks} must divide both the model's {experts} experts and the {holders} "
+                f"rank(s) that share out the data. These do: {', '.join(map(str, fitting))}."
+            )
 
     def architecture(self) -> dict[str, Any]:
         """What decides the function of given weights. Two spellings of one model are equal."""
         spellings = {"multiple_of", "ffn_dim_multiplier", "vocab_multiple_of", *NOT_ARCHITECTURE}
         windows = [self.window_of(layer) for layer in range(self.n_layers)]
+        dense = sorted({*range(self.n_layers)} - {*self.expert_layers})
+        experts = {
+            "expert_dim": self.expert_width,
+            "first_dense": 0,
+            "every": 1,
+            "dense_layers": dense,
+        }
         return self.model_dump(exclude=spellings) | {
             "n_kv_heads": self.kv_heads,
             "head_dim": self.head_width,
-            "ffn_dim": self.ffn_width,
+            "ffn_dim": self.ffn_width if dense else None,
+            "moe": self.moe and self.moe.model_dump() | experts,
             "attention_scale": float(f"{self.score_scale:.12g}"),
             "embedding_multiplier": self.embedding_scale,
             "max_seqlen": self.max_seqlen if self.positions == "learned" else None,
@@ -220,6 +304,42 @@ class ModelConfig(Section):
             )
         if self.window_pattern != "S" and not self.sliding_window:
             raise ValueError("model.window_pattern needs a window. Set model.sliding_window.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_experts(self) -> Self:
+        if self.moe is None and self.routing != RoutingConfig():
+            raise ValueError("model.routing does nothing without experts. Set model.moe.n_experts.")
+        if self.moe and not self.expert_layers:
+            raise ValueError(
+                "No layer has experts. Change model.moe.first_dense, every or dense_layers, "
+                "or set model.moe=null."
+            )
+        if self.moe and self.ffn_bias:
+            raise ValueError("Experts have no biases. Set model.ffn_bias=false.")
+        if self.moe and self.routing.bias_rate and not self.moe.selection_bias:
+            raise ValueError(
+                "model.routing.bias_rate has no bias to move. Set model.moe.selection_bias=true."
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_attention(self) -> Self:
+        if self.qk_norm == "projection" and (self.norm != "rms" or self.norm_offset):
+            raise ValueError("model.qk_norm=projection is a plain RMSNorm. With others, use head.")
+        if self.mla is None:
+            return self
+        plain = {"qk_norm": None, "kv_share_factor": None, "positions": "rope", "rope_fraction": 1}
+        for key, value in plain.items():
+            if getattr(self, key) != value:
+                raise ValueError(f"Latent attention needs model.{key}={value or 'null'}.")
+        if self.kv_heads != self.n_heads:
+            raise ValueError("Latent attention has a key for each head. Set model.n_kv_heads=null.")
+        if self.mla.rope_dim >= self.head_width:
+            raise ValueError(
+                f"model.mla.rope_dim={self.mla.rope_dim} leaves nothing of a head of "
+                f"{self.head_width} for the latent. Lower it, or raise model.head_dim."
+            )
         return self
 
     @model_validator(mode="after")

@@ -1,6 +1,6 @@
 """The one decoder."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
 import torch
@@ -10,18 +10,21 @@ from torch import Tensor, nn
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import working_copy
 from bytelatent.models import kernels
-from bytelatent.models.attention import GroupedQueryAttention, KeysAndValues
+from bytelatent.models.attention import GroupedQueryAttention, KeysAndValues, LatentAttention
 from bytelatent.models.cache import KVCache
 from bytelatent.models.chunked import LossKernel, Vocabulary, loss_and_gradient
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.feed_forward import FeedForward, MixtureOfExperts
 from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.models.initial_values import Constant
-from bytelatent.models.layers import Embedding, FeedForward, Linear, Norm, Score, optional_norm
+from bytelatent.models.layers import Embedding, Linear, Norm, Score, optional_norm
 from bytelatent.models.positions import Rotation, rotation
+from bytelatent.models.routing import Load, Traffic
 from bytelatent.models.splits import ContextSplit, TensorSplit
 from bytelatent.models.stage import Stage
 
 Result = TypeVar("Result")
+_LAYER_SERIALS = 2**40 + 1
 
 
 class Block(nn.Module):
@@ -34,10 +37,13 @@ class Block(nn.Module):
             config.depth_multiplier and config.depth_multiplier / config.n_layers**0.5
         )
         self.attention_norm = Norm(config, config.dim)
-        self.attention = GroupedQueryAttention(config, layer)
+        self.attention = (LatentAttention if config.mla else GroupedQueryAttention)(config, layer)
         self.attention_post_norm = optional_norm(config, config.dim, config.post_norms)
         self.feed_forward_norm = Norm(config, config.dim)
-        self.feed_forward = FeedForward(config)
+        is_routed = layer in config.expert_layers
+        self.feed_forward = (
+            MixtureOfExperts(config) if is_routed else FeedForward(config, config.ffn_width)
+        )
         self.feed_forward_post_norm = optional_norm(config, config.dim, config.post_norms)
         self.split = TensorSplit()
 
@@ -47,14 +53,15 @@ class Block(nn.Module):
         rotation: Rotation | None,
         attend: kernels.Attend,
         borrowed: KeysAndValues | None,
-    ) -> tuple[Tensor, KeysAndValues | None]:
-        """Returns the stream [rows, length, dim], and the keys and values that it lends on."""
+        traffic: Traffic | None,
+    ) -> tuple[Tensor, KeysAndValues | None, Load | None]:
+        """Returns the stream [rows, length, dim], keys and values to lend on, and its routing."""
         enter, leave = self.split.enter, self.split.leave
         attended, keys = self.attention(enter(self.attention_norm(x)), rotation, attend, borrowed)
         x = self._add(x, self.attention_post_norm(leave(attended)))
-        fed = self.feed_forward(enter(self.feed_forward_norm(x)))
+        fed, load = self.feed_forward(enter(self.feed_forward_norm(x)), traffic)
         x = self._add(x, self.feed_forward_post_norm(leave(fed)))
-        return x, keys if self.lends_keys else None
+        return x, keys if self.lends_keys else None, load
 
     def _add(self, x: Tensor, branch: Tensor) -> Tensor:
         if self.training and self.dropout:
@@ -87,6 +94,8 @@ class Decoder(nn.Module):
         self.score = None if config.heads == "vocabulary" else Score(config)
         self.initial, self.cuts = {"logit_bias": Constant(0.0)}, {"logit_bias": 0}
         self.loss_kernel: LossKernel = loss_and_gradient
+        self.observe_load: Callable[[int, Tensor, Load], Tensor] = lambda layer, x, load: x
+        """In training, sees the stream after each layer with experts, and returns it."""
         self.split, self.context = TensorSplit(), ContextSplit()
 
     @property
@@ -117,6 +126,8 @@ class Decoder(nn.Module):
         *,
         segment_ids: Tensor | None = None,
         branch_ids: Tensor | None = None,
+        lengths: Tensor | None = None,
+        row_seeds: Tensor | None = None,
         cache: KVCache | None = None,
         stage: Stage | None = None,
         received: Sequence[Tensor] = (),
@@ -125,6 +136,7 @@ class Decoder(nn.Module):
 
         `read` is called in here because a sharded head's weight is whole only during this call.
         A `stage` that is not the last returns instead what the next is to be handed as `received`.
+        `lengths` and `row_seeds`, both [rows], are for routers: where padding begins, and noise.
         """
         config, stage = self.config, stage or Stage(range(self.config.n_layers))
         scores = kernels.Scores.of(config, tokens.device, self.training)
@@ -143,8 +155,12 @@ class Decoder(nn.Module):
         angles = angles and Rotation(*map(self.context.own, angles))
         x, *keys = [self._embed(tokens, positions)] if stage.is_first else received
         lent, blocks = tuple(keys) or None, self.blocks
+        traffic = self._traffic(tokens, lengths, row_seeds)
         for layer in stage.layers:
-            x, lent = blocks[layer](x, angles, attend_for(layer, blocks[layer].window), lent)
+            attend = attend_for(layer, blocks[layer].window)
+            own = traffic and traffic._replace(serials=traffic.serials + layer * _LAYER_SERIALS)
+            x, lent, load = blocks[layer](x, angles, attend, lent, own)
+            x = x if load is None else self.observe_load(layer, x, load)
         return self._read_out(x, read) if stage.is_last else (x, *(lent or ()))
 
     def received_shapes(self, stage: Stage, rows: int, length: int) -> list[tuple[int, ...]]:
@@ -153,6 +169,16 @@ class Decoder(nn.Module):
         keys = (rows, length, config.kv_heads // self.split.group.size, config.head_width)
         borrowed = [keys, keys] if config.borrows_keys(stage.layers.start) else []
         return [(rows, length // self.split.stream.size, config.dim), *borrowed]
+
+    def _traffic(
+        self, tokens: Tensor, lengths: Tensor | None, row_seeds: Tensor | None
+    ) -> Traffic | None:
+        if not (self.training and self.config.moe):
+            return None
+        places = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
+        is_real = places < (tokens.shape[1] if lengths is None else lengths[:, None])
+        serials = places if row_seeds is None else places + row_seeds[:, None]
+        return Traffic(self.context.own(is_real), self.context.own(serials))
 
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         x = self.split.leave(self.embedding(self.context.own(tokens), self.split.group))
@@ -184,21 +210,25 @@ class Decoder(nn.Module):
     def flops_per_token(self, length: int) -> float:
         """Of the forward and backward matmuls, counting only the scores that causality keeps."""
         config = self.config
-        matrices = [p for p in self.layers.parameters() if p.ndim > 1 and p.requires_grad]
+        learning = [p.shape for p in self.layers.parameters() if p.ndim > 1 and p.requires_grad]
         linears = [each for each in self.layers.modules() if isinstance(each, Linear)]
-        frozen = sum(
-            each.in_features * each.out_features
-            for each in linears
-            if each.quantized or not each.weight.requires_grad
-        )
+        frozen = [each.shape for each in linears if each.quantized or not each.weight.requires_grad]
         head = (self.output or self.embedding).weight
         head_flops = (6 if head.requires_grad else 4) * head.numel() * (config.heads != "value")
         windows = [min(block.window or length, length) for block in self.blocks.values()]
         keys_seen = sum(window - window**2 / (2 * length) for window in windows)
-        attention = 12 * config.n_heads * config.head_width * keys_seen
-        return 6 * sum(p.numel() for p in matrices) + 4 * frozen + head_flops + attention
+        attention = 6 * config.n_heads * (config.head_width + config.value_width) * keys_seen
+        matmuls = 6 * count_active(learning, config) + 4 * count_active(frozen, config)
+        return matmuls + head_flops + attention
+
+
+def count_active(shapes: Iterable[torch.Size], config: ModelConfig) -> int:
+    """The weights that one token meets. Only experts' have three dimensions."""
+    top_k = config.moe.top_k if config.moe else 1
+    return sum(top_k * each[1:].numel() if len(each) == 3 else each.numel() for each in shapes)
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:
+    """The routers' selection biases are among them."""
     with torch.device("meta"):
-        return {name: parameter.shape for name, parameter in Decoder(config).named_parameters()}
+        return {name: tensor.shape for name, tensor in Decoder(config).state_dict().items()}

@@ -48,7 +48,7 @@ def initial_values(model: nn.Module, seed: int) -> WeightSource:
     def region_of(name: str, region: Region) -> Tensor:
         owner, _, parameter = name.rpartition(".")
         module: Any = model.get_submodule(owner)
-        shape, own_seed = model.get_parameter(name).shape, derive_seed(seed, "init", name)
+        shape, own_seed = getattr(module, parameter).shape, derive_seed(seed, "init", name)
         rows = module.initial[parameter].rows(own_seed, shape, region[0].start, region[0].stop)
         return rows[(slice(None), *region[1:])]
 

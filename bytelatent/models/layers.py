@@ -14,8 +14,9 @@ from bytelatent.core.shards import working_copy
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import Constant, TruncatedNormal
 from bytelatent.models.matmul import linear
+from bytelatent.models.splits import TensorSplit
 
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
@@ -23,39 +24,57 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 
 
-class Linear(nn.Linear):
+class Linear(nn.Module):
+    """A matrix, or one for each of so many `experts`."""
+
     def __init__(
-        self, config: ModelConfig, inputs: int, outputs: int, bias: bool, ends_branch: bool = False
+        self,
+        config: ModelConfig,
+        inputs: int,
+        outputs: int,
+        bias: bool,
+        *,
+        ends_branch: bool = False,
+        is_cut: bool = True,
+        experts: int | None = None,
     ) -> None:
-        super().__init__(inputs, outputs, bias)
+        super().__init__()
+        self.shape = torch.Size([experts, outputs, inputs] if experts else [outputs, inputs])
+        self.weight = nn.Parameter(torch.empty(self.shape))
+        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         std = config.init_base_std or inputs**-0.5
         if ends_branch and config.init_depth_scaled:
             std /= (2 * config.n_layers) ** 0.5
         self.initial = {"weight": TruncatedNormal(std), "bias": Constant(0.0)}
-        self.cuts = {"weight": 1} if ends_branch else {"weight": 0, "bias": 0}
+        cuts = {"weight": -1} if ends_branch else {"weight": -2, "bias": 0}
+        self.cuts = cuts if is_cut else {}
         self.adapter: nn.Module | None = None
         self.quantized: nn.Module | None = None
         """Takes the place of `weight`."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        bias = working_copy(self.bias)
-        if bias is not None and x.shape[-1] < self.in_features:  # the ranks' outputs add up
-            bias = bias * (x.shape[-1] / self.in_features)
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        """Experts take their rows one after the other, each up to its entry in `ends`."""
+        bias, inputs = working_copy(self.bias), self.shape[-1]
+        if bias is not None and x.shape[-1] < inputs:  # the ranks' outputs add up
+            bias = bias * (x.shape[-1] / inputs)
         if self.quantized is None:
-            y = linear(x, working_copy(self.weight), bias)
+            y = linear(x, working_copy(self.weight), bias, ends)
         else:
-            y = self.quantized(x)
+            y = self.quantized(x, ends)
             y = y if bias is None else y + bias.to(y.dtype)
-        return y if self.adapter is None else y + self.adapter(x)
+        return y if self.adapter is None else y + self.adapter(x, ends)
 
 
 class Score(nn.Module):
-    """The weight of a value head."""
+    """One number for each token, which starts at zero."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(1, config.dim))
         self.initial = {"weight": Constant(0.0)}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, working_copy(self.weight))
 
 
 class Embedding(nn.Module):
@@ -97,20 +116,21 @@ class Norm(nn.Module):
         return F.layer_norm(x, gain.shape, gain, working_copy(self.bias).to(x.dtype), self.eps)
 
 
-def optional_norm(config: ModelConfig, width: int, is_wanted: bool) -> nn.Module:
-    return Norm(config, width) if is_wanted else nn.Identity()
+class ProjectionNorm(nn.Module):
+    """RMSNorm over all heads of [..., heads, head width], of which a rank may have only some."""
 
-
-class FeedForward(nn.Module):
-    def __init__(self, config: ModelConfig) -> None:
+    def __init__(self, config: ModelConfig, heads: int) -> None:
         super().__init__()
-        dim, width, bias = config.dim, config.ffn_width, config.ffn_bias
-        self.activation = _ACTIVATIONS[config.activation]
-        self.gate = Linear(config, dim, width, bias) if config.ffn_gated else None
-        self.up = Linear(config, dim, width, bias)
-        self.down = Linear(config, width, dim, bias, ends_branch=True)
+        self.eps, self.split = config.norm_eps, TensorSplit()
+        self.weight = nn.Parameter(torch.empty(heads * config.head_width))
+        self.initial, self.cuts = {"weight": Constant(1.0)}, {"weight": 0}
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.gate is None:
-            return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+        group, precise = self.split.group, x.float()
+        square = group.sum(precise.square().mean((-2, -1), keepdim=True)) / group.size
+        gain = working_copy(self.weight).view(x.shape[-2:])
+        return (precise * (square + self.eps).rsqrt() * gain).to(x.dtype)
+
+
+def optional_norm(config: ModelConfig, width: int, is_wanted: bool) -> nn.Module:
+    return Norm(config, width) if is_wanted else nn.Identity()

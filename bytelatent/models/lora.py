@@ -12,6 +12,7 @@ from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import Constant, TruncatedNormal
 from bytelatent.models.layers import Linear
 from bytelatent.models.lora_config import LoraConfig
+from bytelatent.models.matmul import linear
 from bytelatent.models.nf4 import Nf4Matrix
 
 
@@ -22,21 +23,22 @@ class Adapter(nn.Module):
         super().__init__()
         assert config.rank is not None
         self.scale, self.dropout, self.is_local = config.scale, config.dropout, is_local
-        self.a = nn.Parameter(torch.empty(config.rank, base.in_features), not is_local)
-        self.b = nn.Parameter(torch.empty(base.out_features, config.rank), not is_local)
+        *experts, outputs, inputs = base.shape
+        self.a = nn.Parameter(torch.empty(*experts, config.rank, inputs), not is_local)
+        self.b = nn.Parameter(torch.empty(*experts, outputs, config.rank), not is_local)
         # The local rule cannot move a matrix whose output is zero.
         self.initial = {
-            "a": TruncatedNormal((3 * base.in_features) ** -0.5),
+            "a": TruncatedNormal((3 * inputs) ** -0.5),
             "b": TruncatedNormal(1e-4) if is_local else Constant(0.0),
         }
-        self.cuts = {"a": 1} if base.cuts["weight"] == 1 else {"b": 0}
+        self.cuts = {-1: {"a": -1}, -2: {"b": -2}}.get(base.cuts.get("weight", 0), {})
         self.sums: Tensor | None = None
         """For the local rule: the tokens seen, and the sums of x, Ax, (Ax)^2, BAx and (BAx)^2."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        low = F.linear(F.dropout(x, self.dropout, self.training), working_copy(self.a))
+    def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
+        low = linear(F.dropout(x, self.dropout, self.training), working_copy(self.a), ends=ends)
         if self.sums is None or not self.training:
-            return F.linear(low * self.scale, working_copy(self.b))
+            return linear(low * self.scale, working_copy(self.b), ends=ends)
         high = F.linear(low, working_copy(self.b))
         seen = [each.detach().flatten(0, -2).float() for each in (x, low, high)]
         parts = [torch.ones_like(seen[0][:, :1]), *seen[:2], seen[1] ** 2, seen[2], seen[2] ** 2]
@@ -50,15 +52,22 @@ def adapt(model: Decoder, config: LoraConfig) -> None:
         return
     _check_names(model, config)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(config.is_trained(name))
+        parameter.requires_grad_(parameter.requires_grad and config.is_trained(name))
     with torch.device("meta"):
-        for layer, name, linear in list(_matrices(model)):
-            if name.rpartition(".")[2] in config.targets:
-                linear.adapter = Adapter(linear, config, is_local=layer < config.local_layers)
-            if config.quantize and not linear.weight.requires_grad:
-                cut = linear.cuts["weight"]
-                linear.quantized = Nf4Matrix(linear.weight.shape, config.block_size, cut)
-                del linear.weight
+        for layer, name, matrix in list(_matrices(model)):
+            if targets_for(name) & set(config.targets):
+                matrix.adapter = Adapter(matrix, config, is_local=layer < config.local_layers)
+            if config.quantize and not matrix.weight.requires_grad:
+                cut = matrix.cuts.get("weight")
+                matrix.quantized = Nf4Matrix(matrix.shape, config.block_size, cut)
+                del matrix.weight
+
+
+def targets_for(name: str) -> set[str]:
+    """Any of them gives the matrix an adapter: `key_value_latent` answers to key and to value."""
+    if ".experts." in name:
+        return {"experts"}
+    return set(name.rpartition(".")[2].split("_")) - {"latent"}
 
 
 def _matrices(model: Decoder) -> Iterator[tuple[int, str, Linear]]:
@@ -69,7 +78,7 @@ def _matrices(model: Decoder) -> Iterator[tuple[int, str, Linear]]:
 
 
 def _check_names(model: Decoder, config: LoraConfig) -> None:
-    present = {name.rpartition(".")[2] for _, name, _ in _matrices(model)}
+    present = {target for _, name, _ in _matrices(model) for target in targets_for(name)}
     if not present & set(config.targets):
         raise UserError(f"lora.targets names none of this model's: {', '.join(sorted(present))}.")
     names = [f".{name}." for name, _ in model.named_parameters()]

@@ -13,7 +13,7 @@ from pydantic import (
 
 from bytelatent.core.schema import Section
 
-Target = Literal["query", "key", "value", "out", "gate", "up", "down"]
+Target = Literal["query", "key", "value", "out", "gate", "up", "down", "experts"]
 _THEIR_NAMES = {"q_proj": "query", "k_proj": "key", "v_proj": "value", "o_proj": "out"}
 _THEIR_NAMES |= {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _THEIR_NAMES |= {"embed_tokens": "embedding", "lm_head": "output"}
@@ -26,8 +26,8 @@ class LoraConfig(Section):
     """An adapter's output is multiplied by alpha / rank."""
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     """Of each adapter's input."""
-    targets: Annotated[list[Target], Field(min_length=1)] = list(get_args(Target))
-    """The blocks' matrices that get one: query, key, value, out, gate, up, down."""
+    targets: Annotated[list[Target], Field(min_length=1)] = list(get_args(Target)[:-1])
+    """The blocks' matrices that get one: query, key, value, out, gate, up, down, experts."""
     trained: list[str] = []
     """Modules that are trained in full as well, such as embedding, output, norm or layers.3."""
     load: str | None = None
@@ -77,6 +77,8 @@ class LoraConfig(Section):
         ):
             if key in changed and switch not in changed:
                 raise ValueError(f"lora.{key} does nothing without lora.{switch}. Set that too.")
+        if self.local_layers and "experts" in self.targets:
+            raise ValueError("LU-LoRA has no rule for experts. Take them out of lora.targets.")
         if self.quantize and self.save_base:
             raise ValueError("Quantized weights are not saved. Set lora.save_base=false.")
         return self

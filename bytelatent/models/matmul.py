@@ -4,10 +4,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bytelatent.core.precision import to_compute_dtype
+from bytelatent.models.grouped import grouped_linear
+
 _FEW_ROWS = 64
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None = None, ends: Tensor | None = None
+) -> Tensor:
+    """With `ends`, of a stack of matrices without a bias, as in `grouped_linear`."""
+    if ends is None:
+        return _plain(x, weight, bias)
+    return grouped_linear(to_compute_dtype(x), to_compute_dtype(weight), ends)
+
+
+def _plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """`F.linear`, and about twice as fast for the few rows of a decoding step on a CPU.
 
     There BLAS uses one thread for a single row, and copies the whole weight for several. With

@@ -11,6 +11,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.host import import_quietly
 from bytelatent.core.precision import to_compute_dtype
 from bytelatent.core.shards import working_copy
+from bytelatent.models.matmul import linear
 
 # The 16 values, to torchao's precision.
 _LEVELS = [-1.0, -0.6962, -0.5251, -0.3949, -0.2844, -0.1848, -0.0911, 0.0]
@@ -18,17 +19,17 @@ _LEVELS += [0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1.0]
 
 
 class Nf4Matrix(nn.Module):
-    def __init__(self, shape: torch.Size, block_size: int, cut: int) -> None:
+    def __init__(self, shape: torch.Size, block_size: int, cut: int | None) -> None:
         super().__init__()
-        rows, columns = shape
-        codes = torch.empty(rows, columns // 2, dtype=torch.uint8)
+        *rows, columns = shape
+        codes = torch.empty(*rows, columns // 2, dtype=torch.uint8)
         self.codes = nn.Parameter(codes, requires_grad=False)
-        self.scales = nn.Parameter(torch.empty(rows, columns // block_size), requires_grad=False)
-        self.cuts = {"codes": cut, "scales": cut}
+        self.scales = nn.Parameter(torch.empty(*rows, columns // block_size), requires_grad=False)
+        self.cuts = {} if cut is None else {"codes": cut, "scales": cut}
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, ends: Tensor | None) -> Tensor:
         codes, scales = working_copy(self.codes), working_copy(self.scales)
-        return _Matmul.apply(to_compute_dtype(x), codes, scales)
+        return _Matmul.apply(to_compute_dtype(x), codes, scales, ends)
 
 
 def quantize(weight: Tensor, block_size: int) -> dict[str, Tensor]:
@@ -38,28 +39,30 @@ def quantize(weight: Tensor, block_size: int) -> dict[str, Tensor]:
     from torchao.quantization import to_nf4
 
     scales_together = math.gcd(256, weight.numel() // block_size)
-    packed = to_nf4(weight.float().contiguous(), block_size, scales_together)
+    packed = to_nf4(weight.flatten(0, -2).float().contiguous(), block_size, scales_together)
     scales = packed.dequantize_scalers(
         packed.quantized_scalers, packed.quantization_factor, scales_together
     )
-    rows = len(weight)
-    return {"codes": packed.quantized_data.view(rows, -1), "scales": scales.view(rows, -1)}
+    rows = weight.shape[:-1]
+    return {"codes": packed.quantized_data.view(*rows, -1), "scales": scales.view(*rows, -1)}
 
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
     levels = scales.new_tensor(_LEVELS)
     pairs = torch.stack([levels.repeat_interleave(16), levels.repeat(16)], dim=1)
-    return (F.embedding(codes.int(), pairs).view(*scales.shape, -1) * scales[..., None]).flatten(1)
+    return (F.embedding(codes.int(), pairs).view(*scales.shape, -1) * scales[..., None]).flatten(-2)
 
 
 class _Matmul(torch.autograd.Function):
     """Unpacks the matrix again in the backward pass, rather than keep it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor) -> Tensor:
-        ctx.save_for_backward(codes, scales)
-        return F.linear(x, dequantize(codes, scales).to(x.dtype))
+    def forward(ctx: Any, x: Tensor, codes: Tensor, scales: Tensor, ends: Tensor | None) -> Tensor:
+        ctx.save_for_backward(codes, scales, ends)
+        return linear(x, dequantize(codes, scales).to(x.dtype), ends=ends)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return gradient @ dequantize(*ctx.saved_tensors).to(gradient.dtype), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        codes, scales, ends = ctx.saved_tensors
+        weight = dequantize(codes, scales).to(gradient.dtype)
+        return linear(gradient, weight.mT, ends=ends), None, None, None

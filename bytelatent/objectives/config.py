@@ -115,6 +115,8 @@ class RolloutConfig(Section):
     """RL: GPUs of a separate job that samples. Unset, the training ranks do."""
     tp_size: PositiveInt = 1
     """RL: as eval.generator's, for the sampling replica and a reward model."""
+    ep_size: PositiveInt = 1
+    """RL: the same for experts."""
     fsdp_type: Literal["auto", "full_shard", "no_shard"] = "auto"
     """RL: as eval.generator's."""
     dtype: Precision | Literal["auto"] = "auto"

@@ -26,13 +26,14 @@ class LocalRule:
         for _, _, sums, _ in self._states:
             sums.zero_()
 
-    def update(self, is_refused: Tensor) -> None:
+    def update(self, is_refused: Tensor) -> dict[str, Tensor]:
         for a, b, sums, sizes in self._states:
             for group in a.device_mesh.get_all_groups() if isinstance(a, DTensor) else ():
                 dist.all_reduce(sums, group=group)
             _, x, low, low_square, high, high_square = (sums / sums[0]).split(sizes)
             _step(a, x, low, low_square, self._rates[0], is_refused)
             _step(b, low, high, high_square, self._rates[1], is_refused)
+        return {}
 
 
 def _step(

@@ -1,7 +1,8 @@
 """Clipping, the schedule and fused AdamW, as one update."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.distributed as dist
@@ -13,8 +14,16 @@ from bytelatent.core.precision import DTYPES
 from bytelatent.core.shards import count_copies, local_shard
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.guard import Guard
-from bytelatent.optim.local_rule import LocalRule
 from bytelatent.optim.schedule import learning_rate
+
+
+class Rule(Protocol):
+    """Learns from what it saw in an update's forward passes, rather than from gradients."""
+
+    def forget(self) -> None: ...
+
+    def update(self, is_refused: Tensor) -> Mapping[str, Tensor]:
+        """Changes nothing if the update is refused. Returns figures for the log."""
 
 
 @dataclass(frozen=True)
@@ -43,14 +52,14 @@ class Optimizer:
         *,
         offload: bool = False,
         borrowed: Collection[str] = (),
-        local_rule: LocalRule | None = None,
+        rules: Sequence[Rule] = (),
     ) -> None:
         """`borrowed` names the parameters that another stage of a pipeline has too, and counts."""
         self._config, self._steps = config, steps
         self._device = device = next(model.parameters()).device
         self._is_distributed = isinstance(next(model.parameters()), DTensor)
         self.guard = Guard(config.spikes, device)
-        self._is_offloaded, self._local_rule = offload, local_rule
+        self._is_offloaded, self._rules = offload, rules
 
         def moment(parameter: Tensor) -> Tensor:
             return torch.zeros_like(
@@ -75,8 +84,8 @@ class Optimizer:
     def zero_grad(self) -> None:
         for slot in self._slots.values():
             slot.parameter.grad = None
-        if self._local_rule:
-            self._local_rule.forget()
+        for rule in self._rules:
+            rule.forget()
 
     @torch.no_grad()
     def update(self, done: int) -> Mapping[str, Tensor | float]:
@@ -90,10 +99,10 @@ class Optimizer:
         is_refused = self.guard.refuses(norm).float()
         for together in self._batches(slots):
             self._apply(together, rate, is_refused)
-        if self._local_rule:
-            self._local_rule.update(is_refused)
-        counts = {name: self.guard.counts[name].clone() for name in ("skipped", "rollbacks")}
-        return {"grad_norm": norm, "lr": rate, **counts}
+        figures = {name: self.guard.counts[name].clone() for name in ("skipped", "rollbacks")}
+        for rule in self._rules:
+            figures |= rule.update(is_refused)
+        return {"grad_norm": norm, "lr": rate, **figures}
 
     def tensors(self) -> dict[str, Tensor]:
         """The live state, named `<parameter>.<field>`. Writing into it restores the optimizer."""

@@ -19,6 +19,8 @@ class DistributedConfig(Section):
     """Hybrid sharding: this many copies of the model, each sharded among its share of the ranks."""
     tp_size: PositiveInt = 1
     """Ranks that split each matmul and the vocabulary, and between matmuls the sequence."""
+    ep_size: PositiveInt = 1
+    """Of the data and context ranks, so many share out each layer's experts and trade tokens."""
 
     cp_size: PositiveInt = 1
     """Ranks that split the tokens of each row."""

@@ -15,6 +15,8 @@ class Layout:
     tensor: int = 1
     copies: int = 1
     """Of each stage's weights, over its data and context ranks. Each copy is sharded."""
+    expert: int = 1
+    """Neighbours among the data and context ranks, which share out each layer's experts."""
 
     @property
     def context(self) -> int:
@@ -23,6 +25,11 @@ class Layout:
     @property
     def shards(self) -> int:
         return self.data * self.context // self.copies
+
+    @property
+    def expert_shards(self) -> int:
+        """Into which FSDP cuts each expert rank's experts further."""
+        return max(1, self.shards // self.expert)
 
     @property
     def ranks_per_pass(self) -> int:
@@ -53,4 +60,6 @@ class Layout:
         text = " x ".join(f"{name} {size}" for name, size in sizes.items() if size > 1)
         if self.context > 1:
             text += f", with CP {self.context} (ring {self.ring} x Ulysses {self.ulysses})"
+        if self.expert > 1:
+            text += f", with EP {self.expert}"
         return text or "one device"

@@ -9,14 +9,14 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from bytelatent.core.shards import local_shard
-from bytelatent.models import tiles
+from bytelatent.models import grouped, tiles
 from bytelatent.parallel.config import Operation
 
 Forward = Callable[..., Any]
 
 _aten = torch.ops.aten
 _COSTLY: dict[Operation, list[Any]] = {
-    "matmul": [_aten.mm.default, _aten.addmm.default],
+    "matmul": [_aten.mm.default, _aten.addmm.default, grouped.OPERATION],
     "attention": [
         _aten._scaled_dot_product_cudnn_attention.default,
         _aten._scaled_dot_product_efficient_attention.default,
@@ -44,12 +44,13 @@ def offloaded(forward: Forward, block: nn.Module) -> Forward:
     """Whole storages move, so views share one copy and keep the strides that kernels expect."""
 
     def offloaded_forward(*inputs: Any) -> Any:
-        weights = {_address(local_shard(parameter.detach())) for parameter in block.parameters()}
         # The original is held too, or a later tensor could be given its address.
         copies: dict[int, tuple[Tensor, Tensor]] = {}
 
         def to_host(x: Tensor) -> Callable[[], Tensor]:
             x = x.detach()
+            # Asked each time, since FSDP gathers split experts only when the block reaches them.
+            weights = (_address(local_shard(each.detach())) for each in block.parameters())
             if type(x) is not Tensor or not x.is_floating_point() or _address(x) in weights:
                 return lambda: x
             if _address(x) not in copies:

@@ -12,7 +12,7 @@ from bytelatent.parallel.world import World
 
 @dataclass(frozen=True)
 class Mesh:
-    """Two views of the same ranks: as they hold weights, and as they hold tokens."""
+    """Views of the same ranks: as they hold weights, experts and tokens."""
 
     world: World
 
@@ -24,6 +24,17 @@ class Mesh:
     @property
     def tensor(self) -> DeviceMesh:
         return self._weights["tensor"]
+
+    @property
+    def experts(self) -> DeviceMesh:
+        """Where experts lie while they compute: over the expert ranks, then any tensor ranks."""
+        return self._experts[("expert", "tensor")[: 1 + (self._layout.tensor > 1)]]
+
+    @property
+    def expert_sharding(self) -> DeviceMesh:
+        """FSDP's, among the ranks that have the same experts."""
+        view = self._experts
+        return view["copy", "shard"] if view["copy"].size() > 1 else view["shard"]
 
     @property
     def pipeline(self) -> dist.ProcessGroup:
@@ -47,6 +58,17 @@ class Mesh:
         layout = self._layout
         return self._view(
             pipeline=layout.pipeline, copy=layout.copies, shard=layout.shards, tensor=layout.tensor
+        )
+
+    @property
+    def _experts(self) -> DeviceMesh:
+        layout = self._layout
+        return self._view(
+            pipeline=layout.pipeline,
+            copy=layout.copies * layout.shards // (layout.expert_shards * layout.expert),
+            shard=layout.expert_shards,
+            expert=layout.expert,
+            tensor=layout.tensor,
         )
 
     def _tokens(self, **context: int) -> DeviceMesh:

@@ -7,15 +7,19 @@ import sysconfig
 from collections.abc import Collection
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import DTYPES
 from bytelatent.models.decoder import Decoder
+from bytelatent.models.feed_forward import Experts
+from bytelatent.models.routing import Router
 from bytelatent.models.splits import TensorSplit
 from bytelatent.models.stage import Stage
 from bytelatent.parallel import memory
@@ -37,10 +41,14 @@ def parallelize(
     """Takes a model on the meta device, and leaves it on the real one with empty parameters."""
     mesh, layout = Mesh(world), world.layout
     model.keep(stages)
+    if layout.expert > 1:
+        _split_experts(model, mesh)
     if layout.tensor > 1:
         _split_tensors(model, mesh, splits_stream=True)
     if layout.context > 1:
         model.context = ContextParallel(mesh)
+        for router in (each for each in model.modules() if isinstance(each, Router)):
+            router.context = model.context
     _wrap_blocks(model, config, world, shapes_vary)
     if world.is_distributed:
         _shard_for_training(model, config, mesh)
@@ -53,44 +61,86 @@ def parallelize(
 def parallelize_for_inference(model: Decoder, world: World) -> None:
     """The same without gradients, for rows of any length."""
     mesh = Mesh(world)
+    if world.layout.expert > 1:
+        _split_experts(model, mesh)
     if world.layout.tensor > 1:
         _split_tensors(model, mesh, splits_stream=False)
+    if world.layout.expert_shards > 1:
+        _shard_split_experts(model, mesh, reshard_after_forward=True)
     if world.layout.shards > 1:
+        ignored = {
+            parameter for each in _split_experts_of(model) for parameter in each.parameters()
+        }
         for module in (*model.blocks.values(), model):
-            fully_shard(module, mesh=mesh.sharding, reshard_after_forward=True)
+            fully_shard(
+                module, mesh=mesh.sharding, reshard_after_forward=True, ignored_params=ignored
+            )
     model.to_empty(device=world.device)
 
 
+def _split_experts(model: Decoder, mesh: Mesh) -> None:
+    for experts in (each for each in model.modules() if isinstance(each, Experts)):
+        _cut(experts, mesh.experts, Shard(0))
+        experts.holders = Group.of(mesh.experts.get_group("expert"))
+        # The sizes of its messages are known only once the tokens are routed.
+        experts.forward = torch.compiler.disable(experts.forward)  # type: ignore[method-assign]
+
+
 def _split_tensors(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
-    for module in model.modules():
+    _cut(model, mesh.tensor)
+    group = Group.of(mesh.tensor.get_group())
+    for module in (each for each in model.modules() if hasattr(each, "split")):
+        module.split = TensorSplit(group, group if splits_stream else ALONE)  # type: ignore[assignment]
+
+
+def _cut(part: nn.Module, mesh: DeviceMesh, *first: Placement) -> None:
+    """The axis of the mesh that follows the `first`, if there is one, is the tensor ranks'."""
+    for module in part.modules():
         cuts = getattr(module, "cuts", {})
         for name, entire in module.named_parameters(recurse=False):
-            placement = Shard(cuts[name]) if name in cuts else Replicate()
-            cut = distribute_tensor(entire, mesh.tensor, [placement], src_data_rank=None)
-            module.register_parameter(name, nn.Parameter(cut, entire.requires_grad))
-    group = Group.of(mesh.tensor.get_group())
-    model.split = TensorSplit(group, group if splits_stream else ALONE)
-    for block in model.blocks.values():
-        block.split = model.split
+            if not isinstance(entire, DTensor):
+                last = Shard(cuts[name] % entire.ndim) if name in cuts else Replicate()
+                cut = distribute_tensor(
+                    entire, mesh, [*first, last][: mesh.ndim], src_data_rank=None
+                )
+                module.register_parameter(name, nn.Parameter(cut, entire.requires_grad))
+
+
+def _shard_split_experts(model: Decoder, mesh: Mesh, **options: Any) -> None:
+    shards = mesh.world.layout.expert_shards
+
+    def evenly(parameter: nn.Parameter) -> Shard:
+        """A rank may have fewer experts than there are shards."""
+        assert isinstance(parameter, DTensor)
+        uncut = [dim for dim in (1, 2) if Shard(dim) not in parameter.placements]
+        return Shard(next((dim for dim in uncut if parameter.shape[dim] % shards == 0), 0))
+
+    for experts in _split_experts_of(model):
+        fully_shard(experts, mesh=mesh.expert_sharding, shard_placement_fn=evenly, **options)
+
+
+def _split_experts_of(model: Decoder) -> list[Experts]:
+    return [each for each in model.modules() if isinstance(each, Experts) and each.holders.size > 1]
 
 
 def _wrap_blocks(
     model: Decoder, config: DistributedConfig, world: World, shapes_vary: bool
 ) -> None:
     """Wrapping `forward` rather than the module keeps names, and keeps hooks out of the graph."""
-    compiles, has_ring = config.compile and _can_compile(), world.layout.ring > 1
+    compiles = config.compile and _can_compile()
+    has_breaks = world.layout.ring > 1 or world.layout.expert > 1
     # All blocks share one graph, so the time to compile does not grow with depth.
     compiled = partial(torch.compile, dynamic=None if shapes_vary else False, disable=not compiles)
     for layer, block in model.blocks.items():
-        # A ring breaks the graph, and a break inside recomputation would leave it all uncompiled.
-        forward: memory.Forward = compiled(block.forward) if has_ring else block.forward
+        # A break in the graph inside recomputation would leave the whole block uncompiled.
+        forward: memory.Forward = compiled(block.forward) if has_breaks else block.forward
         learns = any(parameter.requires_grad for parameter in block.parameters())
         recomputation = config.recomputation_of(layer) if learns else None
         if recomputation == "full":
             forward = memory.recomputed(forward)
         elif recomputation == "selective":
             forward = memory.selectively_recomputed(forward, config.recompute_operations)
-        forward = forward if has_ring else compiled(forward)
+        forward = forward if has_breaks else compiled(forward)
         if config.offload_activations:
             forward = memory.offloaded(forward, block)
         block.forward = forward  # type: ignore[method-assign]
@@ -122,6 +172,9 @@ def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -
     shard = partial(fully_shard, mesh=mesh.sharding, mp_policy=policy)
     # A pipeline would gather its weights for every microbatch, and zero-bubble would lose them.
     reshards = layout.shards > 1 and layout.pipeline == 1
+    _shard_split_experts(
+        model, mesh, mp_policy=policy, reshard_after_forward=reshards and layout.expert_shards > 1
+    )
     for block in blocks[:-1]:
         shard(block, reshard_after_forward=reshards)
     for needed_again_at_once in (*blocks[-1:], model):

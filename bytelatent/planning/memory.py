@@ -13,7 +13,7 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
     config, layout, value = setting.distributed, setting.layout, setting.value_bytes
     blocks, rest = setting.parameters_of(rank)
     held, largest = sum(blocks) + rest, max(blocks, default=0)
-    shard, gradient = held / layout.shards, BYTES[config.gradient_dtype]
+    shard, gradient = setting.shard_of(rank), BYTES[config.gradient_dtype]
     moments = 0 if config.offload_optimizer else 2 * BYTES[setting.optim.moments_dtype]
     state = {"weights": 4 * shard, "optimizer": moments * shard}
 
@@ -86,12 +86,12 @@ def _saved_by_block(setting: Setting) -> float:
     norm = 1.0 if is_fused or setting.on_gpu or model.norm == "layer" else 8 / value
     norms = (2 + 2 * model.post_norms) * norm
     dropout = 2 * bool(model.residual_dropout) * (1 / value if is_fused or setting.on_gpu else 1)
-    streams = norms + dropout + 2 * tensor  # each branch's input is gathered
+    streams = norms + dropout + (2 + setting.copies_of_tokens) * tensor  # which are gathered
     heads = 2 * (model.n_heads + model.kv_heads) + (model.n_heads + model.kv_heads) * norm * bool(
         model.qk_norm
     )
     heads += model.n_heads * (setting.layout.ulysses > 1)
-    hidden = (4 - is_fused if model.ffn_gated else 2) * model.ffn_width
+    hidden = ((4 - is_fused if model.ffn_gated else 2) + bool(model.moe)) * setting.hidden_width
     branches = setting.tokens * value * (heads * model.head_width + hidden) / tensor
     return streams * setting.stream_bytes + branches + _scores(setting) * (setting.layout.ring == 1)
 
@@ -105,7 +105,8 @@ def _saved_selectively(setting: Setting) -> float:
     widths = model.n_heads * model.head_width * ("attention" not in also)
     if "matmul" not in also:
         widths += (model.n_heads + 2 * model.kv_heads) * model.head_width
-        widths += (1 + model.ffn_gated) * model.ffn_width + 2 * model.dim * tensor
+        widths += (1 + model.ffn_gated) * setting.hidden_width
+        widths += (2 + setting.copies_of_tokens) * model.dim * tensor
     return setting.stream_bytes + setting.tokens * setting.value_bytes * widths / tensor
 
 
@@ -113,20 +114,10 @@ def _scores(setting: Setting) -> float:
     """Held only where no fused kernel has all that the model asks for."""
     model, ring = setting.model, setting.layout.ring
     is_unfused = bool(model.attention_softcap or ring > 1)
-    if not (
-        is_unfused and model.attention_dropout
-        if setting.on_gpu
-        else is_unfused or model.attention_dropout
-    ):
-        return 0
-    pairs = setting.tokens * setting.data.seq_len / ring
-    return (
-        4
-        * (1 + 2 * bool(model.attention_dropout) + is_unfused)
-        * pairs
-        * model.n_heads
-        / setting.layout.tensor
-    )
+    has_dropout = bool(model.attention_dropout)
+    are_held = (is_unfused and has_dropout) if setting.on_gpu else (is_unfused or has_dropout)
+    pairs = setting.tokens * setting.data.seq_len / ring * model.n_heads / setting.layout.tensor
+    return 4 * (1 + 2 * has_dropout + is_unfused) * pairs * are_held
 
 
 def _mask(setting: Setting) -> float:
@@ -144,7 +135,7 @@ def _block_workspace(setting: Setting) -> float:
     is_rebuilt = config.offload_activations or any(
         map(config.recomputation_of, range(model.n_layers))
     )
-    widest = 2 * setting.tokens * setting.value_bytes * model.ffn_width / setting.layout.tensor
+    widest = 2 * setting.tokens * setting.value_bytes * setting.hidden_width / setting.layout.tensor
     return _saved_by_block(setting) * is_rebuilt + max(widest, _scores(setting))
 
 

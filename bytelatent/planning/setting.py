@@ -1,6 +1,5 @@
 """A run, as far as its size depends on it."""
 
-import math
 from dataclasses import dataclass
 from functools import cache
 
@@ -8,7 +7,7 @@ import torch
 
 from bytelatent.data.config import DataConfig
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import Decoder
+from bytelatent.models.decoder import Decoder, count_active
 from bytelatent.models.stage import Stage
 from bytelatent.optim.config import OptimConfig
 from bytelatent.parallel.config import DistributedConfig
@@ -37,12 +36,15 @@ class Anatomy:
     """Read off the real decoder, built without storage."""
 
     blocks: list[Count]
+    """Without their experts."""
+    experts: list[int]
     vocabulary: Count
     """The embedding's, which are as many as the head's."""
     opening: Count
     """The rest of what comes before the first block."""
     closing: Count
     total: int
+    active: int
     flops_per_token: float
 
 
@@ -59,6 +61,7 @@ def _anatomy(model: str, length: int) -> Anatomy:
         owner, _, own_name = name.rpartition(".")
         is_cut = own_name in getattr(decoder.get_submodule(owner), "cuts", {})
         part, size = name.removeprefix("layers.").partition(".")[0], parameter.numel()
+        part += " experts" * (".experts." in name)
         parts[part] = parts.get(part, Count()) + (Count(size) if is_cut else Count(0, size))
 
     def together(*names: str) -> Count:
@@ -66,10 +69,12 @@ def _anatomy(model: str, length: int) -> Anatomy:
 
     return Anatomy(
         [parts[str(layer)] for layer in decoder.blocks],
+        [together(f"{layer} experts").cut for layer in decoder.blocks],
         parts["embedding"],
         together("position_embedding", "embedding_norm"),
         together("norm", "logit_bias"),
-        total=sum(math.prod(parameter.shape) for parameter in decoder.parameters()),
+        total=sum(parameter.numel() for parameter in decoder.parameters()),
+        active=count_active((each.shape for each in decoder.parameters()), decoder.config),
         flops_per_token=decoder.flops_per_token(length),
     )
 
@@ -99,6 +104,17 @@ class Setting:
         """Of one rank's residual stream."""
         return self.tokens * self.model.dim * self.value_bytes / self.layout.tensor
 
+    @property
+    def copies_of_tokens(self) -> int:
+        """That a block makes for its experts."""
+        return self.model.moe.top_k if self.model.moe else 0
+
+    @property
+    def hidden_width(self) -> int:
+        """Of all feed-forwards that a token meets in a block."""
+        model, moe = self.model, self.model.moe
+        return moe.top_k * model.expert_width + (moe.shared_dim or 0) if moe else model.ffn_width
+
     def stages_of(self, rank: int) -> list[Stage]:
         return list(self.pipeline.stages_of(rank).values())
 
@@ -108,5 +124,19 @@ class Setting:
         is_first, is_last = any(s.is_first for s in stages), any(s.is_last for s in stages)
         rest = [parts.opening] * is_first + [parts.closing] * is_last
         tables = is_first or is_last if self.model.weight_tying else is_first + is_last
-        blocks = [parts.blocks[layer].on_each_of(tensor) for s in stages for layer in s.layers]
+        blocks = [
+            parts.blocks[layer].on_each_of(tensor) + self._experts_in(layer)
+            for stage in stages
+            for layer in stage.layers
+        ]
         return blocks, sum(rest + [parts.vocabulary] * tables, Count()).on_each_of(tensor)
+
+    def shard_of(self, rank: int) -> float:
+        """The parameters that it stores."""
+        blocks, rest = self.parameters_of(rank)
+        experts = sum(self._experts_in(n) for stage in self.stages_of(rank) for n in stage.layers)
+        others = sum(blocks) + rest - experts
+        return others / self.layout.shards + experts / self.layout.expert_shards
+
+    def _experts_in(self, layer: int) -> float:
+        return self.anatomy.experts[layer] / (self.layout.tensor * self.layout.expert)

@@ -22,8 +22,10 @@ def step_seconds(setting: Setting, gpu: Gpu) -> float:
         return size * (ranks - 1) / ranks / (speed * 1e9)
 
     heads = setting.tokens * setting.value_bytes * model.head_width / layout.tensor
+    routed = setting.stream_bytes * layout.tensor * setting.copies_of_tokens
     exchanging = layers * (
         8 * seconds(setting.stream_bytes * layout.tensor, layout.tensor, 1)
+        + 4 * seconds(routed, layout.expert, layout.tensor)
         + 4 * seconds(heads * (model.n_heads + model.kv_heads), layout.ulysses, layout.tensor)
         + 6
         * seconds(
@@ -34,9 +36,10 @@ def step_seconds(setting: Setting, gpu: Gpu) -> float:
 
     blocks, rest = setting.parameters_of(0)
     held, gradient = sum(blocks) + rest, BYTES[config.gradient_dtype]
-    sharding = seconds(held * (2 * setting.value_bytes + gradient), layout.shards, layout.tensor)
+    fetched = (held - setting.shard_of(0)) * layout.shards / max(1, layout.shards - 1)
+    sharding = seconds(fetched * (2 * setting.value_bytes + gradient), layout.shards, layout.tensor)
     copying = seconds(
-        2 * gradient * held / layout.shards, layout.copies, layout.shards * layout.tensor
+        2 * gradient * setting.shard_of(0), layout.copies, layout.shards * layout.tensor
     )
     if layout.pipeline == 1:  # FSDP works behind each pass
         return batches * max(passing, sharding) + copying

@@ -40,7 +40,7 @@ class Adapters:
         """Without a `base`, `read` has the frozen weights too."""
         with torch.device("meta"):
             adapt(decoder := Decoder(model), lora)
-        shapes = {name: parameter.shape for name, parameter in decoder.named_parameters()}
+        shapes = {name: tensor.shape for name, tensor in decoder.state_dict().items()}
         read(
             tensors := {name: torch.empty(shapes[name]) for name in filter(lora.is_trained, shapes)}
         )
@@ -72,7 +72,7 @@ class Adapters:
         if name in self.quantized:
             weight = nf4.dequantize(**nf4.quantize(weight, self.quantized[name]))
         if change := self.low_rank.get(name):
-            weight = weight.addmm(change.b, change.a, alpha=change.scale)
+            weight = weight + change.scale * change.b @ change.a
         return weight
 
 

@@ -1,7 +1,6 @@
 """Writes a stored model as a folder that transformers loads."""
 
 import logging
-import math
 import shutil
 import uuid
 from collections.abc import Iterator, Mapping
@@ -22,7 +21,7 @@ from bytelatent.core.schema import Precision
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.files import INDEX, WEIGHTS
 from bytelatent.hf.settings import write_settings
-from bytelatent.hf.tokenizer_export import export_tokenizer, splits_like_qwen
+from bytelatent.hf.tokenizer_export import QWEN2, export_tokenizer, splits_like_qwen
 from bytelatent.hf.weights import Stack, stacks
 from bytelatent.pretrained.base import Pretrained, Reader
 from bytelatent.pretrained.peft import write_peft
@@ -39,7 +38,7 @@ def export(
         logger.info("The critic's head is left out.")
         stored = replace(stored, model=stored.model.model_copy(update={"heads": "vocabulary"}))
     settings = write_settings(stored.model)
-    is_qwen2 = settings["model_type"] == "qwen2"
+    is_qwen2 = settings["model_type"] in QWEN2
     if is_qwen2 and stored.tokenizer_config and not splits_like_qwen(stored.tokenizer):
         stored = _as_llama(stored)
         settings = write_settings(stored.model)
@@ -83,7 +82,7 @@ def _drafting(out: Path) -> Iterator[Path]:
 def _as_llama(stored: Pretrained) -> Pretrained:
     """AutoTokenizer splits text by Qwen's rules for any Qwen2. With one more bias, at zero, the
     same model is a Llama."""
-    if stored.model.architecture()["sliding_window"]:
+    if stored.model.architecture()["sliding_window"] or stored.model.moe:
         logger.warning(
             "AutoTokenizer splits text by Qwen's rules for any Qwen2, which gives this one other "
             "tokens. Load its tokenizer with PreTrainedTokenizerFast."
@@ -128,20 +127,32 @@ def _write_weights(
     for number, shard in enumerate(shards, 1):
         file = f"model-{number:05}-of-{len(shards):05}.safetensors" if len(shards) > 1 else WEIGHTS
         shapes = {name: shape for stack in shard for name, shape in stack.parts.items()}
-        ours = {name: torch.empty(shape, dtype=dtype) for name, shape in shapes.items()}
+        ours = {
+            name: torch.empty(shape, dtype=_dtype_of(name, dtype)) for name, shape in shapes.items()
+        }
         read(ours)
-        theirs = {stack.name: stack.join({n: ours.pop(n) for n in stack.parts}) for stack in shard}
+        theirs: dict[str, torch.Tensor] = {}
+        for stack in shard:
+            theirs |= stack.tensors({name: ours.pop(name) for name in stack.parts})
         save_file(theirs, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(theirs, file)
     if len(shards) > 1:
-        size = sum(math.prod(stack.shape) for stack in layout) * dtype.itemsize
+        size = _count(layout) * dtype.itemsize
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
+
+
+def _dtype_of(name: str, dtype: torch.dtype) -> torch.dtype:
+    return torch.float32 if name.endswith(".selection_bias") else dtype
+
+
+def _count(layout: list[Stack]) -> int:
+    return sum(shape.numel() for stack in layout for shape in stack.parts.values())
 
 
 def _shards(layout: list[Stack], most_elements: float) -> Iterator[list[Stack]]:
     shard: list[Stack] = []
     for stack in layout:
-        if shard and sum(math.prod(each.shape) for each in [*shard, stack]) > most_elements:
+        if shard and _count([*shard, stack]) > most_elements:
             yield shard
             shard = []
         shard.append(stack)

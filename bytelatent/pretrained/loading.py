@@ -1,6 +1,5 @@
 """Loads a stored model for inference: whole on each rank, or sharded among them."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -26,11 +25,15 @@ def lay_out(stored: Pretrained, config: GeneratorConfig, world: World) -> World:
     config.check_layout(stored.model, world.size)
     data, is_sharded = world.size // config.tp_size, config.fsdp_type == "full_shard"
     if config.fsdp_type == "auto" and data > 1:
-        size = sum(map(math.prod, parameter_shapes(stored.model).values())) / config.tp_size
+        shapes = parameter_shapes(stored.model).values()
+        held = sum(shape.numel() / (config.ep_size if len(shape) == 3 else 1) for shape in shapes)
+        size = held / config.tp_size
         room = _MOST_OF_FREE_MEMORY * min(world.gather(free_memory_bytes(world.device)))
         is_sharded = size * _dtype(config, world).itemsize > room
     copies = 1 if is_sharded else data
-    return world.laid_out(Layout(data=data, tensor=config.tp_size, copies=copies))
+    return world.laid_out(
+        Layout(data=data, tensor=config.tp_size, copies=copies, expert=config.ep_size)
+    )
 
 
 def load_decoder(stored: Pretrained, config: GeneratorConfig, world: World) -> Decoder:
@@ -40,7 +43,8 @@ def load_decoder(stored: Pretrained, config: GeneratorConfig, world: World) -> D
     with torch.device("meta"):
         # The kernel that training asked for may not run on this device.
         decoder = Decoder(stored.model.model_copy(update={"attn_impl": "sdpa"}))
-    decoder.to(_dtype(config, world)).eval().requires_grad_(False)
+    for parameter in decoder.eval().requires_grad_(False).parameters():  # buffers stay in fp32
+        parameter.data = parameter.to(_dtype(config, world))
     parallelize_for_inference(decoder, world)
     with world.together():
         read(decoder.state_dict())
@@ -74,9 +78,9 @@ def load_text_model(stored: Pretrained, config: GeneratorConfig, world: World) -
 def working_apart(decoder: Decoder, world: World) -> Iterator[None]:
     """Within it, data ranks may run any number of forward passes, and may raise a `UserError`.
 
-    Sharded weights are gathered by all ranks at once, so one that is done runs empty passes.
+    Shards and split experts need all ranks at once, so one that is done runs empty passes.
     """
-    if world.layout.shards == 1:
+    if world.layout.shards == world.layout.expert == 1:
         with world.together():
             yield
         return

@@ -16,7 +16,7 @@ from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.tokenizers import HF_FILES, MODEL_FILE, TEMPLATE_FILE, download_tokenizer
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS, ModelFiles
-from bytelatent.hf.settings import read_settings
+from bytelatent.hf.settings import fp8_block, read_settings
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.lora_config import LoraConfig
 from bytelatent.pretrained import lingua
@@ -173,12 +173,15 @@ def _from_hugging_face(files: ModelFiles) -> Pretrained:
     elif MODEL_FILE in present:
         tokenizer = TokenizerConfig(name="sentencepiece", path=str(files.folder))
     ids = {key: value for key, value in settings.items() if key.endswith("_token_id")}
-    open_weights = partial(_open_safetensors, files, model)
+    open_weights = partial(_open_safetensors, files, model, fp8_block(settings))
     return Pretrained(origin, model, open_weights, tokenizer, token_ids=ids, files=files.weights)
 
 
-def _open_safetensors(files: ModelFiles, model: ModelConfig) -> Reader:
+def _open_safetensors(
+    files: ModelFiles, model: ModelConfig, block: tuple[int, int] | None
+) -> Reader:
     from bytelatent.core.shards import fill
     from bytelatent.hf.weights import open_weights
 
-    return partial(fill, source=open_weights(files.weights(), FAMILIES[str(model.family)], model))
+    family = FAMILIES[str(model.family)]
+    return partial(fill, source=open_weights(files.weights(), family, model, block))

@@ -79,6 +79,8 @@ def read_peft(
     head, embedding = theirs.pop(_HEAD, None), replaced.get("embedding.weight")
     if model.ties_head and not (head is embedding is None or _are_equal(head, embedding)):
         raise UserError(f"{path} trains a tied embedding and head apart, which is not supported.")
+    if any(".experts." in name for name in theirs):
+        raise UserError(f"{path} adapts experts, which is not read. Merge it with PEFT first.")
     if theirs:
         raise _misfit(path, min(theirs), base)
     return Adapters(model, base, low_rank, replaced, {})
@@ -114,7 +116,11 @@ def _unstacked(stack: Stack, tensor: Tensor) -> dict[str, Tensor]:
 def write_peft(adapters: Adapters, folder: Path, dtype: torch.dtype) -> None:
     model, tensors, ranks, alphas = adapters.model, dict[str, Tensor](), {}, {}
     layout = _stacks_of(model)
+    if any(".router." in name for name in adapters.replaced):
+        raise UserError("PEFT's format is not written for trained routers. Use merge=true.")
     for stack in layout:
+        if stack.experts and stack.parts.keys() & {*adapters.replaced, *adapters.low_rank}:
+            raise UserError("PEFT's format is not written for trained experts. Use merge=true.")
         if trained := stack.parts.keys() & adapters.replaced.keys():
             if len(trained) < len(stack.parts):
                 raise UserError(f"PEFT cannot replace a part of {stack.name}. Use merge=true.")

@@ -12,6 +12,7 @@ from bytelatent.models import nf4
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder, parameter_shapes
 from bytelatent.models.initial_values import initial_values
+from bytelatent.models.lora import targets_for
 from bytelatent.models.lora_config import LoraConfig
 from bytelatent.pretrained.adapters import Adapters
 from bytelatent.pretrained.base import Pretrained, Reader
@@ -53,8 +54,10 @@ def load_adapters(model: Decoder, adapters: Adapters, lora: LoraConfig) -> None:
             f"{owner}adapter.a": change.a,
             f"{owner}adapter.b": change.b * (change.scale / lora.scale),
         }
-    targets = sorted({name.split(".")[-2] for name in adapters.low_rank})
-    ranks = sorted({len(change.a) for change in adapters.low_rank.values()})
+    targets = sorted(
+        {each for name in adapters.low_rank for each in targets_for(name.removesuffix(".weight"))}
+    )
+    ranks = sorted({change.a.shape[-2] for change in adapters.low_rank.values()})
     mine = {name: tensor for name, tensor in state.items() if name in theirs or ".adapter." in name}
     fits = all(name in theirs and theirs[name].shape == t.shape for name, t in mine.items())
     if not (fits and set(targets) <= set(lora.targets) and all(map(lora.is_trained, theirs))):

@@ -11,7 +11,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json
 from bytelatent.core.host import import_quietly
 from bytelatent.generation.config import GeneratorConfig
-from bytelatent.hf.tokenizer_export import SAMPLE, splits_like_qwen
+from bytelatent.hf.tokenizer_export import QWEN2, SAMPLE, splits_like_qwen
 from bytelatent.models.decoder import parameter_shapes
 from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.parallel.world import World
@@ -38,7 +38,7 @@ def verify(stored: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     if stored.tokenizer_config is not None:
         expected_ids = stored.tokenizer.encode_document(SAMPLE, stored.add_bos, add_eos=False)
         # The export has said so if a Qwen2 cannot have its tokenizer.
-        is_qwen2 = read_json(folder / "config.json")["model_type"] == "qwen2"
+        is_qwen2 = read_json(folder / "config.json")["model_type"] in QWEN2
         is_plain = is_qwen2 and not splits_like_qwen(stored.tokenizer)
         loader = transformers.PreTrainedTokenizerFast if is_plain else transformers.AutoTokenizer
         theirs = loader.from_pretrained(folder, trust_remote_code=False)
@@ -58,10 +58,10 @@ def verify(stored: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     kind = transformers.AutoModelForCausalLM
     if is_reward_model:
         kind = transformers.AutoModelForSequenceClassification
-    # Only eager attention caps its scores.
-    model = kind.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", trust_remote_code=False
-    )
+    # Only eager attention caps its scores, and only eager experts take any width.
+    eager = {"attn_implementation": "eager"}
+    eager |= {"experts_implementation": "eager"} if stored.model.moe else {}
+    model = kind.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **eager)
     with torch.no_grad():
         if is_reward_model:
             actual = model.score(model.base_model(tokens).last_hidden_state)[..., 0]

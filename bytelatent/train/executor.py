@@ -19,6 +19,8 @@ from bytelatent.models.decoder import Decoder
 from bytelatent.models.stage import Stage
 from bytelatent.parallel.world import World
 
+_ROW_SERIALS = 1_048_583  # a prime, so that rows start their turns at different experts
+
 
 @dataclass(frozen=True)
 class ForwardPass:
@@ -65,6 +67,8 @@ class ForwardPass:
                 partial(read, batch),
                 segment_ids=batch.segment_ids,
                 branch_ids=batch.branch_ids,
+                lengths=batch.lengths,
+                row_seeds=batch.row_ids * _ROW_SERIALS + derive_seed(self.seed, "routing") % 2**31,
                 stage=stage,
                 received=received,
             )

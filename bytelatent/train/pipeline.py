@@ -136,9 +136,11 @@ class PipelineExecutor:
         )
 
     def _can_split_backward(self, stage: Stage) -> bool:
-        """A compiled or recomputed block would do all its work in each half, and so twice."""
-        config = self._config
-        return not (config.compile or any(map(config.recomputation_of, stage.layers)))
+        """Experts, and compiled or recomputed blocks, would do all their work in each half."""
+        config, has_experts = self._config, self._model.config.moe is not None
+        return not (
+            has_experts or config.compile or any(map(config.recomputation_of, stage.layers))
+        )
 
     def _hold_gradients(self) -> None:
         model: Any = self._model

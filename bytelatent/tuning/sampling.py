@@ -92,7 +92,7 @@ class Replica:
 def live_weights(model: Decoder, world: World) -> Iterator[tuple[str, Tensor]]:
     """Collective. Each of the policy's weights in turn, whole and with its adapter added."""
     shapes = parameter_shapes(model.config.model_copy(update={"heads": "vocabulary"}))
-    held = {name.replace("quantized.codes", "weight") for name, _ in model.named_parameters()}
+    held = {name.replace("quantized.codes", "weight") for name in model.state_dict()}
     holders = world.gather((world.pipeline_rank, held))
     for name, shape in shapes.items():
         stage = next(stage for stage, names in holders if name in names)
@@ -108,13 +108,13 @@ def _effective(model: Decoder, name: str) -> Tensor:
     owner, _, own_name = name.rpartition(".")
     module = model.get_submodule(owner)
     if not isinstance(module, Linear) or own_name != "weight":
-        return whole(model.get_parameter(name))
+        return whole(getattr(module, own_name))
     if isinstance(packed := module.quantized, nf4.Nf4Matrix):
         weight = nf4.dequantize(whole(packed.codes), whole(packed.scales))
     else:
         weight = whole(module.weight)
     if isinstance(adapter := module.adapter, Adapter):
-        weight = weight.addmm(whole(adapter.b), whole(adapter.a), alpha=adapter.scale)
+        weight = weight + adapter.scale * whole(adapter.b) @ whole(adapter.a)
     return weight
 
 

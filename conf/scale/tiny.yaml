@@ -37,6 +37,7 @@ distributed:
   compile: false  # compiling would take longer than the run
   dp_replicate: 1
   tp_size: 1
+  ep_size: 1
   cp_size: 1
   ulysses_size: null
   pp_size: 1
@@ -53,7 +54,7 @@ eval:
   data_dir: null
   harness: {limit: 8}
   validation: {max_steps: 4}
-  generator: {dtype: fp32, tp_size: 1}
+  generator: {dtype: fp32, tp_size: 1, ep_size: 1}
 logging:
   freq: 1
 
@@ -85,6 +86,7 @@ where:
       data.tokenizer: {name: bytes, path: null}  # with which chance finds some right answers
       objective.rollout.max_new_tokens: 24
       objective.rollout.tp_size: 1
+      objective.rollout.ep_size: 1
       objective.rollout.gpus: null
   - key: objective.reward.model
     set:
@@ -92,3 +94,26 @@ where:
   - key: lora.load
     set:
       lora.load: null
+  - key: model.moe
+    set:
+      model.moe.n_experts: 8
+      model.moe.top_k: 2
+      model.moe.expert_dim: 32
+  - key: model.moe.shared_dim
+    set:
+      model.moe.shared_dim: 32
+  - key: model.moe.top_groups
+    set:
+      model.moe.n_groups: 4
+      model.moe.top_groups: 2
+  - key: model.moe.first_dense
+    set:
+      model.moe.first_dense: 1
+  - key: model.mla
+    set:
+      model.mla.kv_rank: 16
+      model.mla.rope_dim: 8
+      model.mla.value_dim: 16
+  - key: model.mla.query_rank
+    set:
+      model.mla.query_rank: 32

@@ -75,7 +75,11 @@ def run_peer(config: bl.RunConfig, steps: int) -> Result:
 
     device = World.alone().device
     model, batches = llama_with_our_start(config, device), our_batches(config, WARMUP_STEPS + steps)
-    compiled, optim = torch.compile(model), config.optim
+    return train(torch.compile(model), config, batches, steps)
+
+
+def train(model: Any, config: bl.RunConfig, batches: list[bl.Batch], steps: int) -> Result:
+    device, optim = World.alone().device, config.optim
     optimizer = torch.optim.AdamW(
         model.parameters(), optim.lr, (optim.beta1, optim.beta2), optim.epsilon, fused=True
     )
@@ -84,7 +88,7 @@ def run_peer(config: bl.RunConfig, steps: int) -> Result:
     def step() -> float:
         batch = batches.pop(0).to(device)
         with torch.autocast(device.type, torch.bfloat16, config.distributed.model_dtype == "bf16"):
-            loss = compiled(batch.tokens, labels=batch.tokens, shift_labels=batch.targets).loss
+            loss = model(batch.tokens, labels=batch.tokens, shift_labels=batch.targets).loss
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or float("inf"))
         optimizer.step()

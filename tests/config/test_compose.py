@@ -11,7 +11,7 @@ from bytelatent.config.schema import REFUSED
 from bytelatent.core.host import conf_dir
 from tests.helpers import ROOT
 
-EXPERIMENTS = sorted(path.stem for path in (conf_dir() / "experiment").glob("*.yaml"))
+EXPERIMENTS = sorted(path.stem for path in (conf_dir() / "experiment").glob("[!_]*.yaml"))
 
 
 def test_large_lm_has_every_value_of_linguas_recipe(public_data):
@@ -27,7 +27,9 @@ def test_large_lm_has_every_value_of_linguas_recipe(public_data):
 @pytest.mark.parametrize("scale", [[], ["+scale=tiny"]])
 def test_a_saved_config_loads_as_the_same_run(experiment, scale, tmp_path):
     text = r"""eval.prompts=['\${HOME} é, "1e3"', '1e3', 'null']"""
-    config = bl.load_config([f"+experiment={experiment}", *scale, text])
+    settings = ["eval.enabled=false"] * (experiment == "orm")  # which has no use for prompts
+    settings += ["init_from=null"] * experiment.startswith("minimax")  # which is not at hand
+    config = bl.load_config([f"+experiment={experiment}", *scale, text, *settings])
     assert config.eval.prompts == ['${HOME} é, "1e3"', "1e3", "null"]
     (tmp_path / "config.yaml").write_text(to_yaml(config))
     assert bl.load_config([f"+experiment={tmp_path}/config.yaml"]) == config

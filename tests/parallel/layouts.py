@@ -29,6 +29,19 @@ MODELS = {
     "long_factor:[3,4]}}",
     "shared_keys": "model={dim:32,kv_share_factor:2,logit_bias:true,logit_multiplier:0.5}",
 }
+LOSSES = "balance_loss:0.1,z_loss:0.01"
+WITH_EXPERTS = {
+    "minimax": "model={dim:32,vocab_size:261,qk_norm:projection,rope_fraction:0.5,"
+    "moe:{n_experts:8,top_k:2,expert_dim:24,scoring:sigmoid,selection_bias:true},"
+    f"routing:{{{LOSSES},bias_rate:0.01}}}}",
+    "deepseek": "model={dim:32,vocab_size:261,n_kv_heads:null,head_dim:12,"
+    "mla:{kv_rank:16,query_rank:12,rope_dim:4,value_dim:6},moe:{n_experts:8,top_k:3,expert_dim:13,"
+    "n_groups:4,top_groups:2,shared_dim:20,shared_gate:true,first_dense:1},"
+    f"routing:{{{LOSSES},capacity_factor:1.1,input_jitter:0.1,logit_noise:0.3}}}}",
+    # `starve` gives it a bias under which one expert gets every token.
+    "starved": "model={dim:32,vocab_size:261,init_base_std:0.1,"
+    "moe:{n_experts:4,top_k:1,expert_dim:16,normalize:false,selection_bias:true}}",
+}
 
 
 def spelt(layout):
@@ -37,22 +50,29 @@ def spelt(layout):
 
 def config_of(folder, model, layout=""):
     settings = ["eval=none", "data.load_async=false", "checkpoint.dump.every=null"]
-    settings += ["checkpoint.eval.every=null", *MODELS[model].split()]
+    settings += ["checkpoint.eval.every=null", *(MODELS | WITH_EXPERTS)[model].split()]
     rows = 2 if "pp_size" in layout else 8  # each microbatch costs dozens of collectives
     return debug_config(folder, *settings, f"data.batch_size={rows}", *spelt(layout))
+
+
+def starve(model):
+    """Only the model "starved" has four experts."""
+    for name, bias in model.named_buffers():
+        if name.endswith("selection_bias") and len(bias) == 4:
+            bias[1] = 10
 
 
 @cache
 def one_process(model):
     with tempfile.TemporaryDirectory() as folder:
-        return losses_and_gradients(config_of(folder, model))
+        return losses_and_gradients(config_of(folder, model), before=starve)
 
 
 def _train_each(configs):
     outcomes = []
     for config in configs:
         try:
-            outcomes.append(losses_and_gradients(config))
+            outcomes.append(losses_and_gradients(config, before=starve))
         except Exception:
             raise RuntimeError(f"{config.distributed}\n{traceback.format_exc()}") from None
         torch.compiler.reset()

@@ -5,6 +5,7 @@ import transformers
 
 VOCABULARY = 300
 TOKENS = torch.randint(VOCABULARY, (2, 40), generator=torch.Generator().manual_seed(0))
+_EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}
 
 _LLAMA = {
     "vocab_size": VOCABULARY,
@@ -31,7 +32,50 @@ _LONG = rope(
     short_factor=[1.0, 1.3, 1.9],
     long_factor=[1.5, 4.0, 9.0],
 )
-CASES = {
+_ROUTED = _LLAMA | {"num_experts_per_tok": 3}
+_QWEN_ROUTED = _ROUTED | {"num_experts": 8, "moe_intermediate_size": 20}
+_DEEPSEEK = _ROUTED | {
+    "num_key_value_heads": 6,
+    "n_routed_experts": 12,
+    "moe_intermediate_size": 16,
+    "first_k_dense_replace": 1,
+    "n_group": 4,
+    "topk_group": 2,
+    "routed_scaling_factor": 1.7,
+    "kv_lora_rank": 20,
+    "qk_rope_head_dim": 6,
+    "qk_nope_head_dim": 8,
+}
+WITH_EXPERTS = {
+    "mixtral": ("mixtral", _ROUTED | rope() | {"num_local_experts": 6, "sliding_window": 9}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        _QWEN_ROUTED | rope() | {"shared_expert_intermediate_size": 26, "mlp_only_layers": [1]},
+    ),
+    "qwen3_moe": (
+        "qwen3_moe",
+        _QWEN_ROUTED | rope() | {"head_dim": 14, "norm_topk_prob": True, "decoder_sparse_step": 2},
+    ),
+    "deepseek_v3": (
+        "deepseek_v3",
+        _DEEPSEEK
+        | rope("yarn", beta_fast=2.0, beta_slow=0.1, mscale=0.7, mscale_all_dim=1.2, **_SCALED)
+        | {"q_lora_rank": 24, "v_head_dim": 10, "n_shared_experts": 2},
+    ),
+    "deepseek_v3 without a query latent": (
+        "deepseek_v3",
+        _DEEPSEEK
+        | rope()
+        | {"q_lora_rank": None, "v_head_dim": 18, "rope_interleave": False, "attention_bias": True},
+    ),
+    "minimax_m2": (
+        "minimax_m2",
+        _ROUTED
+        | {"rope_theta": 731.0, "num_local_experts": 8, "head_dim": 12, "rotary_dim": 6}
+        | {"bos_token_id": None, "eos_token_id": None},
+    ),
+}
+CASES = WITH_EXPERTS | {
     "llama": ("llama", _LLAMA | rope() | {"attention_bias": True, "mlp_bias": True}),
     "llama3": (
         "llama",
@@ -76,17 +120,20 @@ def random_model(case):
     """With large weights and uneven norms, under which a wrong convention shows."""
     kind, settings = CASES[case]
     config = transformers.AutoConfig.for_model(kind, **settings)
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    model = transformers.AutoModelForCausalLM.from_config(config, **_EAGER)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
         is_gain = parameter.ndim == 1 and name.endswith("weight") and kind != "gemma2"
         parameter.data.copy_(0.2 * torch.randn(parameter.shape, generator=generator) + is_gain)
+    for name, bias in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            bias.normal_(std=0.2, generator=generator)
     return model.eval()
 
 
 def reload(folder):
     model, notes = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, attn_implementation="eager", dtype=torch.float32, output_loading_info=True
+        folder, dtype=torch.float32, output_loading_info=True, **_EAGER
     )
     assert not any(notes.values()), notes
     return model

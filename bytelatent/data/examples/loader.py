@@ -77,6 +77,7 @@ def to_batch(rows: Rows, length: int) -> Batch:
         segment_ids=segments if has_branches or len(everything) > len(rows) else None,
         branch_ids=branches if has_branches else None,
         extras=tensors,
+        lengths=(segments > 0).sum(1),
     )
 
 

@@ -1,0 +1,61 @@
+"""A Hugging Face architecture as data: how its settings and tensors correspond to ours."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+LAYER = "layers.{}."
+
+
+class Link(NamedTuple):
+    """One of their modules, and ours that it stacks by rows.
+
+    {} stands for a layer's number, and * for an expert's.
+    """
+
+    theirs: str
+    ours: tuple[str, ...]
+    transposed: bool = False
+    by_head: bool = False
+    """The stack repeats for each head: its query, its key, its value."""
+    is_tensor: bool = False
+    """The names are a tensor's, not a module's."""
+    has_query_latent: bool | None = None
+    """If set, the link is only for models of which that is so."""
+
+
+def links_in(theirs_in: str = "", ours_in: str = "", **pairs: str) -> tuple[Link, ...]:
+    return tuple(Link(theirs_in + theirs, (ours_in + ours,)) for theirs, ours in pairs.items())
+
+
+@dataclass(frozen=True)
+class Family:
+    architecture: str
+    keys: Mapping[str, tuple[str, Any]]
+    """Their key -> ours (several, with spaces between), and their default."""
+    links: tuple[Link, ...]
+    prefix: str = "model."
+    """Before every name but the head's. Some published files leave it out."""
+    fixed: Mapping[str, Any] = field(default_factory=dict)
+    """Our settings that the architecture implies."""
+    only: Mapping[str, Any] = field(default_factory=dict)
+    """Their keys of which we support one value."""
+    unread: tuple[str, ...] = ()
+    """Their keys that do not change the logits."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """An older spelling of their key -> today's."""
+    rope_theta: float = 10_000.0
+    """Their default."""
+    has_draft_layer: bool = False
+    """Its files may hold one more layer, for speculative decoding, which is left out."""
+
+    @property
+    def sections(self) -> set[str]:
+        """Those of our config that a model of this family has."""
+        return {ours.partition(".")[0] for ours, _ in self.keys.values() if "." in ours}
+
+    @property
+    def scoring_architecture(self) -> str:
+        """The same with a value head."""
+        return re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", self.architecture)

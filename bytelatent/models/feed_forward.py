@@ -1,0 +1,127 @@
+"""The feed-forwards: dense, or a mixture of experts."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bytelatent.core.groups import ALONE
+from bytelatent.core.precision import to_compute_dtype
+from bytelatent.models.config import ModelConfig
+from bytelatent.models.layers import ACTIVATIONS, Linear, Score
+from bytelatent.models.routing import Load, Router, Traffic
+
+
+class FeedForward(nn.Module):
+    def __init__(self, config: ModelConfig, width: int) -> None:
+        super().__init__()
+        dim, bias = config.dim, config.ffn_bias
+        self.activation = ACTIVATIONS[config.activation]
+        self.gate = Linear(config, dim, width, bias) if config.ffn_gated else None
+        self.up = Linear(config, dim, width, bias)
+        self.down = Linear(config, width, dim, bias, ends_branch=True)
+
+    def forward(self, x: Tensor, traffic: Traffic | None = None) -> tuple[Tensor, Load | None]:
+        if self.gate is None:
+            return self.down(self.activation(self.up(x))), None
+        return self.down(self.activation(self.gate(x)) * self.up(x)), None
+
+
+class MixtureOfExperts(nn.Module):
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        moe = config.moe
+        assert moe is not None
+        self.router, self.experts = Router(config), Experts(config, moe.n_experts)
+        self.shared = FeedForward(config, moe.shared_dim) if moe.shared_dim else None
+        self.shared_gate = Score(config) if moe.shared_gate else None
+
+    def forward(self, x: Tensor, traffic: Traffic | None = None) -> tuple[Tensor, Load | None]:
+        route = self.router(x, traffic)
+        y = self.experts(*(each.flatten(0, 1) for each in (x, route.experts, route.weights)))
+        if self.shared is None:
+            return y.view(x.shape), route.load
+        shared, _ = self.shared(x)
+        if self.shared_gate is not None:
+            shared = shared * self.shared_gate(x).sigmoid()
+        return y.view(x.shape) + shared, route.load
+
+
+class Experts(nn.Module):
+    """Many feed-forwards, of which each rank among the `holders` has an equal share."""
+
+    def __init__(self, config: ModelConfig, count: int) -> None:
+        super().__init__()
+        dim, width = config.dim, config.expert_width
+        self.count, self.holders = count, ALONE
+        self.activation = ACTIVATIONS[config.activation]
+        self.gate = Linear(config, dim, width, False, experts=count) if config.ffn_gated else None
+        self.up = Linear(config, dim, width, False, experts=count)
+        self.down = Linear(config, width, dim, False, ends_branch=True, experts=count)
+
+    def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
+        """[tokens, dim], and [tokens, top_k] twice -> the weighted sum of the experts' outputs."""
+        by_expert, order = experts.flatten().sort(stable=True)
+        numbers = torch.arange(self.count, device=x.device)
+        ends = torch.searchsorted(by_expert, numbers, right=True, out_int32=True)
+        sources, places = order // experts.shape[1], order.argsort().view(experts.shape)
+        rows = _Spread.apply(to_compute_dtype(x), sources, places)
+        compute = self._compute if self.holders.size == 1 else self._compute_at_holders
+        return _Collect.apply(compute(rows, weights.reshape(-1, 1)[order], ends), sources, places)
+
+    def _compute(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        hidden = self.up(rows, ends)
+        if self.gate is None:
+            hidden = self.activation(hidden)
+        else:
+            hidden = self.activation(self.gate(rows, ends)) * hidden
+        # Weighed before the last matmul, whose output the backward pass then does not need.
+        return self.down((hidden * weights).to(rows.dtype), ends)
+
+    def _compute_at_holders(self, rows: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
+        """Every rank takes each step, and so does its backward pass, even with no rows at all."""
+        holders = self.holders
+        sent = ends.diff(prepend=ends.new_zeros(1)).view(holders.size, -1)
+        received = holders.swap(sent, split=0, join=0)
+        outgoing, incoming = torch.stack([sent.sum(1), received.sum(1)]).tolist()
+        own = torch.arange(sent.shape[1], device=rows.device).repeat(holders.size)
+        bound_for = own.repeat_interleave(received.flatten(), output_size=sum(incoming))
+        order = bound_for.argsort(stable=True)
+        arrived, their_weights = (
+            holders.exchange(each[: sum(outgoing)], outgoing, incoming).index_select(0, order)
+            for each in (rows, weights)
+        )
+        y = self._compute(arrived, their_weights, received.sum(0).cumsum(0).int())
+        y = holders.exchange(y.index_select(0, order.argsort()), incoming, outgoing)
+        return F.pad(y, (0, 0, 0, len(rows) - len(y)))
+
+
+class _Spread(torch.autograd.Function):
+    """Copies each token to its `places`. As `_Collect`'s adjoint, it needs no atomic additions."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(places)
+        return x.index_select(0, sources)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return _sum_of(gradient, *ctx.saved_tensors), None, None
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, sources: Tensor, places: Tensor) -> Tensor:
+        ctx.save_for_backward(sources)
+        return _sum_of(rows, places)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient.index_select(0, *ctx.saved_tensors), None, None
+
+
+def _sum_of(rows: Tensor, places: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():  # which fuses the two
+        return rows[places].sum(1, dtype=rows.dtype)
+    return F.embedding_bag(places, rows, mode="sum")

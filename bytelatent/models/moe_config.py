@@ -1,0 +1,94 @@
+"""Mixtures of experts: what they compute (`model.moe`), and how they train (`model.routing`)."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
+
+from bytelatent.core.schema import Section
+
+
+class MoeConfig(Section):
+    n_experts: Annotated[int, Field(ge=2)] = 8
+    """Routed experts in each layer."""
+    top_k: PositiveInt = 2
+    """Experts that each token goes to."""
+    expert_dim: PositiveInt | None = None
+    """Width of an expert. Unset, that of the dense feed-forward."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    """Turns the router's logits into scores."""
+    normalize: bool = True
+    """Divide the chosen experts' scores by their sum."""
+    scale: PositiveFloat = 1.0
+    """Multiplies the routed experts' output."""
+    selection_bias: bool = False
+    """A bias for each expert that sways the choice, but not the weights. No gradient moves it."""
+    n_groups: PositiveInt = 1
+    """The experts form so many groups, each as good as the sum of its two best scores."""
+    top_groups: PositiveInt = 1
+    """A token chooses only within so many of its best groups."""
+
+    shared_dim: PositiveInt | None = None
+    """Width of a feed-forward that every token goes through as well: all shared experts in one."""
+    shared_gate: bool = False
+    """Each token weighs that one by a sigmoid."""
+
+    first_dense: NonNegativeInt = 0
+    """So many leading layers have a dense feed-forward."""
+    every: PositiveInt = 1
+    """Only every n-th layer has experts."""
+    dense_layers: list[NonNegativeInt] = []
+    """Other layers that stay dense, counted from 0."""
+
+    def is_in(self, layer: int) -> bool:
+        is_due = layer >= self.first_dense and (layer + 1) % self.every == 0
+        return is_due and layer not in self.dense_layers
+
+    @model_validator(mode="after")
+    def _check_choices(self) -> Self:
+        if self.top_k > self.n_experts:
+            raise ValueError(
+                f"model.moe.top_k={self.top_k} is more than model.moe.n_experts={self.n_experts}. "
+                "Lower it, or add experts."
+            )
+        if self.n_experts % self.n_groups or self.top_groups > self.n_groups:
+            raise ValueError(
+                f"model.moe.n_groups={self.n_groups} must divide the {self.n_experts} experts, "
+                f"and be at least model.moe.top_groups={self.top_groups}."
+            )
+        if self.top_k > (open_to_it := self.top_groups * self.n_experts // self.n_groups):
+            raise ValueError(
+                f"model.moe.top_k={self.top_k} is more than the {open_to_it} experts in a token's "
+                "groups. Lower it, or raise model.moe.top_groups."
+            )
+        if self.shared_gate and not self.shared_dim:
+            raise ValueError(
+                "model.moe.shared_gate has nothing to weigh. Set model.moe.shared_dim."
+            )
+        return self
+
+
+class RoutingConfig(Section):
+    balance_loss: NonNegativeFloat = 0.0
+    """Weight of each layer's loss for uneven routing within a row, which is 1 when it is even."""
+    z_loss: NonNegativeFloat = 0.0
+    """Weight of each layer's mean squared logsumexp of the router's logits."""
+    bias_rate: NonNegativeFloat = 0.0
+    """Each update moves each expert's selection bias by this, toward an even load."""
+    capacity_factor: PositiveFloat | None = None
+    """An expert takes at most this times its even share of a row. Unset, nothing is dropped."""
+    input_jitter: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The router's input is multiplied by uniform noise within this of 1."""
+    logit_noise: NonNegativeFloat = 0.0
+    """Deviation of normal noise on the router's logits."""
+    frozen: bool = False
+    """The routers' weights do not train."""
+    force_balance: bool = False
+    """For benchmarks: tokens go to the experts in turn, whatever the router says."""

@@ -1,0 +1,94 @@
+"""A mixture of 64 experts, top 8, against transformers: python -m scripts.bench.experts
+
+Each contender trains in a process of its own, in turn, from the same weights and on the same text,
+with real routing. With --balance, it shows instead what bias balancing does to the busiest expert.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import bytelatent as bl
+from bytelatent.api.preflight import preflight
+from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.export import export
+from bytelatent.pretrained.starting import random_weights
+from scripts.bench.peer import our_batches
+from scripts.bench.train_step import COMMON, OURS, WARMUP_STEPS, Result, report, run_ours, train
+
+SHAPE = (
+    "model.dim=384 model.n_layers=4 model.n_heads=6 model.moe={n_experts:64,top_k:8,expert_dim:128}"
+    " data.seq_len=1024 data.batch_size=2 distributed=compiled_fp32"
+)
+# Its grouped_mm compiles only in bf16, and its batched_mm copies a matrix for every token.
+PEERS = ["grouped_mm", "eager"]
+BALANCING = (
+    "+scale=tiny model=minimax_m2 model.n_layers=2 model.moe={n_experts:64,top_k:8,expert_dim:16} "
+    "data.batch_size=16 data.global_batch_size=32 optim.lr=1e-3 steps=200 eval=none"
+)
+
+
+def run_peer(config: bl.RunConfig, steps: int, implementation: str) -> Result:
+    from transformers import AutoModelForCausalLM
+
+    shape, folder = preflight(config, ranks=1).manifest.model, Path(config.dump_dir, "start")
+    start = Pretrained("", shape, lambda: random_weights(shape, config.seed), None)
+    export(start, folder, "fp32", shard_bytes=2e7, check=False)
+    model: Any = AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation=implementation, use_cache=False
+    )
+    return train(model.train(), config, our_batches(config, WARMUP_STEPS + steps), steps)
+
+
+def contend(name: str, steps: int) -> Result:
+    with tempfile.TemporaryDirectory() as folder:
+        config = bl.load_config([*SHAPE.split(), *COMMON.split(), f"dump_dir='{folder}'"])
+        return run_ours(config, steps) if name == OURS else run_peer(config, steps, name)
+
+
+def in_own_process(name: str, steps: int) -> Result:
+    command = [sys.executable, "-m", __spec__.name, "--contender", name, "--steps", str(steps)]
+    return Result(**json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))
+
+
+def show_balance() -> None:
+    print("| bias_rate | busiest expert over the mean, last 50 steps | loss |\n| --- | --- | --- |")
+    for rate in (0, 1e-3):
+        with tempfile.TemporaryDirectory() as folder:
+            settings = [f"model.routing.bias_rate={rate}", f"dump_dir='{folder}'"]
+            with bl.Trainer(config := bl.load_config([*BALANCING.split(), *settings])) as trainer:
+                rows = [trainer.step() for _ in range(config.steps)][-50:]
+        load, loss = (
+            statistics.fmean(r[key] for r in rows) for key in ("experts/max_load", "loss")
+        )
+        print(f"| {rate} | {load:.2f} | {loss:.3f} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--steps", type=int, default=5, help="timed steps in each round")
+    parser.add_argument("--balance", action="store_true")
+    parser.add_argument("--contender", help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.contender:
+        print(json.dumps(asdict(contend(arguments.contender, arguments.steps))))
+    elif arguments.balance:
+        show_balance()
+    else:
+        in_own_process(OURS, 1)  # fills the compile cache, so that no peak is the compiler's
+        results: dict[str, list[Result]] = {name: [] for name in (OURS, *PEERS)}
+        for _ in range(arguments.rounds):
+            for name, runs in results.items():
+                runs.append(in_own_process(name, arguments.steps))
+        report(results, tolerance=1e-2)  # a near tie in a router may fall either way
+
+
+if __name__ == "__main__":
+    main()
