@@ -225,7 +225,7 @@ class Decoder(nn.Module):
 def count_active(shapes: Iterable[torch.Size], config: ModelConfig) -> int:
     """The weights that one token meets. Only experts' have three dimensions."""
     top_k = config.moe.top_k if config.moe else 1
-    return sum(top_k * each[1:].numel() if len(each) == 3 else each.numel() for each in shapes)
+    return sum((top_k * each[1] * each[2]) if len(each) == 3 else each.numel() for each in shapes)
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:
