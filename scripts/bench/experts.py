@@ -26,24 +26,25 @@ SHAPE = (
     "model.dim=384 model.n_layers=4 model.n_heads=6 model.moe={n_experts:64,top_k:8,expert_dim:128}"
     " data.seq_len=1024 data.batch_size=2 distributed=compiled_fp32"
 )
-# Its grouped_mm compiles only in bf16, and its batched_mm copies a matrix for every token.
-PEERS = ["grouped_mm", "eager"]
+# Its batched_mm copies a matrix for every token, which does not fit.
+PEERS = ["grouped_mm", "grouped_mm, compiled", "eager"]
 BALANCING = (
     "+scale=tiny model=minimax_m2 model.n_layers=2 model.moe={n_experts:64,top_k:8,expert_dim:16} "
     "data.batch_size=16 data.global_batch_size=32 optim.lr=1e-3 steps=200 eval=none"
 )
 
 
-def run_peer(config: bl.RunConfig, steps: int, implementation: str) -> Result:
+def run_peer(config: bl.RunConfig, steps: int, name: str) -> Result:
     from transformers import AutoModelForCausalLM
 
     shape, folder = preflight(config, ranks=1).manifest.model, Path(config.dump_dir, "start")
     start = Pretrained("", shape, lambda: random_weights(shape, config.seed), None)
     export(start, folder, "fp32", shard_bytes=2e7, check=False)
     model: Any = AutoModelForCausalLM.from_pretrained(
-        folder, experts_implementation=implementation, use_cache=False
+        folder, experts_implementation=name.partition(",")[0], use_cache=False
     )
-    return train(model.train(), config, our_batches(config, WARMUP_STEPS + steps), steps)
+    model = torch.compile(model.train(), disable="compiled" not in name)
+    return train(model, config, our_batches(config, WARMUP_STEPS + steps), steps)
 
 
 def contend(name: str, steps: int) -> Result:
@@ -82,7 +83,8 @@ def main() -> None:
     elif arguments.balance:
         show_balance()
     else:
-        in_own_process(OURS, 1)  # fills the compile cache, so that no peak is the compiler's
+        for name in (OURS, PEERS[1]):  # fills the compile caches, so no peak is the compiler's
+            in_own_process(name, 1)
         results: dict[str, list[Result]] = {name: [] for name in (OURS, *PEERS)}
         for _ in range(arguments.rounds):
             for name, runs in results.items():
