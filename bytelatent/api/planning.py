@@ -56,6 +56,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
         "name": config.name,
         "parameters": parts.total,
         "active_parameters": parts.active,
+        "steps": config.steps,
         "tokens": tokens,
         "tokens_per_step": tokens // config.steps,
         "flops_per_token": parts.flops_per_token,
@@ -148,7 +149,7 @@ def _show(figures: dict[str, Any], console: Console) -> None:
     verdict = "fits" if figures["fits"] else "does NOT fit (layouts=5 lists those that do)"
     lines = {
         "Parameters": "{parameters:,}, of which {active_parameters:,} are active for a token",
-        "Tokens": "{tokens:,}, {tokens_per_step:,} in a step",
+        "Tokens": "{tokens:,}, {tokens_per_step:,} in each of {steps:,} steps",
         "FLOPs": "{flops:.3g}, {flops_per_token:.4g} for a token",
         "Layout": "{layout}, on {world_size} x {gpu}",
         "Pipeline": "{pipeline}" if figures["pipeline"] else "",

@@ -219,6 +219,11 @@ class Trainer:
             logger.info("Pipeline: %s", pipeline)
         for key in config.distributed.idle_keys:
             logger.warning("distributed.%s does nothing in this layout.", key)
+        if (moe := config.model.moe) and moe.top_k == 1 and moe.normalize:
+            logger.warning(
+                "One normalised score is always 1, so the loss cannot train the routers. "
+                "Set model.moe.normalize=false."
+            )
         offloads = config.distributed.offload_activations or config.distributed.offload_optimizer
         if offloads and self._world.device.type == "cpu":
             logger.warning("Without a GPU, offloading only makes copies and frees no memory.")

@@ -10,7 +10,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.corpus import config_tokenizer
-from bytelatent.models.config import NOT_ARCHITECTURE, ModelConfig
+from bytelatent.models.config import NOT_ARCHITECTURE, ModelConfig, dotted
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import from_checkpoint, locate
 
@@ -58,14 +58,17 @@ def _check_model(origin: str, stored: ModelConfig, asked: Values, given: Mapping
     changes = {key: asked[key] for key in keys - {"heads"}}
     if changes.get("ffn_dim_multiplier") or "multiple_of" in changes:
         changes.setdefault("ffn_dim", None)
-    theirs = stored.architecture()
+    whole, theirs = stored.model_dump(), dotted(stored.architecture())
+    for section in ("moe", "mla"):  # of which the command line may give a part
+        if whole[section] and isinstance(changes.get(section), dict):
+            changes[section] = whole[section] | changes[section]
     try:
-        ours = ModelConfig.model_validate(stored.model_dump() | changes).architecture()
+        ours = dotted(ModelConfig.model_validate(whole | changes).architecture())
     except ValueError:
-        ours = theirs | {key: value for key, value in changes.items() if key in theirs}
-    if conflicts := [key for key in theirs if ours[key] != theirs[key]]:
-        named = [key for key in conflicts if key in keys] or conflicts
-        listing = ", ".join(f"model.{key}={theirs[key]} (not {ours[key]})" for key in named[:4])
+        ours = theirs | {key: new for key, new in dotted(changes).items() if key in theirs}
+    if conflicts := [key for key in theirs if ours.get(key) != theirs[key]]:
+        named = [key for key in conflicts if key.partition(".")[0] in keys] or conflicts
+        listing = ", ".join(f"model.{key}={theirs[key]} (not {ours.get(key)})" for key in named[:4])
         raise UserError(
             f"init_from={origin} decides the architecture, and has {listing}. "
             "Take the override away, or train from scratch with init_from=null."

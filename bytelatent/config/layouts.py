@@ -123,8 +123,10 @@ def _check_inference(config: RunConfig, ranks: int) -> None:
         config.eval.generator.check_layout(config.model, evaluators, "eval.generator.")
     if isinstance(config.objective, Online):
         rollout = config.objective.rollout
-        for holders in {rollout.gpus or ranks, *[ranks] * bool(config.objective.reward.model)}:
-            GeneratorConfig.among(rollout).check_layout(config.model, holders, "objective.rollout.")
+        holding = GeneratorConfig.among(rollout)
+        holding.check_layout(config.model, rollout.gpus or ranks, "objective.rollout.")
+        if config.objective.reward.model:
+            holding.check_layout(config.model, ranks, "objective.rollout.")
 
 
 def nearest_layouts(config: RunConfig, ranks: int) -> list[Changes]:

@@ -109,6 +109,18 @@ REFUSED = (
         "LoRA freezes the routers. Set model.routing.bias_rate=0, or lora.trained=[router].",
     ),
     Rule(
+        lambda c: c.model.routing.frozen and "router" in c.lora.trained,
+        "model.routing.frozen and lora.trained=[router] contradict each other. Keep one.",
+    ),
+    Rule(
+        lambda c: (
+            c.model.routing.differs_from_inference
+            and c.objective.reads in ("pairs", "outcomes", "prompts")
+        ),
+        "Preferences and RL compare scores, which capacity, router noise and forced balance "
+        "would bias. Turn those off in model.routing.",
+    ),
+    Rule(
         lambda c: c.launcher.name == "local" and c.launcher.nodes > 1,
         "The local launcher has one node. For more, use launcher=slurm or launcher=azureml.",
     ),

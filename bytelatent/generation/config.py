@@ -28,9 +28,11 @@ class GeneratorConfig(Section):
 
     def check_layout(self, model: ModelConfig, ranks: int, section: str = "") -> None:
         model.check_tensor_split(self.tp_size, f"{section}tp_size")
-        if ranks % self.tp_size:
+        if ranks % (self.tp_size * self.ep_size):
+            sizes = {"tp_size": self.tp_size, "ep_size": self.ep_size}
+            asked = " x ".join(f"{section}{key}={n}" for key, n in sizes.items() if n > 1)
             raise UserError(
-                f"{section}tp_size={self.tp_size} does not divide the {ranks} rank(s) that would "
+                f"{asked} does not divide the {ranks} rank(s) that would "
                 "hold the model. Lower it, or start a multiple of that many: with "
                 "torchrun --nproc-per-node, or for a run's evaluations with async_eval_gpus."
             )

@@ -15,13 +15,14 @@ _PROJECTIONS = {"gate_proj": "gate", "up_proj": "up", "down_proj": "down"}
 _TRAINING = ("router_aux_loss_coef", "router_jitter_noise")
 
 
-def _routed(theirs: str, bias: str = "", **matrices: str) -> tuple[Link, ...]:
-    theirs = LAYER + theirs
-    return (
-        *links_in(theirs, _OURS, gate="router"),
-        *links_in(f"{theirs}experts.*.", f"{_OURS}experts.", **matrices),
-        *[Link(theirs + bias, (f"{_OURS}router.selection_bias",), is_tensor=True)] * bool(bias),
-    )
+def _routed(theirs: str, **matrices: str) -> tuple[Link, ...]:
+    experts = links_in(f"{LAYER}{theirs}experts.*.", f"{_OURS}experts.", **matrices)
+    return links_in(LAYER + theirs, _OURS, gate="router") + experts
+
+
+def _bias_in(theirs: str) -> Link:
+    ours = (f"{_OURS}router.selection_bias",)
+    return Link(f"{LAYER}{theirs}e_score_correction_bias", ours, is_tensor=True)
 
 
 _MIXTRAL_KEYS = LLAMA_KEYS | {
@@ -87,6 +88,7 @@ MOE_FAMILIES = {
         },
         LLAMA_LINKS + QK_NORM_LINKS + _routed("mlp.", **_PROJECTIONS),
         fixed={"qk_norm": "head"},
+        only={"qkv_bias": False, "use_qk_norm": True, "shared_expert_intermediate_size": 0},
         unread=(*_TRAINING, "max_window_layers"),
         aliases={"num_local_experts": "num_experts"},
     ),
@@ -123,7 +125,8 @@ MOE_FAMILIES = {
             *links_in(*IN_ATTENTION, q_a_proj="query_latent", q_a_layernorm="query_norm"),
             *links_in(*IN_ATTENTION, kv_a_proj_with_mqa="key_value_latent", kv_b_proj="key_value"),
             *links_in(*IN_ATTENTION, kv_a_layernorm="key_value_norm"),
-            *_routed("mlp.", "gate.e_score_correction_bias", **_PROJECTIONS),
+            *_routed("mlp.", **_PROJECTIONS),
+            _bias_in("mlp.gate."),
             *links_in(f"{LAYER}mlp.shared_experts.", f"{_OURS}shared.", **_PROJECTIONS),
         ),
         fixed={"moe.scoring": "sigmoid", "moe.selection_bias": True},
@@ -149,12 +152,16 @@ MOE_FAMILIES = {
             "num_local_experts": ("moe.n_experts", 256),
             "num_experts_per_tok": ("moe.top_k", 8),
         },
-        LLAMA_LINKS
-        + QK_NORM_LINKS
-        + _routed("block_sparse_moe.", "e_score_correction_bias", w1="gate", w3="up", w2="down"),
+        (
+            *LLAMA_LINKS,
+            *QK_NORM_LINKS,
+            *_routed("block_sparse_moe.", w1="gate", w3="up", w2="down"),
+            _bias_in("block_sparse_moe."),
+        ),
         fixed={"qk_norm": "projection", "moe.scoring": "sigmoid", "moe.selection_bias": True},
         only={"use_qk_norm": True, "qk_norm_type": "per_layer", "use_routing_bias": True}
-        | {"scoring_func": "sigmoid", "shared_intermediate_size": 0},
+        | {"scoring_func": "sigmoid", "shared_intermediate_size": 0}
+        | {f"layernorm_{part}_beta": 1 for part in ("full_attention", "linear_attention", "mlp")},
         # Of draft layers, which are left out, and of the MiniMax before it.
         unread=(
             *(*_TRAINING, "use_mtp", "num_mtp_modules", "mtp_transformer_layers"),

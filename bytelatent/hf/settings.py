@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from bytelatent.core.errors import UserError
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.family import Family
-from bytelatent.models.config import ModelConfig, shortest_pattern
+from bytelatent.models.config import ModelConfig, dotted, shortest_pattern
 
 Settings = dict[str, Any]
 
@@ -57,6 +57,11 @@ def read_settings(theirs: Any, origin: str) -> ModelConfig:
     del left["model_type"]
     if fp8_block(left):
         del left["quantization_config"]
+    if left.get("quantization_config"):
+        raise UserError(
+            f"{origin} has a quantization_config other than fp8 with a weight_block_size. "
+            "Use the original weights."
+        )
     heads = {"heads": "value" if is_reward_model else "vocabulary"}
     try:
         config = ModelConfig.model_validate(_take_settings(name, left) | heads)
@@ -117,12 +122,12 @@ def _take_settings(name: str, left: Settings) -> Settings:
     return _nested(ours)
 
 
-def _nested(dotted: Settings) -> Settings:
-    ours = {key: value for key, value in dotted.items() if "." not in key}
-    for key in dotted.keys() - ours.keys():
+def _nested(flat: Settings) -> Settings:
+    ours = {key: value for key, value in flat.items() if "." not in key}
+    for key in flat.keys() - ours.keys():
         section, inner = key.split(".")
-        if dotted[key] is not None:
-            ours.setdefault(section, {})[inner] = dotted[key]
+        if flat[key] is not None:
+            ours.setdefault(section, {})[inner] = flat[key]
     return ours
 
 
@@ -184,7 +189,7 @@ def _take_rope(name: str, left: Settings, ours: Settings) -> Settings:
 
 def write_settings(config: ModelConfig) -> Settings:
     """For the first family that expresses the model, which reading the result back proves."""
-    wanted, misfits = _dotted(config.architecture()), {}
+    wanted, misfits = dotted(config.architecture()), {}
     for name in sorted(FAMILIES, key=lambda name: name != config.family):
         if not all(getattr(config, section) for section in FAMILIES[name].sections):
             continue
@@ -192,7 +197,7 @@ def write_settings(config: ModelConfig) -> Settings:
         if name in ("llama", "gemma2") and config.dim % config.n_heads:  # which they refuse
             continue
         try:
-            got = _dotted(read_settings(theirs, name).architecture())
+            got = dotted(read_settings(theirs, name).architecture())
         except UserError:  # its heads do not fit this family's rules
             continue
         misfits[name] = [
@@ -212,15 +217,9 @@ def write_settings(config: ModelConfig) -> Settings:
     )
 
 
-def _dotted(ours: Settings) -> Settings:
-    sections = [name for name in ("moe", "mla") if ours[name]]
-    inner = {f"{name}.{key}": value for name in sections for key, value in ours[name].items()}
-    return {key: value for key, value in ours.items() if key not in sections} | inner
-
-
 def _nearest_settings(name: str, config: ModelConfig) -> Settings:
     family = FAMILIES[name]
-    ours = _dotted(config.model_dump() | config.architecture())
+    ours = dotted(config.model_dump() | config.architecture())
     ours["ffn_dim"], ours["moe.first_dense"] = (
         config.ffn_width,
         min(config.expert_layers, default=0),

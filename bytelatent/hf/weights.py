@@ -131,8 +131,10 @@ def open_weights(
     theirs = {name: _take(found, name, shape, fp8_block) for name, shape in shapes.items()}
     if _HEAD in found and _are_equal(found[_HEAD], embedding):
         del found[_HEAD]  # a tied head that was saved twice
-    drafts = (f"{family.prefix}layers.{config.n_layers}.",) * family.has_draft_layer
-    if spare := [n for n in found if not (_BUFFERS.fullmatch(n) or n.startswith(drafts))]:
+    spare = {name for name in found if not _BUFFERS.fullmatch(name)}
+    if family.has_draft_layer:
+        spare = {n for n in spare if not n.startswith(f"{family.prefix}layers.{config.n_layers}.")}
+    if spare:
         raise UserError(
             f"{folder} has tensors that its config.json has no place for: "
             f"{', '.join(sorted(spare)[:4])}. Check that the files belong together."

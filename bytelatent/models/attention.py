@@ -87,11 +87,13 @@ class LatentAttention(nn.Module):
             [self.still_width, mla.rope_dim], -1
         )
         latent, shared = self.key_value_latent(x)[:, :, None].split([mla.kv_rank, mla.rope_dim], -1)
-        method = self._folded if isinstance(attend, Cached) else self._unfolded
-        attended = method(
-            attend, query, placed(turning), self.key_value_norm(latent), placed(shared)
-        )
-        return self.out(attended.flatten(2)), None
+        turning, latent, shared = placed(turning), self.key_value_norm(latent), placed(shared)
+        if isinstance(attend, Cached):
+            [latents] = attend.store(torch.cat([latent, shared], -1))
+            if not attend.cache.is_new:
+                return self.out(self._folded(attend, query, turning, latents).flatten(2)), None
+            attend = attend.without_storing  # a prompt costs a third as much unfolded
+        return self.out(self._unfolded(attend, query, turning, latent, shared).flatten(2)), None
 
     def _unfolded(
         self, attend: Attend, query: Tensor, turning: Tensor, latent: Tensor, shared: Tensor
@@ -108,14 +110,11 @@ class LatentAttention(nn.Module):
         width = max(self.head_width, widths[1])  # fused kernels want one width
         return attend(*(F.pad(x, (0, width - x.shape[-1])) for x in parts))[..., : widths[1]]
 
-    def _folded(
-        self, attend: Attend, query: Tensor, turning: Tensor, latent: Tensor, shared: Tensor
-    ) -> Tensor:
-        """The same, with `key_value` moved to queries and outputs, so that latents are cached."""
+    def _folded(self, attend: Cached, query: Tensor, turning: Tensor, latents: Tensor) -> Tensor:
+        """The same, with `key_value` moved to the queries and outputs, so no latent is unfolded."""
         widths = [self.still_width, self.mla.value_dim]
         unfolding = working_copy(self.key_value.weight).unflatten(0, (-1, sum(widths)))
         to_keys, to_values = unfolding.split(widths, 1)
         query = torch.cat([torch.einsum("rthk,hkl->rthl", query, to_keys), turning], -1)
-        key = torch.cat([latent, shared], -1)
-        attended = attend(query, key, key)[..., : self.mla.kv_rank]
+        attended = attend.to_stored(query, latents, latents)[..., : self.mla.kv_rank]
         return torch.einsum("rthl,hvl->rthv", attended, to_values)

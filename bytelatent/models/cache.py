@@ -47,25 +47,29 @@ class KVCache:
             self._kernels[window] = Sdpa.lower(spec, scores, first_query=self._start)
         return Cached(self, layer, self._kernels[window])
 
-    def store_and_attend(
-        self, layer: int, kernel: Sdpa, query: Tensor, key: Tensor, value: Tensor
-    ) -> Tensor:
-        """Keys that are their own values are stored once."""
-        new = [key] if value is key else [key, value]
-        if self._places is not None:
-            query, *new = (self._unpack(x, self._places) for x in (query, *new))
-        if layer not in self._stored:
-            (rows, capacity), (heads, width) = self._positions.shape, key.shape[2:]
-            self._stored[layer] = key.new_empty(len(new), rows, heads, capacity, width)
-        stored = self._stored[layer].transpose(2, 3)[:, :, : self._stop]
-        for old, part in zip(stored, new, strict=True):
-            old[:, self._start :] = part
-        attended = kernel(query, stored[0], stored[-1])
-        return attended if self._places is None else attended[self._places][None]
+    @property
+    def is_new(self) -> bool:
+        """No token comes before those that `advance` has just made room for."""
+        return self._start == 0
 
-    def _unpack(self, x: Tensor, places: tuple[Tensor, ...]) -> Tensor:
+    def store(self, layer: int, *parts: Tensor) -> Tensor:
+        """Takes the new tokens' keys and values, or latents. Returns all tokens', stacked."""
+        if layer not in self._stored:
+            (rows, capacity), (heads, width) = self._positions.shape, parts[0].shape[2:]
+            self._stored[layer] = parts[0].new_empty(len(parts), rows, heads, capacity, width)
+        stored = self._stored[layer].transpose(2, 3)[:, :, : self._stop]
+        for old, new in zip(stored, parts, strict=True):
+            old[:, self._start :] = self.unpack(new)
+        return stored
+
+    def unpack(self, x: Tensor) -> Tensor:
+        if self._places is None:
+            return x
         rows = x.new_zeros(len(self._positions), self._stop - self._start, *x.shape[2:])
-        return rows.index_put_(places, x[0])
+        return rows.index_put_(self._places, x[0])
+
+    def pack(self, x: Tensor) -> Tensor:
+        return x if self._places is None else x[self._places][None]
 
 
 @dataclass(frozen=True)
@@ -77,4 +81,14 @@ class Cached:
     kernel: Sdpa
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self.cache.store_and_attend(self.layer, self.kernel, query, key, value)
+        return self.to_stored(query, *self.store(key, value))
+
+    def store(self, *parts: Tensor) -> Tensor:
+        return self.cache.store(self.layer, *parts)
+
+    def to_stored(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
+        return self.cache.pack(self.kernel(self.cache.unpack(query), keys, values))
+
+    def without_storing(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """While the cache is new."""
+        return self.to_stored(query, self.cache.unpack(key), self.cache.unpack(value))

@@ -44,7 +44,7 @@ class MlaConfig(Section):
     """Width of the latent from which keys and values unfold."""
     query_rank: PositiveInt | None = None
     """The same for queries. Unset, they come straight from the stream."""
-    rope_dim: PositiveInt = 64
+    rope_dim: Annotated[int, Field(gt=0, multiple_of=2)] = 64
     """The last so many of model.head_dim rotate. All heads share that part of the key."""
     value_dim: PositiveInt = 128
     """Width of a head's value."""
@@ -315,6 +315,8 @@ class ModelConfig(Section):
                 "No layer has experts. Change model.moe.first_dense, every or dense_layers, "
                 "or set model.moe=null."
             )
+        if self.moe and max(self.moe.dense_layers, default=0) >= self.n_layers:
+            raise ValueError("model.moe.dense_layers counts from 0, and must stay below n_layers.")
         if self.moe and self.ffn_bias:
             raise ValueError("Experts have no biases. Set model.ffn_bias=false.")
         if self.moe and self.routing.bias_rate and not self.moe.selection_bias:
@@ -364,6 +366,13 @@ class ModelConfig(Section):
                     "each, one for each rotating pair."
                 )
         return self
+
+
+def dotted(settings: dict[str, Any]) -> dict[str, Any]:
+    """With the keys of `moe` and `mla` in place of those sections."""
+    sections = [name for name in ("moe", "mla") if isinstance(settings.get(name), dict)]
+    inner = {f"{name}.{key}": value for name in sections for key, value in settings[name].items()}
+    return {key: value for key, value in settings.items() if key not in sections} | inner
 
 
 def shortest_pattern(is_sliding: list[bool]) -> str:

@@ -14,7 +14,7 @@ from bytelatent.models.attention import GroupedQueryAttention, KeysAndValues, La
 from bytelatent.models.cache import KVCache
 from bytelatent.models.chunked import LossKernel, Vocabulary, loss_and_gradient
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.feed_forward import FeedForward, MixtureOfExperts
+from bytelatent.models.feed_forward import FeedForward, MixtureOfExperts, holds_experts
 from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.models.initial_values import Constant
 from bytelatent.models.layers import Embedding, Linear, Norm, Score, optional_norm
@@ -223,9 +223,12 @@ class Decoder(nn.Module):
 
 
 def count_active(shapes: Iterable[torch.Size], config: ModelConfig) -> int:
-    """The weights that one token meets. Only experts' have three dimensions."""
-    top_k = config.moe.top_k if config.moe else 1
-    return sum((top_k * each[1] * each[2]) if len(each) == 3 else each.numel() for each in shapes)
+    """The weights that one token meets."""
+    moe = config.moe
+    return sum(
+        each.numel() // moe.n_experts * moe.top_k if moe and holds_experts(each) else each.numel()
+        for each in shapes
+    )
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:

@@ -31,7 +31,8 @@ class Adapter(nn.Module):
             "a": TruncatedNormal((3 * inputs) ** -0.5),
             "b": TruncatedNormal(1e-4) if is_local else Constant(0.0),
         }
-        self.cuts = {-1: {"a": -1}, -2: {"b": -2}}.get(base.cuts.get("weight", 0), {})
+        cut = base.cuts.get("weight")  # along its inputs, which a has, or its outputs
+        self.cuts = {} if cut is None else {"a" if cut == -1 else "b": cut}
         self.sums: Tensor | None = None
         """For the local rule: the tokens seen, and the sums of x, Ax, (Ax)^2, BAx and (BAx)^2."""
 

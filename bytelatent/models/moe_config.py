@@ -92,3 +92,8 @@ class RoutingConfig(Section):
     """The routers' weights do not train."""
     force_balance: bool = False
     """For benchmarks: tokens go to the experts in turn, whatever the router says."""
+
+    @property
+    def differs_from_inference(self) -> bool:
+        """Whether training gives a token other experts than scoring it would."""
+        return any((self.capacity_factor, self.input_jitter, self.logit_noise, self.force_balance))

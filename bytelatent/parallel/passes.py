@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import DTYPES
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.feed_forward import Experts
+from bytelatent.models.feed_forward import Experts, holds_experts
 from bytelatent.models.routing import Router
 from bytelatent.models.splits import TensorSplit
 from bytelatent.models.stage import Stage
@@ -68,13 +68,14 @@ def parallelize_for_inference(model: Decoder, world: World) -> None:
     if world.layout.expert_shards > 1:
         _shard_split_experts(model, mesh, reshard_after_forward=True)
     if world.layout.shards > 1:
-        ignored = {
-            parameter for each in _split_experts_of(model) for parameter in each.parameters()
-        }
+        shard = partial(
+            fully_shard,
+            mesh=mesh.sharding,
+            shard_placement_fn=partial(_even_shard, world.layout.shards),
+            ignored_params={p for each in _split_experts_of(model) for p in each.parameters()},
+        )
         for module in (*model.blocks.values(), model):
-            fully_shard(
-                module, mesh=mesh.sharding, reshard_after_forward=True, ignored_params=ignored
-            )
+            shard(module, reshard_after_forward=True)
     model.to_empty(device=world.device)
 
 
@@ -107,16 +108,16 @@ def _cut(part: nn.Module, mesh: DeviceMesh, *first: Placement) -> None:
 
 
 def _shard_split_experts(model: Decoder, mesh: Mesh, **options: Any) -> None:
-    shards = mesh.world.layout.expert_shards
-
-    def evenly(parameter: nn.Parameter) -> Shard:
-        """A rank may have fewer experts than there are shards."""
-        assert isinstance(parameter, DTensor)
-        uncut = [dim for dim in (1, 2) if Shard(dim) not in parameter.placements]
-        return Shard(next((dim for dim in uncut if parameter.shape[dim] % shards == 0), 0))
-
+    evenly = partial(_even_shard, mesh.world.layout.expert_shards)
     for experts in _split_experts_of(model):
         fully_shard(experts, mesh=mesh.expert_sharding, shard_placement_fn=evenly, **options)
+
+
+def _even_shard(shards: int, parameter: nn.Parameter) -> Shard:
+    """Experts are cut within their matrices, since there may be fewer of them than shards."""
+    taken = parameter.placements if isinstance(parameter, DTensor) else ()
+    free = [dim for dim in (1, 2) if holds_experts(parameter.shape) and Shard(dim) not in taken]
+    return Shard(next((dim for dim in free if parameter.shape[dim] % shards == 0), 0))
 
 
 def _split_experts_of(model: Decoder) -> list[Experts]:
@@ -169,7 +170,8 @@ def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -
     policy = MixedPrecisionPolicy(
         DTYPES[config.model_dtype], DTYPES[config.gradient_dtype], cast_forward_inputs=False
     )
-    shard = partial(fully_shard, mesh=mesh.sharding, mp_policy=policy)
+    evenly = partial(_even_shard, layout.shards)
+    shard = partial(fully_shard, mesh=mesh.sharding, mp_policy=policy, shard_placement_fn=evenly)
     # A pipeline would gather its weights for every microbatch, and zero-bubble would lose them.
     reshards = layout.shards > 1 and layout.pipeline == 1
     _shard_split_experts(

@@ -11,6 +11,7 @@ from bytelatent.core.precision import DTYPES
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.text_model import TextModel
 from bytelatent.models.decoder import Decoder, parameter_shapes
+from bytelatent.models.feed_forward import holds_experts
 from bytelatent.parallel.device import free_memory_bytes
 from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.passes import parallelize_for_inference
@@ -26,7 +27,9 @@ def lay_out(stored: Pretrained, config: GeneratorConfig, world: World) -> World:
     data, is_sharded = world.size // config.tp_size, config.fsdp_type == "full_shard"
     if config.fsdp_type == "auto" and data > 1:
         shapes = parameter_shapes(stored.model).values()
-        held = sum(shape.numel() / (config.ep_size if len(shape) == 3 else 1) for shape in shapes)
+        held = sum(
+            shape.numel() / (config.ep_size if holds_experts(shape) else 1) for shape in shapes
+        )
         size = held / config.tp_size
         room = _MOST_OF_FREE_MEMORY * min(world.gather(free_memory_bytes(world.device)))
         is_sharded = size * _dtype(config, world).itemsize > room

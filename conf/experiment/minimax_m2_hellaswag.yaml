@@ -29,6 +29,7 @@ distributed:
   layers_per_stage: 2
   round_stages: down
   timeout_minutes: 10
+  offload_optimizer: true  # fp32 moments would leave a GPU of 80 GB no room
 launcher:
   nodes: 8
   gpus_per_node: 8

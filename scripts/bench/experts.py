@@ -14,6 +14,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+import torch
+
 import bytelatent as bl
 from bytelatent.api.preflight import preflight
 from bytelatent.pretrained.base import Pretrained

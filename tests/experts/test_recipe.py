@@ -68,12 +68,12 @@ def test_the_planner_counts_total_and_active_parameters(arguments, total, active
     assert counts == [total, active]
 
 
-def build_the_first_rank():
+def build_the_first_rank(arguments):
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.destroy_process_group()
     dist.init_process_group("fake", rank=0, world_size=64, store=FakeStore())
-    run = arrange(bl.load_config(JOB), 64)
+    run = arrange(bl.load_config(arguments), 64)
     world = World(torch.device("cpu"), 0, run.layout, host_group=dist.group.WORLD)
     with torch.device("meta"):
         model = Decoder(run.config.model)
@@ -83,12 +83,35 @@ def build_the_first_rank():
 
 
 def test_the_first_rank_of_the_whole_job_builds():
-    [shapes] = on_ranks(1, build_the_first_rank)
+    [shapes] = on_ranks(1, build_the_first_rank, JOB)
     assert shapes["layers.0.feed_forward.experts.up.weight"] == (8, 1536, 3072)
     assert shapes["layers.6.attention.query.weight"] == (6144 // 32, 3072)
     assert not any(name.startswith(("layers.3.", "output")) for name in shapes)
     planned = plan(*JOB)["memory_by_stage"][0]["weights"] * 2**30
     assert 4 * sum(shape.numel() for shape in shapes.values()) == planned
+
+
+def test_the_job_fits_its_gpus():
+    assert plan(*JOB)["fits"]
+
+
+def test_fewer_experts_than_ranks_are_sharded_evenly():
+    [shapes] = on_ranks(1, build_the_first_rank, ["+experiment=large_lm", "model=mixtral_8x7b"])
+    assert shapes["layers.0.feed_forward.experts.up.weight"] == (8, 14336 // 64, 4096)
+
+
+def test_overrides_of_a_pretrained_mixture_must_agree_with_it(tmp_path):
+    random_model("deepseek_v3").save_pretrained(tmp_path)
+    base = ["+experiment=debug", f"init_from={tmp_path}"]
+    agreeing = bl.load_config([*base, "model.moe.top_k=3", "model.mla.kv_rank=20"])
+    assert agreeing.model == bl.load_config(base).model
+    with pytest.raises(UserError, match=r"has model\.moe\.top_k=3 \(not 2\)\. Take"):
+        bl.load_config([*base, "model.moe.top_k=2"])
+
+
+def test_preferences_refuse_routing_that_their_reference_lacks():
+    with pytest.raises(UserError, match="would bias"):
+        tiny("dpo", "unused", "model.moe.top_k=2 model.routing.capacity_factor=1")
 
 
 def test_hellaswag_supervises_the_right_ending_and_nothing_else(tmp_path):
@@ -167,6 +190,7 @@ def test_fp8_weights_without_fitting_scales_are_refused(in_fp8):
         ("model.moe.n_experts=8 eval.generator.ep_size=3", 1, r"eval\.generator\.ep_size=3"),
         ("model.moe={n_experts:4,top_k:5}", 1, "top_k=5 is more than model.moe.n_experts=4"),
         ("model.moe={top_k:3,n_groups:4}", 1, "more than the 2 experts in a token's groups"),
+        ("model.moe.dense_layers=[9]", 1, "must stay below"),
         ("model.moe.first_dense=9", 1, "No layer has experts"),
         ("model.routing.z_loss=1", 1, "does nothing without experts"),
         ("model.moe.top_k=2 model.routing.bias_rate=1", 1, "no bias to move"),

@@ -20,6 +20,7 @@ MODELS = [
     {"sliding_window": 4, "window_pattern": "SF", "attention_softcap": 1.0},
     {"positions": "alibi", "kv_share_factor": 2},
     {"positions": "learned"},
+    {"mla": {"kv_rank": 10, "rope_dim": 4, "value_dim": 6}, "n_kv_heads": None, "moe": {}},
     {"rope_scaling": LONG_ROPE | {"short_factor": [1, 1, 2, 2], "long_factor": [3, 5, 7, 9]}},
 ]
 
