@@ -32,7 +32,8 @@ SHAPE = (
 PEERS = ["grouped_mm", "grouped_mm, compiled", "eager"]
 BALANCING = (
     "+scale=tiny model=minimax_m2 model.n_layers=2 model.moe={n_experts:64,top_k:8,expert_dim:16} "
-    "data.batch_size=16 data.global_batch_size=32 optim.lr=1e-3 steps=200 eval=none"
+    "data.batch_size=16 data.global_batch_size=32 optim.lr=1e-3 steps=300 eval=none "
+    "checkpoint.dump.every=null checkpoint.eval.every=null logging.freq=1000"
 )
 
 
@@ -62,7 +63,7 @@ def in_own_process(name: str, steps: int) -> Result:
 
 def show_balance() -> None:
     print("| bias_rate | busiest expert over the mean, last 50 steps | loss |\n| --- | --- | --- |")
-    for rate in (0, 1e-3):
+    for rate in (0, 1e-3, 1e-2):
         with tempfile.TemporaryDirectory() as folder:
             settings = [f"model.routing.bias_rate={rate}", f"dump_dir='{folder}'"]
             with bl.Trainer(config := bl.load_config([*BALANCING.split(), *settings])) as trainer:
