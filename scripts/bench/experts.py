@@ -63,7 +63,7 @@ def in_own_process(name: str, steps: int) -> Result:
 
 def show_balance() -> None:
     print("| bias_rate | busiest expert over the mean, last 50 steps | loss |\n| --- | --- | --- |")
-    for rate in (0, 1e-3, 1e-2):
+    for rate in (0, 1e-3, 5e-3, 1e-2):
         with tempfile.TemporaryDirectory() as folder:
             settings = [f"model.routing.bias_rate={rate}", f"dump_dir='{folder}'"]
             with bl.Trainer(config := bl.load_config([*BALANCING.split(), *settings])) as trainer:

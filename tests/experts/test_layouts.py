@@ -26,14 +26,18 @@ def test_routers_have_gradients_and_the_starved_experts_have_none():
 
 def test_two_expert_ranks(tmp_path):
     cases = [(model, f"{EP} data.batch_size=4") for model in WITH_EXPERTS]
-    cases += [("minimax", f"{EP} {FULL} data.batch_size=1"), ("starved", f"{EP} {SELECTIVE}")]
+    cases += [("starved", f"{EP} {SELECTIVE}")]
     assert_all_match_one_process(2, cases, tmp_path)
 
 
 @slow
 def test_every_other_axis_alone(tmp_path):
     axes = ["dp_replicate=1", "tp_size=2", "pp_size=2", "cp_size=2", "cp_size=2 ulysses_size=1"]
-    axes += [f"{EP} cp_size=2", f"{EP} fsdp_type=no_shard offload_activations=true"]
+    axes += [
+        f"{EP} cp_size=2",
+        f"{EP} fsdp_type=no_shard offload_activations=true",
+        f"{EP} {FULL} data.batch_size=2",
+    ]
     assert_all_match_one_process(2, list(product(["minimax", "deepseek"], axes)), tmp_path)
 
 

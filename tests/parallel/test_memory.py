@@ -38,7 +38,7 @@ def test_an_offloading_block_lets_go_of_its_activations(is_offloaded):
     module.down.register_forward_pre_hook(
         lambda _, inputs: storages.append(weakref.ref(inputs[0].untyped_storage()))
     )
-    output = (offloaded(module, module) if is_offloaded else module)(torch.randn(2, 5, 32))
+    output, _ = (offloaded(module, module) if is_offloaded else module)(torch.randn(2, 5, 32))
     assert (storages[0]() is None) == is_offloaded
     output.sum().backward()
 

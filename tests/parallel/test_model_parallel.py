@@ -27,7 +27,8 @@ def test_each_axis_alone(axis, tmp_path):
     assert_all_match_one_process(2, list(product(LLAMA_AND_BLOOM, [axis])), tmp_path)
 
 
-@pytest.mark.parametrize("axis", [TP, pytest.param(RING, marks=slow)])
+@slow
+@pytest.mark.parametrize("axis", [TP, RING])
 def test_every_other_family(axis, tmp_path):
     others = [model for model in MODELS if model not in LLAMA_AND_BLOOM]
     assert_all_match_one_process(2, list(product(others, [axis])), tmp_path)
