@@ -85,10 +85,8 @@ class Decoder(nn.Module):
         self.layers = nn.ModuleDict({str(i): Block(config, i) for i in range(config.n_layers)})
         self.norm = Norm(config, config.dim)
         has_logits = config.heads != "value"
-        is_untied, has_bias = (
-            has_logits and not config.weight_tying,
-            has_logits and config.logit_bias,
-        )
+        is_untied = has_logits and not config.weight_tying
+        has_bias = has_logits and config.logit_bias
         self.output = Linear(config, config.dim, vocab_size, False) if is_untied else None
         self.logit_bias = nn.Parameter(torch.empty(vocab_size)) if has_bias else None
         self.score = None if config.heads == "vocabulary" else Score(config)

@@ -8,8 +8,7 @@ import torch
 import bytelatent as bl
 from tests.helpers import column, fit, on_ranks
 from tests.parallel.layouts import WITH_EXPERTS, assert_all_match_one_process, one_process, spelt
-from tests.parallel.test_moving import figures, fit_each, what_each_layout_gives
-from tests.pretrained.families import random_model
+from tests.parallel.test_moving import assert_halves_match_the_whole, figures, fit_each
 from tests.tuning.runs import tiny
 
 slow = pytest.mark.slow
@@ -89,15 +88,5 @@ def test_the_tiny_minimax_job_moves_between_layouts(tmp_path):
 
 
 def test_split_experts_give_the_same_logits_and_text(tmp_path):
-    folders = [tmp_path / family for family in ("minimax_m2", "deepseek_v3")]
-    for folder in folders:
-        random_model(folder.name).save_pretrained(folder)
     layouts = [{"ep_size": 2}, {"tp_size": 2}, {"ep_size": 2, "fsdp_type": "full_shard"}]
-    expected = what_each_layout_gives(folders, [{}] * len(layouts))
-    for outcomes in on_ranks(2, what_each_layout_gives, folders, layouts):
-        for (share, logits, texts), (_, their_logits, their_texts) in zip(
-            outcomes, expected, strict=True
-        ):
-            assert share < 0.8
-            assert texts == their_texts
-            torch.testing.assert_close(logits, their_logits, rtol=0, atol=1e-4)
+    assert_halves_match_the_whole(["minimax_m2", "deepseek_v3"], layouts, 0.8, tmp_path)

@@ -122,19 +122,23 @@ def what_each_layout_gives(folders, layouts):
     return outcomes
 
 
-def test_imported_models_give_the_same_logits_and_text_in_halves(tmp_path):
-    folders = [tmp_path / family for family in ("bloom", "gpt2", "phi3")]
+def assert_halves_match_the_whole(families, layouts, most_held, tmp_path):
+    folders = [tmp_path / family for family in families]
     for folder in folders:
         random_model(folder.name).save_pretrained(folder)
-    expected = what_each_layout_gives(folders, [{}, {}])
-    layouts = [{"tp_size": 2}, {"fsdp_type": "full_shard"}]
+    expected = what_each_layout_gives(folders, [{}] * len(layouts))
     for outcomes in on_ranks(2, what_each_layout_gives, folders, layouts):
         for (share, logits, texts), (_, their_logits, their_texts) in zip(
             outcomes, expected, strict=True
         ):
-            assert share < 0.6
+            assert share < most_held
             assert texts == their_texts
             torch.testing.assert_close(logits, their_logits, rtol=0, atol=1e-4)
+
+
+def test_imported_models_give_the_same_logits_and_text_in_halves(tmp_path):
+    layouts = [{"tp_size": 2}, {"fsdp_type": "full_shard"}]
+    assert_halves_match_the_whole(["bloom", "gpt2", "phi3"], layouts, 0.6, tmp_path)
 
 
 def shards_when_so_much_is_free(folder, sizes):
