@@ -7,7 +7,7 @@ from functools import partial
 from rich.console import Console
 
 from bytelatent.api.clusters import evaluation_cluster
-from bytelatent.api.models import build_executor, fill_start, find_start, materialize, on_meta
+from bytelatent.api.models import adapted, build_executor, fill_start, find_start, materialize
 from bytelatent.api.post_training import prepare_source
 from bytelatent.api.preflight import Preflight, check_own_tasks
 from bytelatent.checkpoint.saver import Saver
@@ -26,6 +26,7 @@ from bytelatent.optim.local_rule import LocalRule
 from bytelatent.optim.optimizer import Optimizer, Rule
 from bytelatent.parallel.device import peak_flops
 from bytelatent.parallel.world import World
+from bytelatent.pretrained.locate import locate
 from bytelatent.train.balancing import Balancer
 from bytelatent.train.callbacks.checkpoints import Checkpoints
 from bytelatent.train.callbacks.evaluations import AsyncEvaluations, InlineEvaluations
@@ -55,14 +56,14 @@ def build_loop(
         text = None if run.plan else _open_text(run, world)
         for validation in _held_out(run, reward):
             _check(validation, run)
-        start, model = find_start(run), on_meta(run.manifest.model, lora)
+        start, model = find_start(run), adapted(run.manifest.model, lora)
         if world.is_main:
             check_own_tasks(config)
     make_source = (lambda *_: text) if text else prepare_source(run, world, reward)
 
     flops_per_token = model.flops_per_token(config.data.seq_len)
     materialize(model, run, world)
-    objective = objective or build_objective(config.objective, run.corpus.tokenizer)
+    objective = objective or build_objective(run.recipe, run.manifest.model)
     executor = build_executor(model, objective, run, world)
     dtype = DTYPES[config.distributed.model_dtype]
     peak = world.sum_numbers({"peak": peak_flops(world.device, dtype)})["peak"]
@@ -127,7 +128,8 @@ def build_callbacks(
         yield Trace(profiling.profile_warmup, profiling.profile_steps, folder.profiling)
 
     store = CheckpointStore(folder.checkpoints)
-    saver = Saver(store, config.checkpoint, run.corpus.tokenizer, world.background_group)
+    carried = _carried(run, store) if world.is_main else None
+    saver = Saver(store, config.checkpoint, run.corpus.tokenizer, world.background_group, carried)
     evaluation = Evaluation(config.eval, folder, _held_out(run, reward))
     yield Spikes(config.optim.spikes, config.logging.freq, saver, folder)
     yield Checkpoints(saver, run.manifest, evaluation.has_work)
@@ -138,6 +140,13 @@ def build_callbacks(
     else:
         cluster = evaluation_cluster(config, config.async_eval_gpus) if world.is_main else None
         yield AsyncEvaluations(evaluation.settle_as_job, saver, folder, cluster)
+
+
+def _carried(run: Preflight, store: CheckpointStore) -> bytes | None:
+    """Each checkpoint has a copy, since what the run started from may be gone by its export."""
+    if newest := store.newest():
+        return newest.carried()
+    return locate(run.config.init_from).carried() if run.config.init_from else None
 
 
 def _open_text(run: Preflight, world: World) -> PackedText:

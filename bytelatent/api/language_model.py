@@ -16,7 +16,7 @@ from bytelatent.data.config import TokenizerConfig
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
 from bytelatent.generation.config import GeneratorConfig, Sampling
 from bytelatent.generation.conversation import Conversation
-from bytelatent.generation.text_model import Prompt, TextModel
+from bytelatent.generation.text_model import OnDraft, Prompt, TextModel
 from bytelatent.models.head import VocabularyHead
 from bytelatent.objectives.config import PrmConfig
 from bytelatent.parallel.world import World
@@ -34,7 +34,7 @@ class LanguageModel:
     """A trained model. `bl.load` makes one. If it is sharded, all ranks make the same calls.
 
     The methods that generate take `max_new_tokens`, `temperature`, `top_k`, `top_p`, `stop` and
-    `end_tokens`. A seed repeats a sample.
+    `end_tokens`, and for block diffusion `denoising`. A seed repeats a sample.
     """
 
     def __init__(self, stored: Pretrained, config: GeneratorConfig, world: World) -> None:
@@ -80,9 +80,16 @@ class LanguageModel:
             prompts, validate(Sampling, sampling), self._seeds(seed, len(prompts))
         )
 
-    def stream(self, prompt: Prompt, *, seed: int | None = None, **sampling: Any) -> Iterator[str]:
-        """One prompt's continuation, in pieces of whole characters."""
-        return self._model.stream(prompt, validate(Sampling, sampling), *self._seeds(seed, 1))
+    def stream(
+        self, prompt: Prompt, *, seed: int | None = None, on_draft: OnDraft = None, **sampling: Any
+    ) -> Iterator[str]:
+        """One prompt's continuation, in pieces of whole characters.
+
+        A block-diffusion model calls `on_draft` after each pass, with its canvas as a list of
+        (text, whether it was accepted).
+        """
+        [seed], settings = self._seeds(seed, 1), validate(Sampling, sampling)
+        return self._model.stream(prompt, settings, seed, on_draft)
 
     def chat(
         self,

@@ -2,8 +2,8 @@
 
 import logging
 import sys
-from collections.abc import Callable, Iterable
-from itertools import chain
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -14,7 +14,6 @@ from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateComma
 from bytelatent.config.keys import validate
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import printable
 from bytelatent.core.ranks import is_main_process
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.corpus import Corpus
@@ -28,6 +27,7 @@ from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import locate
 from bytelatent.reporting.logs import logging_to_console
 from bytelatent.reporting.run import print_results
+from bytelatent.reporting.streams import show_stream
 from bytelatent.tuning.preview import print_preview
 from bytelatent.tuning.recipe import Recipe
 
@@ -105,7 +105,7 @@ def _validations(
     if stored.manifest is None:
         return list(map(TextValidation, sources))
     run = validate(RunConfig, stored.manifest.config)
-    recipe, found = Recipe(run.objective, run.data, stored.tokenizer, run.seed), list[Any]()
+    recipe, found = Recipe.of(run, stored.tokenizer), list[Any]()
     for source in sources:
         if run.objective.reads == "text" or _holds_text(source):
             found.append(TextValidation(source))
@@ -146,7 +146,7 @@ def preview(config: RunConfig, count: int) -> None:
         if config.objective.reads == "text":
             raise UserError("--preview shows post-training's examples. Add objective=sft, say.")
         corpus = Corpus.find(config.data, chats=True)
-        recipe = Recipe(config.objective, config.data, corpus.tokenizer, config.seed)
+        recipe = Recipe.of(config, corpus.tokenizer)
         print_preview(recipe, recipe.plan(corpus.sources), count, console)
 
 
@@ -156,6 +156,8 @@ def generate(command: GenerateCommand) -> None:
     with logging_to_console(console, is_main_process()):
         stored = locate(command.model_path, command.data.tokenizer)
         _ = stored.tokenizer  # a missing one fails before the weights are fetched
+        if command.show_canvas and not stored.model.diffusion:
+            raise UserError("show_canvas is for block-diffusion models. Leave it out.")
 
         from bytelatent.api.language_model import LanguageModel
         from bytelatent.parallel.world import World
@@ -170,22 +172,17 @@ def generate(command: GenerateCommand) -> None:
                 console.print(invitation, end="", style="bold")
             return world.gather(read() if world.is_main else "")[0]
 
+        show = partial(show_stream, drafts=console if command.show_canvas else None)
         if not command.chat:
             if (prompt := command.prompt) is None:
                 prompt = typed(sys.stdin.read, "Type the prompt, and end it with Ctrl-D.\n")
-            _show(model.stream(prompt, **sampling), opening=prompt)
+            show(partial(model.stream, prompt, **sampling), opening=prompt)
             return
         chat = model.chat(system=command.system, history_turns=command.history_turns, **sampling)
         lines = filter(str.strip, iter(lambda: typed(sys.stdin.readline, "> "), ""))
         texts = (line.rstrip("\r\n") for line in lines)
         for text in texts if command.prompt is None else [command.prompt]:
-            _show(chat.stream(text))
-
-
-def _show(pieces: Iterable[str], opening: str = "") -> None:
-    for piece in chain([opening], pieces, ["\n"]):
-        if is_main_process():
-            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+            show(partial(chat.stream, text))
 
 
 def export(command: ExportCommand) -> None:

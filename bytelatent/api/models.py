@@ -2,12 +2,11 @@
 
 from dataclasses import replace
 
-import torch
-
 from bytelatent.api.preflight import Preflight
 from bytelatent.core.errors import UserError
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.protocols import Executor, Objective
+from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.lora import adapt
@@ -38,9 +37,9 @@ def find_start(run: Preflight) -> Pretrained | None:
     return replace(start, open_weights=lambda: read)
 
 
-def on_meta(config: ModelConfig, lora: LoraConfig) -> Decoder:
-    with torch.device("meta"):
-        adapt(model := Decoder(config), lora)
+def adapted(config: ModelConfig, lora: LoraConfig) -> Decoder:
+    """On the meta device."""
+    adapt(model := on_meta(config), lora)
     return model
 
 
@@ -78,7 +77,7 @@ def build_reference(run: Preflight, world: World) -> Executor:
         reference = reference_of(run.manifest)
     lora = run.config.lora
     lora = lora.model_copy(update={"local_layers": 0}) if lora.quantize else LoraConfig()
-    model = on_meta(reference.model, lora)
+    model = adapted(reference.model, lora)
     materialize(model.requires_grad_(False), run, world)
     with world.together():
         fill_from(model, list(model.state_dict()), reference.base, run.config.seed, lora)

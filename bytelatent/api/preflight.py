@@ -45,9 +45,7 @@ class Preflight:
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe(
-            self.config.objective, self.config.data, self.corpus.tokenizer, self.config.seed
-        )
+        return Recipe.of(self.config, self.corpus.tokenizer)
 
 
 def preflight(
@@ -98,7 +96,7 @@ def _with_examples(config: RunConfig, corpus: Corpus) -> tuple[RunConfig, Plan |
     objective, rows = config.objective, config.data.rows_per_update
     if objective.reads == "text":
         return config, None
-    plan = Recipe(objective, config.data, corpus.tokenizer, config.seed).plan(corpus.sources)
+    plan = Recipe.of(config, corpus.tokenizer).plan(corpus.sources)
     if rows > len(plan):
         logger.warning(
             "An epoch has only %d row(s), so a batch of %d repeats them.", len(plan), rows
@@ -136,10 +134,11 @@ def check_own_tasks(config: RunConfig) -> None:
     It stands apart because it takes seconds, to import lm-eval.
     """
     tasks = config.eval.harness.tasks if config.eval.enabled else []
-    if any(config.eval.data_dir or isinstance(task, dict) for task in tasks):
+    can_score = config.model.diffusion is None
+    if any(config.eval.data_dir or isinstance(task, dict) or not can_score for task in tasks):
         from bytelatent.evaluation.tasks import check_tasks
 
-        check_tasks(config.eval)
+        check_tasks(config.eval, can_score)
 
 
 def _find_corpus(config: RunConfig, checkpoint: Checkpoint | None) -> Corpus:

@@ -24,7 +24,7 @@ from bytelatent.core import signals
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import Objective
-from bytelatent.models.decoder import parameter_shapes
+from bytelatent.models.building import parameter_shapes
 from bytelatent.objectives.config import Online
 from bytelatent.parallel.device import device_name, kernel_settings
 from bytelatent.parallel.world import World

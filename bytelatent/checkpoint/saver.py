@@ -14,6 +14,7 @@ from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.checkpoint.store import CheckpointStore, Manifest
 from bytelatent.checkpoint.tensors import write_tensors
 from bytelatent.core.errors import UserError
+from bytelatent.core.files import write_file
 from bytelatent.data.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -28,8 +29,9 @@ class Saver:
         config: CheckpointConfig,
         tokenizer: Tokenizer,
         group: dist.ProcessGroup | None = None,
+        carried: bytes | None = None,
     ) -> None:
-        self.store, self.config = store, config
+        self.store, self.config, self._carried = store, config, carried
         self._tokenizer, self._group = tokenizer, group
         self._is_main = group is None or group.rank() == 0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
@@ -86,6 +88,8 @@ class Saver:
             write_tensors(tensors, draft.path, self._group)
             shards = self._checksums_of_all_ranks(draft.path)
             if self._is_main:
+                if self._carried:
+                    write_file(draft.carried_file, self._carried)
                 draft.describe(manifest, self._tokenizer, data, shards)
                 if evaluate:
                     draft.evaluation_mark.touch()

@@ -97,6 +97,13 @@ class Checkpoint:
     def template_file(self) -> Path:
         return self.path / "tokenizer" / TEMPLATE_FILE
 
+    @property
+    def carried_file(self) -> Path:
+        return self.path / "carried.safetensors"
+
+    def carried(self) -> bytes | None:
+        return self.carried_file.read_bytes() if self.carried_file.exists() else None
+
     def data_state(self) -> dict[str, Any]:
         return read_json(self.path / "data.json")
 

@@ -65,6 +65,8 @@ class GenerateCommand(Sampling, GeneratorConfig, ModelCommand):
     """The chat's system message, taken verbatim."""
     history_turns: NonNegativeInt | None = None
     """Earlier exchanges that the chat remembers. Unset, all that fit the context."""
+    show_canvas: bool = False
+    """Block diffusion: in a terminal, show each canvas converge, with accepted tokens in green."""
 
 
 class ExportCommand(ModelCommand):

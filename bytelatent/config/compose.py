@@ -48,13 +48,15 @@ def load_run(overrides: Sequence[str], subfolder: str | None = None) -> RunConfi
         values = adopt_pretrained(values, given)
     if isinstance(values.get("launcher"), dict):
         values["launcher"] = _for_chosen_launcher(values["launcher"], given)
-    return validate(RunConfig, _with_the_objectives_heads(values, given))
+    return validate(RunConfig, _with_the_objectives_parts(values, given))
 
 
-def _with_the_objectives_heads(values: dict[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
+def _with_the_objectives_parts(values: dict[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
     objective, model = values.get("objective"), values.get("model")
     if not (isinstance(objective, dict) and isinstance(model, dict)):
         return values  # which validation refuses
+    if objective.get("name") == "block_diffusion" and not model.get("diffusion"):
+        values = values | {"model": (model := model | {"diffusion": {}})}
     heads = {"orm": "value", "ppo": "both"}.get(str(objective.get("name")), "vocabulary")
     if "heads" in keys_given("model", given) or (
         model.get("heads") == "both" and not values.get("init_from")

@@ -10,7 +10,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.corpus import config_tokenizer
-from bytelatent.models.config import NOT_ARCHITECTURE, ModelConfig, dotted
+from bytelatent.models.config import NOT_ARCHITECTURE, SECTIONS, ModelConfig, dotted
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import from_checkpoint, locate
 
@@ -47,19 +47,27 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         longest = max((n for n in lengths if isinstance(n, int)), default=None)
         settings["max_seqlen"] = asked.get("max_seqlen") or longest
     settings |= {key: asked[key] for key in keys_given("model", given) & {"family", "heads"}}
+    settings["diffusion"] = _diffusion(model["diffusion"], asked.get("diffusion"), given)
     model |= {key: value for key, value in settings.items() if value is not None}
     return values | {"model": model, "data": data}
+
+
+def _diffusion(stored: Values | None, asked: Any, given: Mapping[str, str]) -> Any:
+    """Like a head, it may be added to a model. The command line may change a stored one."""
+    if stored is None or not isinstance(asked, dict):
+        return stored or asked
+    return stored | {key: asked[key] for key in keys_given("model.diffusion", given)}
 
 
 def _check_model(origin: str, stored: ModelConfig, asked: Values, given: Mapping[str, str]) -> None:
     keys = keys_given("model", given)
     if not given.get("model", "{").startswith("{"):  # a preset, which may leave these two open
         keys |= {key for key in asked if asked[key] or key not in ("vocab_size", "max_seqlen")}
-    changes = {key: asked[key] for key in keys - {"heads"}}
+    changes = {key: asked[key] for key in keys - {"heads", "diffusion"}}
     if changes.get("ffn_dim_multiplier") or "multiple_of" in changes:
         changes.setdefault("ffn_dim", None)
     whole, theirs = stored.model_dump(), dotted(stored.architecture())
-    for section in ("moe", "mla"):  # of which the command line may give a part
+    for section in SECTIONS:  # of which the command line may give a part
         if whole[section] and isinstance(changes.get(section), dict):
             changes[section] = whole[section] | changes[section]
     try:

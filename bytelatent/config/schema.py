@@ -89,6 +89,27 @@ REFUSED = (
         "Rollouts are not packed. Set data.packing=false.",
     ),
     Rule(
+        lambda c: (c.objective.reads == "canvases") != (c.model.diffusion is not None),
+        "A model with model.diffusion trains by objective=block_diffusion, and no other does.",
+    ),
+    Rule(
+        lambda c: bool(c.model.diffusion and c.model.diffusion.canvas_length >= c.data.seq_len),
+        "A row must hold a prompt and at least one canvas. Lower model.diffusion.canvas_length "
+        "below data.seq_len, or raise that.",
+    ),
+    Rule(
+        lambda c: c.objective.reads == "canvases" and c.data.packing,
+        "Block diffusion has one example in each row. Set data.packing=false.",
+    ),
+    Rule(
+        lambda c: (
+            bool(c.model.diffusion and not c.model.diffusion.self_conditioning)
+            and c.objective.reads == "canvases"
+            and _is_changed(c.objective, "self_conditioning_rate")
+        ),
+        "objective.self_conditioning_rate needs model.diffusion.self_conditioning=true.",
+    ),
+    Rule(
         lambda c: c.model.heads not in (c.objective.heads, "both"),
         "The objective needs another head. Leave model.heads unset.",
     ),

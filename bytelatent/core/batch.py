@@ -28,6 +28,8 @@ class Batch:
     """[n]: flat indices of the weighted positions. `to` finds them before leaving the host."""
     lengths: Tensor | None = None
     """[rows]: the tokens before each row's padding. None where there is no padding."""
+    model_inputs: dict[str, Tensor] = field(default_factory=dict)
+    """What only some models read, as keywords of their forward pass."""
 
     def to(self, device: torch.device) -> Self:
         def move(tensor: Tensor) -> Tensor:
@@ -39,6 +41,7 @@ class Batch:
         return replace(
             self,
             extras={name: move(tensor) for name, tensor in self.extras.items()},
+            model_inputs={name: move(tensor) for name, tensor in self.model_inputs.items()},
             **{name: move(value) for name, value in values.items() if isinstance(value, Tensor)},
         )
 

@@ -17,6 +17,8 @@ class MaskSpec:
     """How many tokens a query sees, itself included."""
     part: tuple[Tensor, Tensor] | None = None
     """For a kernel that has only some queries and some keys: their places in the row."""
+    canvas_start: int | None = None
+    """The tokens from this place on see each other, and the same clean text as the first."""
 
     @property
     def is_windowed(self) -> bool:
@@ -24,7 +26,7 @@ class MaskSpec:
 
     @property
     def is_plain_causal(self) -> bool:
-        narrowings = (self.segment_ids, self.branch_ids, self.part)
+        narrowings = (self.segment_ids, self.branch_ids, self.part, self.canvas_start)
         return all(each is None for each in narrowings) and not self.is_windowed
 
     @property
@@ -35,17 +37,27 @@ class MaskSpec:
             return rows, length, length
         return rows, len(self.part[0]), len(self.part[1])
 
+    @property
+    def query_positions(self) -> Tensor:
+        return self.positions if self.part is None else self.positions[:, self.part[0]]
+
     def allows(self, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
         """Whether `query` sees `key` in `row`. The three indices broadcast."""
         asking, asked = self._places(query, key)
         allowed = asked <= asking
+        if (start := self.canvas_start) is not None:
+            on_canvas = asking >= start
+            asking = asking.clamp(max=start)
+            is_before = self.positions[row, asked] < self.positions[row, asking]
+            allowed = torch.where(on_canvas, (asked >= start) | is_before, allowed)
         if self.segment_ids is not None:
             allowed = allowed & (self.segment_ids[row, asked] == self.segment_ids[row, asking])
         if self.branch_ids is not None:
             branch = self.branch_ids[row, asked]
             allowed = allowed & ((branch == 0) | (branch == self.branch_ids[row, asking]))
         if self.window is not None:
-            allowed = allowed & (self.distance(row, query, key) < self.window)
+            distance = self.positions[row, asking] - self.positions[row, asked]
+            allowed = allowed & (distance < self.window)
         return allowed
 
     def distance(self, row: Tensor, query: Tensor, key: Tensor) -> Tensor:

@@ -9,7 +9,8 @@ DTYPES: dict[Precision, torch.dtype] = {"bf16": torch.bfloat16, "fp32": torch.fl
 
 def compute_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
     """Casts fp32 masters for each matmul, as FSDP does when it gathers them."""
-    return torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16)
+    # A cast that is cached in a pass without gradients would cut off those of a later pass.
+    return torch.autocast(device.type, torch.bfloat16, dtype == torch.bfloat16, cache_enabled=False)
 
 
 def to_compute_dtype(tensor: torch.Tensor) -> torch.Tensor:

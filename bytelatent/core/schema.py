@@ -7,7 +7,7 @@ from pydantic import BaseModel, ConfigDict
 Precision = Literal["bf16", "fp32"]
 Heads = Literal["vocabulary", "value", "both"]
 # What an objective takes from a record.
-RecordKind = Literal["text", "demonstrations", "pairs", "outcomes", "steps", "prompts"]
+RecordKind = Literal["text", "demonstrations", "pairs", "outcomes", "steps", "prompts", "canvases"]
 
 
 class Section(BaseModel):

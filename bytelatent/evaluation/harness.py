@@ -138,6 +138,8 @@ def run_harness(model: TextModel, config: EvalConfig, world: World) -> Iterator[
         try:
             with world.together():
                 tasks = loader.load(spec)
+            if any(each.OUTPUT_TYPE != "generate_until" for each in tasks["tasks"].values()):
+                model.check_can_score(f"The task {name_of(spec)}: ")
             yield _evaluate(HarnessModel(model, world), spec, tasks, config.harness.limit)
         except UserError as error:
             failures.append(str(error))

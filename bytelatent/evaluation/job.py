@@ -20,6 +20,7 @@ from bytelatent.pretrained.loading import lay_out, load_text_model, working_apar
 from bytelatent.pretrained.locate import from_checkpoint
 
 _SAMPLING = Sampling(max_new_tokens=96, temperature=0.7, top_p=0.9)
+_DENOISING = Sampling(max_new_tokens=96)
 
 
 @dataclass(frozen=True)
@@ -76,8 +77,9 @@ class Evaluation:
             record(self.folder.evals, rows, "task", "metric")
         if self.config.prompts:
             prompts = self.config.prompts if world.data_rank == 0 else []
+            sampling = _DENOISING if model.decoder.config.diffusion else _SAMPLING
             with working_apart(model.decoder, world):
-                texts = model.generate(prompts, _SAMPLING, seeds=range(len(prompts)))
+                texts = model.generate(prompts, sampling, seeds=range(len(prompts)))
             samples = [{"prompt": p, "text": text} for p, text in zip(prompts, texts, strict=True)]
             record(self.folder.samples, samples, "prompt")
         if self.config.harness.tasks:

@@ -18,6 +18,7 @@ from bytelatent.data.formats.reading import read_all_fields
 from bytelatent.evaluation import embedded_tasks
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
 from bytelatent.evaluation.task_files import find_stock, name_of, task_folders
+from bytelatent.generation.scoring import CANNOT_SCORE
 
 _FEWSHOT_SEED = 1234  # lm-eval's own
 _SPLIT_KEYS = ("test_split", "validation_split", "training_split")
@@ -47,12 +48,20 @@ class TaskLoader:
                 task.set_config("num_fewshot", 0)
         return loaded
 
+    def output_type(self, spec: TaskSpec) -> str | None:
+        """As far as its own file tells, so not of a group."""
+        entry = _entry(self._manager, name_of(spec))
+        settings = (entry and entry.cfg) or {}
+        return (settings | (spec if isinstance(spec, dict) else {})).get("output_type")
 
-def check_tasks(config: EvalConfig) -> None:
+
+def check_tasks(config: EvalConfig, can_score: bool = True) -> None:
     """Finds the mistakes that show without the hub."""
     loader = TaskLoader(config)
     for spec in config.harness.tasks:
         _check_settings(spec)
+        if not can_score and loader.output_type(spec) not in (None, "generate_until"):
+            raise UserError(f"eval.harness.tasks: {name_of(spec)}: {CANNOT_SCORE}")
         if config.data_dir and Path(config.data_dir, name_of(spec)).expanduser().is_dir():
             loader.load(spec)
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Precision, Section
@@ -39,11 +39,28 @@ class GeneratorConfig(Section):
         model.check_expert_split(self.ep_size, ranks // self.tp_size, f"{section}ep_size")
 
 
+class Denoising(Section):
+    steps: PositiveInt = 48
+    """Block diffusion: most passes over a canvas."""
+    entropy_bound: NonNegativeFloat = 0.1
+    """A pass accepts its surest tokens until their entropies add up to this, in nats."""
+    first_temperature: PositiveFloat = 0.8
+    """The temperature falls linearly from this, unless `temperature` fixes it."""
+    last_temperature: PositiveFloat = 0.4
+    """Toward this."""
+    stop_entropy: NonNegativeFloat = 0.005
+    """A canvas is done once it repeats with a mean entropy below this."""
+
+    def temperature(self, steps_left: int) -> float:
+        fall = self.first_temperature - self.last_temperature
+        return self.last_temperature + fall * steps_left / self.steps
+
+
 class Sampling(Section):
     max_new_tokens: PositiveInt = 128
     """Most tokens in a continuation."""
     temperature: NonNegativeFloat = 0.0
-    """0 always takes the likeliest token."""
+    """0 always takes the likeliest token; in block diffusion, it follows `denoising`."""
     top_k: PositiveInt | None = None
     """Sample among this many of the likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
@@ -52,3 +69,13 @@ class Sampling(Section):
     """Strings that end a continuation, and are left out of it."""
     end_tokens: list[NonNegativeInt | str] = []
     """Ids or spellings of tokens that end a continuation, as the tokenizer's own end tokens do."""
+    denoising: Denoising = Denoising()
+
+    def check_for(self, model: ModelConfig) -> None:
+        if model.diffusion and (self.top_k or self.top_p < 1):
+            raise UserError(
+                "Block diffusion samples from whole distributions. Leave out top_k and top_p; "
+                "denoising.entropy_bound decides what it keeps."
+            )
+        if not model.diffusion and self.denoising != Denoising():
+            raise UserError("denoising is for block-diffusion models. Leave it out.")

@@ -2,9 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 from os.path import commonprefix
 
 from bytelatent.data.tokenizers import Tokenizer
+
+# A canvas on its way: runs of text, each with whether its tokens were accepted.
+Draft = list[tuple[str, bool]]
 
 
 @dataclass
@@ -44,6 +48,10 @@ class Continuation:
         openings = (stop[:n] for stop in self.stop for n in range(1, len(stop)))
         held = max((len(opening) for opening in openings if text.endswith(opening)), default=0)
         return text[: len(text) - held]
+
+    def draft(self, canvas: Sequence[int], is_accepted: Sequence[bool]) -> Draft:
+        runs = groupby(zip(canvas, is_accepted, strict=True), key=lambda pair: pair[1])
+        return [(self.tokenizer.decode([token for token, _ in run]), kept) for kept, run in runs]
 
     def _decoded(self) -> str:
         # Decoded behind the prompt's end, since SentencePiece drops the space that opens a text.

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.chat import Message
 from bytelatent.generation.config import Sampling
-from bytelatent.generation.text_model import TextModel
+from bytelatent.generation.text_model import OnDraft, TextModel
 
 
 @dataclass
@@ -26,11 +26,11 @@ class Conversation:
         """Returns the reply."""
         return "".join(self.stream(text))
 
-    def stream(self, text: str) -> Iterator[str]:
+    def stream(self, text: str, on_draft: OnDraft = None) -> Iterator[str]:
         """Yields the reply in pieces. The exchange is remembered once it is whole."""
         question, reply = {"role": "user", "content": text}, ""
         seed = derive_seed(self.seed, "turn", len(self.messages))
-        for piece in self.model.stream(self._prompt(question), self.sampling, seed):
+        for piece in self.model.stream(self._prompt(question), self.sampling, seed, on_draft):
             reply += piece
             yield piece
         self.messages += [question, {"role": "assistant", "content": reply}]

@@ -29,7 +29,7 @@ def decode(
     """
     texts = {row: list(prompt) for row, prompt in enumerate(prompts)}
     streams = [random.Random(seed) for seed in seeds]
-    logits, cache = _read_prompts(model, list(texts.values()), sampling.max_new_tokens)
+    logits, cache = read_prompts(model, list(texts.values()), sampling.max_new_tokens)
     for left in reversed(range(sampling.max_new_tokens)):
         tokens = choose(logits[:, :vocab_size], sampling, [streams[row] for row in texts])
         chosen = dict(zip(texts, tokens.tolist(), strict=True))
@@ -39,7 +39,7 @@ def decode(
             return
         texts = {row: [*texts[row], chosen[row]] for row in going.values()}
         if any(len(text) - 1 == model.config.short_context for text in texts.values()):
-            logits, cache = _read_prompts(model, list(texts.values()), left)  # its keys rotate anew
+            logits, cache = read_prompts(model, list(texts.values()), left)  # its keys rotate anew
             continue
         if len(going) < len(chosen):
             places = torch.tensor(list(going), device=model.device)
@@ -48,9 +48,7 @@ def decode(
         logits = model(tokens[:, None], cache.advance(1), VocabularyHead.logits, cache=cache)[:, 0]
 
 
-def _read_prompts(
-    model: Decoder, texts: list[list[int]], new_tokens: int
-) -> tuple[Tensor, KVCache]:
+def read_prompts(model: Decoder, texts: list[list[int]], new_tokens: int) -> tuple[Tensor, KVCache]:
     """Each text's next logits, and a cache with room for the new tokens."""
     length, device = max(map(len, texts)), model.device
     padding = [length - len(text) for text in texts]

@@ -14,6 +14,10 @@ from bytelatent.generation.batching import batches_by_length
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import VocabularyHead
 
+CANNOT_SCORE = (
+    "A block-diffusion model gives no log-likelihood of a text, only its samples. Use a task that "
+    "generates, such as gsm8k, or held-out examples."
+)
 # A CPU is at full speed by then, and larger batches only add padding and miss its caches.
 _MOST_CPU_TOKENS = 1024
 

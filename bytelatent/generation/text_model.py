@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,15 +11,18 @@ from bytelatent.data.chat import ChatRenderer, Message
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.generation.batching import batches_by_length
 from bytelatent.generation.config import Sampling
-from bytelatent.generation.continuation import Continuation
+from bytelatent.generation.continuation import Continuation, Draft
 from bytelatent.generation.decoding import decode
-from bytelatent.generation.scoring import Request, Score, score
+from bytelatent.generation.denoising import denoise
+from bytelatent.generation.scoring import CANNOT_SCORE, Request, Score, score
 from bytelatent.models.decoder import Decoder
+from bytelatent.models.denoiser import Denoiser
 
 logger = logging.getLogger(__name__)
 
 # Text to continue, or a conversation to answer.
 Prompt = str | Sequence[Message]
+OnDraft = Callable[[Draft], None] | None
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class TextModel:
         return max(longest - sampling.max_new_tokens, (longest + 1) // 2)
 
     def score(self, requests: Sequence[Request]) -> list[Score]:
-        self.check_has_logits()
+        self.check_can_score()
         return score(self.decoder, requests, self.max_tokens)
 
     def generate(
@@ -71,10 +74,12 @@ class TextModel:
                 pass
         return rows
 
-    def stream(self, prompt: Prompt, sampling: Sampling, seed: int) -> Iterator[str]:
+    def stream(
+        self, prompt: Prompt, sampling: Sampling, seed: int, on_draft: OnDraft = None
+    ) -> Iterator[str]:
         """Pieces that add up to what `generate` returns."""
         [row], sent = self._open([self.encode_context(prompt)], sampling), 0
-        for _ in self._steps([row], sampling, [seed]):
+        for _ in self._steps([row], sampling, [seed], on_draft):
             if piece := row.settled_text()[sent:]:
                 sent += len(piece)
                 yield piece
@@ -85,8 +90,14 @@ class TextModel:
         if self.decoder.config.heads == "value":
             raise UserError("This is a reward model, which has no logits. Use its `rewards`.")
 
+    def check_can_score(self, opening: str = "") -> None:
+        self.check_has_logits()
+        if self.decoder.config.diffusion:
+            raise UserError(opening + CANNOT_SCORE)
+
     def _open(self, encoded: Sequence[list[int]], sampling: Sampling) -> list[Continuation]:
         self.check_has_logits()
+        sampling.check_for(self.decoder.config)
         room, longest = self.room_for_prompt(sampling), self.decoder.config.context_length
         if overlong := sum(len(tokens) > room for tokens in encoded):
             logger.warning("Cutting %d prompt(s) to their last %d tokens.", overlong, room)
@@ -106,14 +117,26 @@ class TextModel:
         return ids[0]
 
     def _steps(
-        self, rows: Sequence[Continuation], sampling: Sampling, seeds: Sequence[int]
+        self,
+        rows: Sequence[Continuation],
+        sampling: Sampling,
+        seeds: Sequence[int],
+        on_draft: OnDraft = None,
     ) -> Iterator[None]:
         prompts, vocab_size = [row.prompt for row in rows], self.tokenizer.vocab_size
         most = min(sampling.max_new_tokens, self.decoder.config.context_length)  # sizes the cache
         bounded = sampling.model_copy(update={"max_new_tokens": most})
-        for step in decode(
-            self.decoder, prompts, bounded, seeds, lambda i: rows[i].is_finished, vocab_size
-        ):
+
+        def watch(row: int, canvas: list[int], is_accepted: list[bool]) -> None:
+            if on_draft:
+                on_draft(rows[row].draft(canvas, is_accepted))
+
+        job = (prompts, bounded, seeds, lambda i: rows[i].is_finished, vocab_size)
+        if isinstance(self.decoder, Denoiser):
+            steps = denoise(self.decoder, *job, watch if on_draft else None)
+        else:
+            steps = decode(self.decoder, *job)
+        for step in steps:
             for number, token in step.items():
                 rows[number].add(token)
             yield

@@ -1,11 +1,15 @@
 """A Hugging Face architecture as data: how its settings and tensors correspond to ours."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from bytelatent.models.config import ModelConfig
+
 LAYER = "layers.{}."
+Settings = dict[str, Any]
 
 
 class Link(NamedTuple):
@@ -23,10 +27,36 @@ class Link(NamedTuple):
     """The names are a tensor's, not a module's."""
     has_query_latent: bool | None = None
     """If set, the link is only for models of which that is so."""
+    scaled_by: str | None = None
+    """Their tensor with a factor for each expert, which ours has in it."""
 
 
 def links_in(theirs_in: str = "", ours_in: str = "", **pairs: str) -> tuple[Link, ...]:
     return tuple(Link(theirs_in + theirs, (ours_in + ours,)) for theirs, ours in pairs.items())
+
+
+class Dialect(ABC):
+    """For a config.json in sections, which says in its own way how layers attend."""
+
+    @abstractmethod
+    def flatten(self, theirs: Settings) -> Settings:
+        """To the keys that decide the logits."""
+
+    @abstractmethod
+    def take(self, left: Settings, ours: Settings) -> Settings:
+        """Our settings that `Family.keys` does not give. Removes from `left` what it follows."""
+
+    @abstractmethod
+    def nest(self, theirs: Settings, config: ModelConfig) -> Settings:
+        """From the values of `Family.keys` to a whole config.json."""
+
+    def carried_settings(self, theirs: Settings) -> Settings:
+        """Those that describe `Family.carried`."""
+        return {}
+
+    def blanks(self, config: ModelConfig) -> dict[str, tuple[int, ...]]:
+        """The shapes of the zeros that stand in where there is nothing to carry."""
+        return {}
 
 
 @dataclass(frozen=True)
@@ -49,11 +79,15 @@ class Family:
     """Their default."""
     has_draft_layer: bool = False
     """Its files may hold one more layer, for speculative decoding, which is left out."""
+    dialect: Dialect | None = None
+    carried: tuple[str, ...] = ()
+    """How the names begin of their tensors that pass through training unchanged."""
 
     @property
     def sections(self) -> set[str]:
         """Those of our config that a model of this family has."""
-        return {ours.partition(".")[0] for ours, _ in self.keys.values() if "." in ours}
+        keys = (key for ours, _ in self.keys.values() for key in ours.split())
+        return {key.partition(".")[0] for key in keys if "." in key}
 
     @property
     def scoring_architecture(self) -> str:

@@ -8,10 +8,8 @@ from pydantic import ValidationError
 
 from bytelatent.core.errors import UserError
 from bytelatent.hf.families import FAMILIES
-from bytelatent.hf.family import Family
+from bytelatent.hf.family import Family, Settings
 from bytelatent.models.config import ModelConfig, dotted, shortest_pattern
-
-Settings = dict[str, Any]
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -53,7 +51,11 @@ def read_settings(theirs: Any, origin: str) -> ModelConfig:
             f"{origin} is a {classes[0]}. Only {family.architecture} is supported, and "
             f"{family.scoring_architecture} with one label."
         )
-    left = {family.aliases.get(key, key): value for key, value in theirs.items()}
+    try:
+        flat = family.dialect.flatten(theirs) if family.dialect else theirs
+    except (TypeError, KeyError, AttributeError) as error:
+        raise UserError(f"{origin} lacks one of its sections: {error}") from None
+    left = {family.aliases.get(key, key): value for key, value in flat.items()}
     del left["model_type"]
     if fp8_block(left):
         del left["quantization_config"]
@@ -109,6 +111,8 @@ def _take_settings(name: str, left: Settings) -> Settings:
         elif our_keys == "attention_scale":
             value = value**-0.5
         ours |= dict.fromkeys(our_keys.split(), value)
+    if family.dialect:
+        return _nested(ours | family.dialect.take(left, ours))
     if name in _LAYER_BY_LAYER:
         ours |= _take_windows(name, left, ours)
     if "positions" not in family.fixed:
@@ -235,6 +239,8 @@ def _nearest_settings(name: str, config: ModelConfig) -> Settings:
     for key, (our_keys, _) in family.keys.items():
         value = ours[our_keys.split()[0]]
         theirs[key] = (value or 0.0) if our_keys.endswith("dropout") else value
+    if family.dialect:
+        return family.dialect.nest(theirs, config)
     if name in _LAYER_BY_LAYER:
         windows = map(config.window_of, range(config.n_layers))
         theirs["layer_types"] = [_SLIDING if window else _FULL for window in windows]

@@ -1,5 +1,6 @@
 """Their tensors and ours, both ways, a piece at a time."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,13 +9,15 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
+from safetensors.torch import load, save
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.shards import Region, WeightSource
-from bytelatent.hf.family import Family, Link
+from bytelatent.hf.family import Family, Link, Settings
+from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import parameter_shapes
+from bytelatent.models.feed_forward import holds_experts
 
 _HEAD, _SCORE = "lm_head.weight", "score.weight"
 # Constants that older releases saved beside the weights.
@@ -26,6 +29,7 @@ class Stack:
     """One of their tensors: `groups` times over, a group's rows of each of our `parts`.
 
     Where we have one tensor for so many `experts`, they have one for each, and `name` has a *.
+    Without it, they too have one, in which each expert's matrices are stacked.
     """
 
     name: str
@@ -33,6 +37,7 @@ class Stack:
     groups: int
     transposed: bool
     experts: int = 0
+    scaled_by: str | None = None
 
     @property
     def names(self) -> list[str]:
@@ -42,10 +47,18 @@ class Stack:
     def shape(self) -> list[int]:
         """Of each of their tensors."""
         shapes = [shape[bool(self.experts) :] for shape in self.parts.values()]
-        shape = [sum(each[0] for each in shapes), *shapes[0][1:]]
+        shape = list(shapes[0])
+        shape[self._rows] = sum(each[self._rows] for each in shapes)
         return shape[::-1] if self.transposed else shape
 
+    @property
+    def _rows(self) -> int:
+        """Their dimension in which the parts are stacked."""
+        return int(holds_experts(next(iter(self.parts.values()))) and not self.experts)
+
     def join(self, ours: Mapping[str, Tensor]) -> Tensor:
+        if self._rows:
+            return torch.cat([ours[name] for name in self.parts], 1)
         grouped = [ours[name].unflatten(0, (self.groups, -1)) for name in self.parts]
         stacked = torch.cat(grouped, dim=1).flatten(0, 1)
         return stacked.T.contiguous() if self.transposed else stacked
@@ -53,15 +66,16 @@ class Stack:
     def tensors(self, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
         joined = self.join(ours)
         pieces = [each.clone() for each in joined] if self.experts else [joined]
-        return dict(zip(self.names, pieces, strict=True))
+        factors = {self.scaled_by: joined.new_ones(len(joined))} if self.scaled_by else {}
+        return dict(zip(self.names, pieces, strict=True)) | factors
 
     def read(self, theirs: Any, part: str, region: Region) -> Tensor:
         """A region of one part. `theirs` is sliced like a tensor, and read only where it is."""
-        sizes = [shape[0] // self.groups for shape in self.parts.values()]
-        place = list(self.parts).index(part)
-        our_rows = torch.arange(region[0].start, region[0].stop)
+        axis, place = self._rows, list(self.parts).index(part)
+        sizes = [shape[axis] // self.groups for shape in self.parts.values()]
+        our_rows = torch.arange(region[axis].start, region[axis].stop)
         rows = our_rows // sizes[place] * sum(sizes) + sum(sizes[:place]) + our_rows % sizes[place]
-        span = (slice(int(rows[0]), int(rows[-1]) + 1), *region[1:])
+        span = (*region[:axis], slice(int(rows[0]), int(rows[-1]) + 1), *region[axis + 1 :])
         block = theirs[span[::-1]].T if self.transposed else theirs[span]
         return block if self.groups == 1 else block[rows - rows[0]]
 
@@ -83,6 +97,7 @@ def stacks(family: Family, config: ModelConfig) -> Iterator[Stack]:
                         groups=config.n_heads if link.by_head else 1,
                         transposed=link.transposed and kind == ".weight",
                         experts=shapes[names[0]][0] if "*" in name else 0,
+                        scaled_by=link.scaled_by and family.prefix + link.scaled_by.format(layer),
                     )
 
 
@@ -99,6 +114,10 @@ class _Stored:
         # Opened each time: pages that stay mapped would add up to the whole model.
         with safe_open(self.path, "pt") as file:
             return file.get_slice(self.name)[region]
+
+    def whole(self) -> Tensor:
+        with safe_open(self.path, "pt") as file:
+            return file.get_tensor(self.name)
 
 
 @dataclass(frozen=True)
@@ -125,13 +144,16 @@ def open_weights(
         found[stored.name if is_whole else family.prefix + stored.name] = stored
     owners = {part: stack for stack in stacks(family, config) for part in stack.parts}
     shapes = {name: stack.shape for stack in owners.values() for name in stack.names}
+    shapes |= {each.scaled_by: each.shape[:1] for each in owners.values() if each.scaled_by}
     if missing := next((name for name in shapes if name not in found), None):
         raise UserError(f"{folder} has no tensor {missing}, which its config.json calls for.")
     embedding = found[owners["embedding.weight"].name]
     theirs = {name: _take(found, name, shape, fp8_block) for name, shape in shapes.items()}
     if _HEAD in found and _are_equal(found[_HEAD], embedding):
         del found[_HEAD]  # a tied head that was saved twice
-    spare = {name for name in found if not _BUFFERS.fullmatch(name)}
+    spare = {
+        name for name in found if not (_BUFFERS.fullmatch(name) or name.startswith(family.carried))
+    }
     if family.has_draft_layer:
         spare = {n for n in spare if not n.startswith(f"{family.prefix}layers.{config.n_layers}.")}
     if spare:
@@ -144,9 +166,26 @@ def open_weights(
         stack = owners[name]
         if stack.experts:
             return torch.stack([theirs[each][region[1:]] for each in stack.names[region[0]]])
-        return stack.read(theirs[stack.name], name, region)
+        values = stack.read(theirs[stack.name], name, region)
+        if stack.scaled_by is None:
+            return values
+        return values.float() * theirs[stack.scaled_by][region[:1]].float()[:, None, None]
 
     return region_of
+
+
+def pack_carried(paths: Sequence[Path], family: Family, settings: Settings) -> bytes | None:
+    """What an export is to get unchanged, as a safetensors file."""
+    listed = (each for path in paths for each in _list_tensors(path))
+    tensors = {each.name: each.whole() for each in listed if each.name.startswith(family.carried)}
+    if not (tensors and family.dialect):
+        return None
+    return save(tensors, {"settings": json.dumps(family.dialect.carried_settings(settings))})
+
+
+def unpack_carried(content: bytes) -> tuple[Settings, dict[str, Tensor]]:
+    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
+    return json.loads(header["__metadata__"]["settings"]), load(content)
 
 
 def _take(

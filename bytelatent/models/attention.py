@@ -8,7 +8,7 @@ from bytelatent.core.shards import working_copy
 from bytelatent.models.cache import Cached
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.kernels import Attend
-from bytelatent.models.layers import Linear, Norm, ProjectionNorm, optional_norm
+from bytelatent.models.layers import BareNorm, Linear, Norm, ProjectionNorm, optional_norm
 from bytelatent.models.positions import Rotation
 
 KeysAndValues = tuple[Tensor, Tensor]
@@ -30,7 +30,9 @@ class GroupedQueryAttention(nn.Module):
         if not config.borrows_keys(layer):
             self.key = Linear(config, dim, config.kv_heads * head, config.qkv_bias)
             self.key_norm = norm_of(config.kv_heads)
-            self.value = Linear(config, dim, config.kv_heads * head, config.qkv_bias)
+            value = Linear(config, dim, config.kv_heads * head, config.qkv_bias)
+            self.value = None if config.values_from_keys else value
+            self.value_norm = BareNorm(config) if config.value_norm else nn.Identity()
         self.out = Linear(
             config, config.n_heads * head, dim, config.attention_out_bias, ends_branch=True
         )
@@ -47,7 +49,12 @@ class GroupedQueryAttention(nn.Module):
             return y if rotation is None else rotation.apply(y)
 
         query = placed(self.query_norm(heads(self.query)))
-        key, value = borrowed or (placed(self.key_norm(heads(self.key))), heads(self.value))
+        if borrowed is None:
+            key = heads(self.key)
+            value = self.value_norm(key if self.value is None else heads(self.value))
+            key = placed(self.key_norm(key))
+        else:
+            key, value = borrowed
         return self.out(attend(query, key, value).flatten(2)), (key, value)
 
 

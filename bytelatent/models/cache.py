@@ -1,6 +1,6 @@
 """The key and value cache of generation."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -21,17 +21,25 @@ class KVCache:
         self._kernels: dict[int | None, Sdpa] = {}
         self._places: tuple[Tensor, ...] | None = None  # rows and columns of packed tokens
         self._start = self._stop = 0
+        self.has_canvas = False
+        """The newest tokens see each other, and may be fed again and again."""
 
-    def advance(self, length: int, packed: bool = False) -> Tensor:
+    def advance(self, length: int, packed: bool = False, is_canvas: bool = False) -> Tensor:
         """Makes room for `length` more tokens in each row. Returns their positions.
 
         With `packed`, they come as one row without the filler, which then costs no matmuls.
         """
         self._start, self._stop = self._stop, self._stop + length
+        self.has_canvas = is_canvas
         self._kernels.clear()
         new = slice(self._start, self._stop)
         self._places = self._is_real[:, new].nonzero(as_tuple=True) if packed else None
         return self._positions[:, new][self._places][None] if packed else self._positions[:, new]
+
+    def close_canvas(self) -> None:
+        """What is fed next takes its place, as clean text."""
+        self.has_canvas = False
+        self._kernels.clear()
 
     def keep(self, rows: Tensor) -> None:
         """Drops all other rows, which have finished."""
@@ -44,6 +52,7 @@ class KVCache:
             # Filler is a segment of its own, so that no query is left without a key.
             seen = slice(self._stop)
             spec = MaskSpec(self._positions[:, seen], self._is_real[:, seen], window=window)
+            spec = replace(spec, canvas_start=self._start) if self.has_canvas else spec
             self._kernels[window] = Sdpa.lower(spec, scores, first_query=self._start)
         return Cached(self, layer, self._kernels[window])
 

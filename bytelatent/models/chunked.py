@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.groups import ALONE, Group
+from bytelatent.core.precision import compute_in
 from bytelatent.models.kernels import softcapped
 
 # Logits in a chunk: the fewest at which the matmuls still run at full speed.
@@ -25,8 +26,10 @@ def loss_and_gradient(
     If several ranks are `holders` of the vocabulary, `targets` count from this one's first entry,
     and the losses are its terms of their sums.
     """
-    scores = softcapped(logits.float(), softcap)
-    slope = None if softcap is None else 1 - (scores / softcap).square()
+    scores, slope = logits.float(), None
+    if softcap is not None:  # in place, since each pass over the logits costs as much as softmax
+        slope = torch.addcmul(scores.new_ones(()), scores.div_(softcap).tanh_(), scores, value=-1)
+        scores.mul_(softcap)
     places, is_here = find_targets(targets, scores)
     top, wanted = scores.amax(1, keepdim=True), scores.gather(1, places)
     probabilities = torch.softmax(scores, 1, out=scores)
@@ -71,12 +74,11 @@ class Vocabulary:
 class _Gradients:
     """Of the hidden states, and of the weight and the bias unless they are frozen."""
 
-    def __init__(self, ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, ctx: Any, hidden: Tensor, weight: Tensor) -> None:
         self.hidden = torch.empty_like(hidden)
-        self.weight, self.bias = (
-            torch.zeros_like(each, dtype=torch.float32) if each is not None and is_needed else None
-            for each, is_needed in zip((weight, bias), ctx.needs_input_grad[1:3], strict=True)
-        )
+        self.needs_weight, needs_bias = ctx.needs_input_grad[1:3]
+        self.weight: Tensor | None = None
+        self.bias = weight.new_zeros(len(weight), dtype=torch.float32) if needs_bias else None
 
     def add(
         self, logits_grad: Tensor, scale: Tensor, chunk: Tensor, matrix: Tensor, into: Tensor
@@ -84,10 +86,8 @@ class _Gradients:
         """`scale` [n] multiplies each row's gradient, which is cheaper here than on the logits."""
         into.copy_((logits_grad @ matrix) * scale[:, None])
         scaled = (chunk * scale[:, None]).to(chunk.dtype)
-        if self.weight is not None and chunk.dtype == self.weight.dtype:
-            self.weight.addmm_(logits_grad.T, scaled)
-        elif self.weight is not None:
-            self.weight += logits_grad.T @ scaled
+        if self.needs_weight:
+            self.weight = _add_product(self.weight, logits_grad.T, scaled)
         if self.bias is not None:
             self.bias += scale.to(chunk.dtype) @ logits_grad
 
@@ -127,7 +127,7 @@ class Moments(torch.autograd.Function):
             ctx.saved_tensors,
             ctx.settings,
         )
-        gradients, matrix = _Gradients(ctx, hidden, weight, bias), weight.to(hidden.dtype)
+        gradients, matrix = _Gradients(ctx, hidden, weight), weight.to(hidden.dtype)
         bias = None if bias is None else bias.to(hidden.dtype)
         for chunk, wanted, known, incoming, rows in vocabulary.chunks(
             hidden, targets, moments, moments_grad, gradients.hidden
@@ -168,7 +168,7 @@ class CrossEntropy(torch.autograd.Function):
         vocabulary: Vocabulary,
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        gradients, matrix = _Gradients(ctx, hidden, weight, bias), weight.to(hidden.dtype)
+        gradients, matrix = _Gradients(ctx, hidden, weight), weight.to(hidden.dtype)
         for chunk, wanted, scale, rows in vocabulary.chunks(
             hidden, targets, scales, gradients.hidden
         ):
@@ -190,3 +190,28 @@ class CrossEntropy(torch.autograd.Function):
             gradients = [None if each is None else each.mul_(total_grad) for each in ctx.gradients]
             del ctx.gradients  # autograd adopts a gradient that nothing else holds
         return *gradients, None, None, None
+
+
+class Mixed(torch.autograd.Function):
+    """Mixtures of a table's rows. Their shares come in chunks, and again for the backward pass."""
+
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, shares: Callable[[], Iterator[Tensor]]) -> Tensor:
+        mixed = torch.cat([chunk @ table.to(chunk.dtype) for chunk in shares()])
+        ctx.shares = shares
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None]:
+        total, done = None, 0
+        with compute_in(gradient.dtype, gradient.device):
+            for chunk in ctx.shares():
+                total = _add_product(total, chunk.T, gradient[done : (done := done + len(chunk))])
+        return total, None
+
+
+def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
+    """In fp32."""
+    if total is None:
+        return (left @ right).float()
+    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)

@@ -1,11 +1,15 @@
 """The `model` group. Its defaults make a Llama."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Heads, Section
+from bytelatent.models.attention_config import Fraction, FullLayersConfig, MlaConfig
+from bytelatent.models.checks import check_model
+from bytelatent.models.diffusion_config import DiffusionConfig
 from bytelatent.models.moe_config import MoeConfig, RoutingConfig
 from bytelatent.models.rope_config import LongRopeScaling, RopeScaling
 
@@ -24,10 +28,12 @@ Family = Literal[
     "qwen3_moe",
     "deepseek_v3",
     "minimax_m2",
+    "diffusion_gemma",
 ]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 DROPOUTS = ("embedding_dropout", "attention_dropout", "residual_dropout")
+SECTIONS = ("moe", "mla", "full_layers", "diffusion")
 # These leave alone what given weights compute.
 NOT_ARCHITECTURE = (
     "family",
@@ -37,21 +43,6 @@ NOT_ARCHITECTURE = (
     "routing",
     *DROPOUTS,
 )
-
-
-class MlaConfig(Section):
-    kv_rank: PositiveInt = 512
-    """Width of the latent from which keys and values unfold."""
-    query_rank: PositiveInt | None = None
-    """The same for queries. Unset, they come straight from the stream."""
-    rope_dim: Annotated[int, Field(gt=0, multiple_of=2)] = 64
-    """The last so many of model.head_dim rotate. All heads share that part of the key."""
-    value_dim: PositiveInt = 128
-    """Width of a head's value."""
-    rope_interleaved: bool = True
-    """Neighbouring dimensions rotate together, rather than the two halves."""
-    norm_eps: PositiveFloat = 1e-6
-    """Of the latents' norms."""
 
 
 class ModelConfig(Section):
@@ -72,6 +63,8 @@ class ModelConfig(Section):
     """The head reuses the embedding's weights."""
     heads: Heads = "vocabulary"
     """What the model gives: logits, one value for each token, or both. The objective sets it."""
+    diffusion: DiffusionConfig | None = None
+    """Text is generated a canvas at a time, by denoising. objective=block_diffusion sets it."""
 
     n_heads: PositiveInt = 8
     """Query heads."""
@@ -85,6 +78,10 @@ class ModelConfig(Section):
     """Tokens that a query sees, itself included. Unset, all earlier ones."""
     window_pattern: Annotated[str, Field(pattern="^[SF]+$")] = "S"
     """Repeats over the layers: S has the sliding window, F attends in full."""
+    full_layers: FullLayersConfig | None = None
+    """How attention differs in the layers that attend in full."""
+    values_from_keys: bool = False
+    """The key projection gives the values too."""
     attention_scale: PositiveFloat | None = None
     """Multiplies attention scores. Unset, one over the root of the head's width."""
     attention_softcap: PositiveFloat | None = None
@@ -98,8 +95,10 @@ class ModelConfig(Section):
     """How the model tells the order of tokens. learned has max_seqlen entries."""
     rope_theta: PositiveFloat = 10_000.0
     """Base of the rotary frequencies."""
-    rope_fraction: Annotated[float, Field(gt=0, le=1)] = 1.0
+    rope_fraction: Fraction = 1.0
     """Share of each head that rotates."""
+    rope_frequencies: Fraction = 1.0
+    """Of the frequencies of that part, only this share is used: the highest."""
     rope_scaling: RopeScaling | None = None
     """Stretches RoPE. Its rope_type is linear, llama3, yarn or longrope."""
 
@@ -130,6 +129,8 @@ class ModelConfig(Section):
     """A norm on the output of each attention and feed-forward, too."""
     qk_norm: Literal["head", "projection"] | None = None
     """A norm of queries and keys before RoPE: over each head, or over all heads together."""
+    value_norm: bool = False
+    """An RMSNorm without a gain, of each head's values."""
 
     qkv_bias: bool = False
     """Biases in the query, key and value projections."""
@@ -230,17 +231,22 @@ class ModelConfig(Section):
         is_sliding = self.window_pattern[layer % len(self.window_pattern)] == "S"
         return self.sliding_window if is_sliding else None
 
+    def of_layer(self, layer: int) -> Self:
+        if self.full_layers is None or self.window_of(layer):
+            return self
+        changes = self.full_layers.model_dump(exclude_none=True)
+        return self.model_copy(update=changes | {"full_layers": None})
+
     def borrows_keys(self, layer: int) -> bool:
         factor = self.kv_share_factor
         return factor is not None and (layer + 1) % factor == 0 and layer < self.n_layers
 
     def check_tensor_split(self, ranks: int, key: str) -> None:
-        if self.kv_heads % ranks:
-            fitting = ", ".join(
-                str(n) for n in range(1, self.kv_heads + 1) if not self.kv_heads % n
-            )
+        heads = math.gcd(*(self.of_layer(layer).kv_heads for layer in range(self.n_layers)))
+        if heads % ranks:
+            fitting = ", ".join(str(n) for n in range(1, heads + 1) if not heads % n)
             raise UserError(
-                f"{key}={ranks} does not divide the model's {self.kv_heads} key and value heads. "
+                f"{key}={ranks} does not divide the model's {heads} key and value heads. "
                 f"These do: {fitting}."
             )
         for size in filter(None, (*self.hidden_widths, self.vocab_size)):
@@ -273,8 +279,9 @@ class ModelConfig(Section):
         return self.model_dump(exclude=spellings) | {
             "n_kv_heads": self.kv_heads,
             "head_dim": self.head_width,
-            "ffn_dim": self.ffn_width if dense else None,
+            "ffn_dim": self.ffn_width if dense or self.diffusion else None,
             "moe": self.moe and self.moe.model_dump() | experts,
+            "full_layers": self._full_layers_in_effect(),
             "attention_scale": float(f"{self.score_scale:.12g}"),
             "embedding_multiplier": self.embedding_scale,
             "max_seqlen": self.max_seqlen if self.positions == "learned" else None,
@@ -282,95 +289,22 @@ class ModelConfig(Section):
             "window_pattern": shortest_pattern([bool(window) for window in windows]),
         }
 
-    @model_validator(mode="after")
-    def _check_shapes(self) -> Self:
-        if self.head_dim is None and self.dim % self.n_heads:
-            fitting = [n for n in range(1, self.dim + 1) if self.dim % (2 * n) == 0]
-            nearest = sorted(sorted(fitting, key=lambda n: abs(n - self.n_heads))[:2])
-            raise ValueError(
-                f"model.n_heads={self.n_heads} does not divide model.dim={self.dim}. "
-                f"Use {' or '.join(map(str, nearest)) or 'another number of'} heads, "
-                "or set model.head_dim."
-            )
-        if self.n_heads % self.kv_heads:
-            raise ValueError(
-                f"model.n_kv_heads={self.kv_heads} does not divide model.n_heads={self.n_heads}. "
-                "Use a divisor, or null for as many as query heads."
-            )
-        if self.ffn_dim and self.ffn_dim_multiplier:
-            raise ValueError(
-                "model.ffn_dim and model.ffn_dim_multiplier both set the feed-forward width. "
-                "Set one of them to null."
-            )
-        if self.window_pattern != "S" and not self.sliding_window:
-            raise ValueError("model.window_pattern needs a window. Set model.sliding_window.")
-        return self
+    def _full_layers_in_effect(self) -> dict[str, Any] | None:
+        if self.full_layers is None:
+            return None
+        full = self.model_copy(update=self.full_layers.model_dump(exclude_none=True))
+        settings = {key: getattr(full, key) for key in FullLayersConfig.model_fields}
+        return settings | {"head_dim": full.head_width, "n_kv_heads": full.kv_heads}
 
     @model_validator(mode="after")
-    def _check_experts(self) -> Self:
-        if self.moe is None and self.routing != RoutingConfig():
-            raise ValueError("model.routing does nothing without experts. Set model.moe.n_experts.")
-        if self.moe and not self.expert_layers:
-            raise ValueError(
-                "No layer has experts. Change model.moe.first_dense, every or dense_layers, "
-                "or set model.moe=null."
-            )
-        if self.moe and max(self.moe.dense_layers, default=0) >= self.n_layers:
-            raise ValueError("model.moe.dense_layers counts from 0, and must stay below n_layers.")
-        if self.moe and self.ffn_bias:
-            raise ValueError("Experts have no biases. Set model.ffn_bias=false.")
-        if self.moe and self.routing.bias_rate and not self.moe.selection_bias:
-            raise ValueError(
-                "model.routing.bias_rate has no bias to move. Set model.moe.selection_bias=true."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_attention(self) -> Self:
-        if self.qk_norm == "projection" and (self.norm != "rms" or self.norm_offset):
-            raise ValueError("model.qk_norm=projection is a plain RMSNorm. With others, use head.")
-        if self.mla is None:
-            return self
-        plain = {"qk_norm": None, "kv_share_factor": None, "positions": "rope", "rope_fraction": 1}
-        for key, value in plain.items():
-            if getattr(self, key) != value:
-                raise ValueError(f"Latent attention needs model.{key}={value or 'null'}.")
-        if self.kv_heads != self.n_heads:
-            raise ValueError("Latent attention has a key for each head. Set model.n_kv_heads=null.")
-        if self.mla.rope_dim >= self.head_width:
-            raise ValueError(
-                f"model.mla.rope_dim={self.mla.rope_dim} leaves nothing of a head of "
-                f"{self.head_width} for the latent. Lower it, or raise model.head_dim."
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _check_positions(self) -> Self:
-        if self.positions != "rope":
-            for key in ("rope_theta", "rope_fraction", "rope_scaling"):
-                if getattr(self, key) != (default := ModelConfig.model_fields[key].default):
-                    raise ValueError(
-                        f"model.{key} does nothing with model.positions={self.positions}. "
-                        f"Set it to {'null' if default is None else default}."
-                    )
-        elif self.rotary_width % 2 or not self.rotary_width:
-            raise ValueError(
-                f"RoPE rotates pairs, but would get {self.rotary_width} dimensions of each head. "
-                "Change model.head_dim, model.n_heads or model.rope_fraction for an even number."
-            )
-        if isinstance(scaling := self.rope_scaling, LongRopeScaling):
-            pairs = self.rotary_width // 2
-            if {len(scaling.short_factor), len(scaling.long_factor)} != {pairs}:
-                raise ValueError(
-                    f"model.rope_scaling's short_factor and long_factor need {pairs} numbers "
-                    "each, one for each rotating pair."
-                )
+    def _check(self) -> Self:
+        check_model(self)
         return self
 
 
 def dotted(settings: dict[str, Any]) -> dict[str, Any]:
-    """With the keys of `moe` and `mla` in place of those sections."""
-    sections = [name for name in ("moe", "mla") if isinstance(settings.get(name), dict)]
+    """With the keys of its `SECTIONS` in place of those."""
+    sections = [name for name in SECTIONS if isinstance(settings.get(name), dict)]
     inner = {f"{name}.{key}": value for name in sections for key, value in settings[name].items()}
     return {key: value for key, value in settings.items() if key not in sections} | inner
 

@@ -14,37 +14,41 @@ from bytelatent.models.attention import GroupedQueryAttention, KeysAndValues, La
 from bytelatent.models.cache import KVCache
 from bytelatent.models.chunked import LossKernel, Vocabulary, loss_and_gradient
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.feed_forward import FeedForward, MixtureOfExperts, holds_experts
+from bytelatent.models.feed_forward import (
+    BranchNorms,
+    FeedForward,
+    MixtureOfExperts,
+    SideBySide,
+    holds_experts,
+)
 from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.models.initial_values import Constant
-from bytelatent.models.layers import Embedding, Linear, Norm, Score, optional_norm
-from bytelatent.models.positions import Rotation, rotation
+from bytelatent.models.layers import BareNorm, Embedding, Linear, Norm, Score, optional_norm
+from bytelatent.models.positions import Rotation
 from bytelatent.models.routing import Load, Traffic
+from bytelatent.models.sight import Sight
 from bytelatent.models.splits import ContextSplit, TensorSplit
 from bytelatent.models.stage import Stage
 
 Result = TypeVar("Result")
-_LAYER_SERIALS = 2**40 + 1
 
 
 class Block(nn.Module):
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.window = config.window_of(layer)
-        self.lends_keys = config.borrows_keys(layer + 1)
+        self.lends_keys = config.borrows_keys(layer + 1) or config.diffusion is not None
         self.dropout = config.residual_dropout or 0.0
         self.branch_scale = (
             config.depth_multiplier and config.depth_multiplier / config.n_layers**0.5
         )
         self.attention_norm = Norm(config, config.dim)
-        self.attention = (LatentAttention if config.mla else GroupedQueryAttention)(config, layer)
+        attention = LatentAttention if config.mla else GroupedQueryAttention
+        self.attention = attention(config.of_layer(layer), layer)
         self.attention_post_norm = optional_norm(config, config.dim, config.post_norms)
-        self.feed_forward_norm = Norm(config, config.dim)
-        is_routed = layer in config.expert_layers
-        self.feed_forward = (
-            MixtureOfExperts(config) if is_routed else FeedForward(config, config.ffn_width)
+        self.feed_forward_norm, self.feed_forward, self.feed_forward_post_norm = _feed_forward(
+            config, layer
         )
-        self.feed_forward_post_norm = optional_norm(config, config.dim, config.post_norms)
+        self.initial: dict[str, Constant] = {}
         self.split = TensorSplit()
 
     def forward(
@@ -67,6 +71,15 @@ class Block(nn.Module):
         if self.training and self.dropout:
             branch = F.dropout(branch, self.dropout)
         return x + (branch * self.branch_scale if self.branch_scale else branch)
+
+
+def _feed_forward(config: ModelConfig, layer: int) -> tuple[nn.Module, nn.Module, nn.Module]:
+    """With the norms before and after it."""
+    moe = config.moe if layer in config.expert_layers else None
+    if moe and moe.branch_norms:
+        return BareNorm(config), SideBySide(config), BranchNorms(config)
+    inner = MixtureOfExperts(config) if moe else FeedForward(config, config.ffn_width)
+    return Norm(config, config.dim), inner, optional_norm(config, config.dim, config.post_norms)
 
 
 class Decoder(nn.Module):
@@ -95,6 +108,8 @@ class Decoder(nn.Module):
         self.observe_load: Callable[[int, Tensor, Load], Tensor] = lambda layer, x, load: x
         """In training, sees the stream after each layer with experts, and returns it."""
         self.split, self.context = TensorSplit(), ContextSplit()
+        self.in_lockstep = False
+        """Other ranks wait for this one in each block, so it may leave out no pass."""
 
     @property
     def device(self) -> torch.device:
@@ -136,30 +151,15 @@ class Decoder(nn.Module):
         A `stage` that is not the last returns instead what the next is to be handed as `received`.
         `lengths` and `row_seeds`, both [rows], are for routers: where padding begins, and noise.
         """
-        config, stage = self.config, stage or Stage(range(self.config.n_layers))
-        scores = kernels.Scores.of(config, tokens.device, self.training)
-        scores = scores.of_own_heads(self.split.group)
-        attends: dict[int | None, kernels.Attend] = {}
-
-        def attend_for(layer: int, window: int | None) -> kernels.Attend:
-            if cache is not None:  # a layer that borrows keys shares their place in the cache
-                return cache.attend(layer - config.borrows_keys(layer), window, scores)
-            if window not in attends:
-                mask = MaskSpec(positions, segment_ids, branch_ids, window)
-                attends[window] = self.context.lower(mask, scores, config)
-            return attends[window]
-
-        angles = rotation(config, positions)
-        angles = angles and Rotation(*map(self.context.own, angles))
+        stage = stage or Stage(range(self.config.n_layers))
+        sight = self._sight(MaskSpec(positions, segment_ids, branch_ids), cache)
         x, *keys = [self._embed(tokens, positions)] if stage.is_first else received
         lent, blocks = tuple(keys) or None, self.blocks
         traffic = self._traffic(tokens, lengths, row_seeds)
         for layer in stage.layers:
-            attend = attend_for(layer, blocks[layer].window)
-            own = traffic and traffic._replace(serials=traffic.serials + layer * _LAYER_SERIALS)
-            x, lent, load = blocks[layer](x, angles, attend, lent, own)
+            x, lent, load = blocks[layer](x, *sight.of(layer), lent, traffic and traffic.at(layer))
             x = x if load is None else self.observe_load(layer, x, load)
-        return self._read_out(x, read) if stage.is_last else (x, *(lent or ()))
+        return read(self._head(), self._hidden(x)) if stage.is_last else (x, *(lent or ()))
 
     def received_shapes(self, stage: Stage, rows: int, length: int) -> list[tuple[int, ...]]:
         """Of the stream, and of any keys and values that the stage's first layer borrows."""
@@ -167,6 +167,9 @@ class Decoder(nn.Module):
         keys = (rows, length, config.kv_heads // self.split.group.size, config.head_width)
         borrowed = [keys, keys] if config.borrows_keys(stage.layers.start) else []
         return [(rows, length // self.split.stream.size, config.dim), *borrowed]
+
+    def _sight(self, mask: MaskSpec, cache: KVCache | None = None) -> Sight:
+        return Sight(self.config, mask, self.training, self.split.group, self.context, cache)
 
     def _traffic(
         self, tokens: Tensor, lengths: Tensor | None, row_seeds: Tensor | None
@@ -188,22 +191,27 @@ class Decoder(nn.Module):
             self.embedding_norm(x), self.config.embedding_dropout or 0.0, self.training
         )
 
-    def _read_out(self, x: Tensor, read: Callable[[VocabularyHead, Tensor], Result]) -> Result:
-        """Every rank reads whole rows, so `read` sees no split. The head shares out its work."""
+    def _hidden(self, x: Tensor) -> Tensor:
+        """Whole rows on every rank, so that `read` sees no split. The head shares out its work."""
         config, hidden = self.config, self.norm(x)
+        if config.logit_multiplier != 1 and config.heads != "value":  # cheaper than on the logits
+            hidden = hidden * config.logit_multiplier
+        return self.context.whole(self.split.enter(hidden))
+
+    def _head(self) -> VocabularyHead:
+        config = self.config
         values = None if self.score is None else ValueHead(working_copy(self.score.weight))
         if config.heads == "value":
-            return read(cast(VocabularyHead, values), self.context.whole(self.split.enter(hidden)))
+            return cast(VocabularyHead, values)
         bias: Tensor | None = working_copy(self.logit_bias)
-        if config.logit_multiplier != 1:  # cheaper here than on the logits
-            hidden = hidden * config.logit_multiplier
-            bias = None if bias is None else bias * config.logit_multiplier
+        if bias is not None and config.logit_multiplier != 1:
+            bias = bias * config.logit_multiplier
         weight = working_copy((self.output or self.embedding).weight)
+        table = working_copy(self.embedding.weight) if config.diffusion else None
         words = Vocabulary(
             self.vocab_size, config.logit_softcap, self.split.group, self.loss_kernel
         )
-        head = VocabularyHead(weight, bias, words, self.context.group, values)
-        return read(head, self.context.whole(self.split.enter(hidden)))
+        return VocabularyHead(weight, bias, words, self.context.group, values, table)
 
     def flops_per_token(self, length: int) -> float:
         """Of the forward and backward matmuls, counting only the scores that causality keeps."""
@@ -213,11 +221,15 @@ class Decoder(nn.Module):
         frozen = [each.shape for each in linears if each.quantized or not each.weight.requires_grad]
         head = (self.output or self.embedding).weight
         head_flops = (6 if head.requires_grad else 4) * head.numel() * (config.heads != "value")
-        windows = [min(block.window or length, length) for block in self.blocks.values()]
-        keys_seen = sum(window - window**2 / (2 * length) for window in windows)
-        attention = 6 * config.n_heads * (config.head_width + config.value_width) * keys_seen
+        attention = sum(attention_flops(config, layer, length) for layer in self.blocks)
         matmuls = 6 * count_active(learning, config) + 4 * count_active(frozen, config)
         return matmuls + head_flops + attention
+
+
+def attention_flops(config: ModelConfig, layer: int, length: float) -> float:
+    own, window = config.of_layer(layer), min(config.window_of(layer) or length, length)
+    keys_seen = window - window**2 / (2 * length)
+    return 6 * own.n_heads * (own.head_width + own.value_width) * keys_seen
 
 
 def count_active(shapes: Iterable[torch.Size], config: ModelConfig) -> int:
@@ -227,9 +239,3 @@ def count_active(shapes: Iterable[torch.Size], config: ModelConfig) -> int:
         each.numel() // moe.n_experts * moe.top_k if moe and holds_experts(each) else each.numel()
         for each in shapes
     )
-
-
-def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:
-    """The routers' selection biases are among them."""
-    with torch.device("meta"):
-        return {name: tensor.shape for name, tensor in Decoder(config).state_dict().items()}

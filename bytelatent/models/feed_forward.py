@@ -8,8 +8,10 @@ from torch import Tensor, nn
 
 from bytelatent.core.groups import ALONE
 from bytelatent.core.precision import to_compute_dtype
+from bytelatent.core.shards import working_copy
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.layers import ACTIVATIONS, Linear, Score
+from bytelatent.models.initial_values import Constant
+from bytelatent.models.layers import ACTIVATIONS, Linear, Norm, Score, optional_norm
 from bytelatent.models.routing import Load, Router, Traffic
 
 
@@ -46,6 +48,48 @@ class MixtureOfExperts(nn.Module):
         if self.shared_gate is not None:
             shared = shared * self.shared_gate(x).sigmoid()
         return y.view(x.shape) + shared, route.load
+
+
+class SideBySide(nn.Module):
+    """A dense feed-forward beside routed experts. Each puts its own gain on the normalised input.
+
+    Their outputs stay apart, as [rows, length, 2 * dim], until `BranchNorms` has them whole.
+    """
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        moe = config.moe
+        assert moe is not None and moe.shared_dim
+        self.router, self.experts = Router(config), Experts(config, moe.n_experts)
+        self.shared = FeedForward(config, moe.shared_dim)
+        self.shared_gain, self.experts_gain, self.router_gain = (
+            nn.Parameter(torch.empty(config.dim), learns)
+            for learns in (True, True, not config.routing.frozen)
+        )
+        self.initial = {f"{part}_gain": Constant(1.0) for part in ("shared", "experts", "router")}
+
+    def forward(self, x: Tensor, traffic: Traffic | None = None) -> tuple[Tensor, Load | None]:
+        def scaled(gain: Tensor) -> Tensor:
+            return x * working_copy(gain).to(x.dtype)
+
+        route = self.router(scaled(self.router_gain) * x.shape[-1] ** -0.5, traffic)
+        inputs = (scaled(self.experts_gain), route.experts, route.weights)
+        routed = self.experts(*(each.flatten(0, 1) for each in inputs))
+        shared, _ = self.shared(scaled(self.shared_gain))
+        return torch.cat([shared, routed.view(x.shape)], -1), route.load
+
+
+class BranchNorms(nn.Module):
+    """Normalises each output of `SideBySide`, and adds them."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.shared, self.routed = Norm(config, config.dim), Norm(config, config.dim)
+        self.both = optional_norm(config, config.dim, config.post_norms)
+
+    def forward(self, outputs: Tensor) -> Tensor:
+        shared, routed = outputs.chunk(2, -1)
+        return self.both(self.shared(shared) + self.routed(routed))
 
 
 class Experts(nn.Module):

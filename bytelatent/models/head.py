@@ -1,6 +1,6 @@
 """The heads: views of weights that the decoder owns, so that tying needs no care."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 from bytelatent.core.errors import UserError
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import to_compute_dtype
-from bytelatent.models.chunked import CrossEntropy, Moments, Vocabulary, find_targets
+from bytelatent.models.chunked import CrossEntropy, Mixed, Moments, Vocabulary, find_targets
 from bytelatent.models.kernels import softcapped
 from bytelatent.models.matmul import linear
 
@@ -35,6 +35,8 @@ class VocabularyHead:
     sharers: Group = ALONE
     """Ranks that hold the same rows, and each take some of the tokens."""
     value_head: ValueHead | None = None
+    embedding: Tensor | None = None
+    """The same rows of the input's table, if the model conditions on its own predictions."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., dim] -> [..., vocabulary] in fp32, all at once."""
@@ -80,6 +82,24 @@ class VocabularyHead:
             log_probs.append(-F.cross_entropy(logits, wanted, reduction="none"))
             is_greedy.append(logits.argmax(1) == wanted)
         return torch.cat(log_probs), torch.cat(is_greedy)
+
+    def expected_embeddings(self, hidden: Tensor) -> Tensor:
+        """[n, dim] -> [n, dim], under the predicted distributions. Only the table learns by it."""
+        assert self.embedding is not None
+        holders = self.vocabulary.holders
+
+        def shares() -> Iterator[Tensor]:
+            for (chunk,) in self.vocabulary.chunks(to_compute_dtype(hidden.detach())):
+                logits = self.logits(chunk)
+                yield holders.own(torch.softmax(logits, 1, out=logits), 1).to(chunk.dtype)
+
+        return holders.sum(Mixed.apply(self.embedding, shares))
+
+    def embed(self, shares: Tensor) -> Tensor:
+        """The same for given distributions, [n, vocabulary]."""
+        assert self.embedding is not None
+        holders = self.vocabulary.holders
+        return holders.sum(holders.own(shares, 1).to(self.embedding.dtype) @ self.embedding)
 
     def _own(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
         own = self.sharers.own

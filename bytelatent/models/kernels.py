@@ -211,6 +211,7 @@ def lower(spec: MaskSpec, scores: Scores, config: ModelConfig) -> Attend:
     if config.attn_impl == "xformers":
         return Xformers.lower(spec, scores)
     is_long = spec.positions.is_cpu and spec.positions.shape[1] >= tiles.SHORTEST_ROW
+    is_long = is_long and spec.part is None
     can_tile = is_long and not (spec.is_plain_causal or scores.softcap or scores.dropout)
     if config.attn_impl == "auto" and can_tile:
         return tiles.Tiles.lower(spec, scores.scale, scores.slopes)

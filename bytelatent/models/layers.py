@@ -77,11 +77,15 @@ class Score(nn.Module):
         return F.linear(x, working_copy(self.weight))
 
 
+def embedding_start(config: ModelConfig) -> TruncatedNormal:
+    return TruncatedNormal(config.init_base_std or config.dim**-0.5)
+
+
 class Embedding(nn.Module):
     def __init__(self, config: ModelConfig, entries: int, is_cut: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(entries, config.dim))
-        self.initial = {"weight": TruncatedNormal(config.init_base_std or config.dim**-0.5)}
+        self.initial = {"weight": embedding_start(config)}
         self.cuts = {"weight": 0} if is_cut else {}
 
     def forward(self, ids: Tensor, holders: Group = ALONE) -> Tensor:
@@ -114,6 +118,17 @@ class Norm(nn.Module):
         if self.bias is None:
             return F.rms_norm(x, gain.shape, gain, self.eps)
         return F.layer_norm(x, gain.shape, gain, working_copy(self.bias).to(x.dtype), self.eps)
+
+
+class BareNorm(nn.Module):
+    """RMSNorm without a gain."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.eps = config.norm_eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], eps=self.eps).to(x.dtype)
 
 
 class ProjectionNorm(nn.Module):

@@ -54,8 +54,8 @@ class LoraConfig(Section):
         return self.rank is not None and not self.save_base
 
     def is_trained(self, parameter: str) -> bool:
-        """A value head has nothing to start from, so it always is."""
-        modules = ("adapter", "score", *self.trained)
+        """A value head and a canvas's entry may have nothing to start from, so they always are."""
+        modules = ("adapter", "score", "canvas", *self.trained)
         return self.rank is None or any(f".{name}." in f".{parameter}." for name in modules)
 
     @field_validator("targets", "trained", mode="before")

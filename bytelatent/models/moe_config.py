@@ -40,6 +40,8 @@ class MoeConfig(Section):
     shared_gate: bool = False
     """Each token weighs that one by a sigmoid."""
 
+    branch_norms: bool = False
+    """It, the routed experts and the router each normalise for themselves, as in Gemma 4."""
     first_dense: NonNegativeInt = 0
     """So many leading layers have a dense feed-forward."""
     every: PositiveInt = 1
@@ -68,6 +70,8 @@ class MoeConfig(Section):
                 f"model.moe.top_k={self.top_k} is more than the {open_to_it} experts in a token's "
                 "groups. Lower it, or raise model.moe.top_groups."
             )
+        if self.branch_norms and (self.shared_gate or not self.shared_dim):
+            raise ValueError("model.moe.branch_norms needs a shared_dim, and no shared_gate.")
         if self.shared_gate and not self.shared_dim:
             raise ValueError(
                 "model.moe.shared_gate has nothing to weigh. Set model.moe.shared_dim."

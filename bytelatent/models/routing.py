@@ -13,6 +13,8 @@ from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import Constant, TruncatedNormal
 from bytelatent.models.splits import ContextSplit
 
+_LAYER_SERIALS = 2**40 + 1
+
 
 class Traffic(NamedTuple):
     """What a router is told of the tokens in training, each [rows, length]."""
@@ -21,6 +23,9 @@ class Traffic(NamedTuple):
     """Padding goes to no expert, and is not counted."""
     serials: Tensor
     """Count up along a row, and differ between rows and layers, but not between layouts."""
+
+    def at(self, layer: int) -> "Traffic":
+        return self._replace(serials=self.serials + layer * _LAYER_SERIALS)
 
 
 class Load(NamedTuple):

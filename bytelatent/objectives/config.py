@@ -24,12 +24,24 @@ class _Objective(Section):
 
 class NextTokenConfig(_Objective):
     name: Literal["next_token"] = "next_token"
-    """What training minimises: next_token, sft, dpo, simpo, orm, prm, grpo, ppo or online_dpo."""
+    """One of next_token, sft, block_diffusion, dpo, simpo, orm, prm, grpo, ppo or online_dpo."""
 
 
 class SftConfig(_Objective):
     reads = "demonstrations"
     name: Literal["sft"] = "sft"
+
+
+class BlockDiffusionConfig(_Objective):
+    reads = "canvases"
+
+    name: Literal["block_diffusion"] = "block_diffusion"
+    min_noise: Annotated[float, Field(gt=0, le=1)] = 0.001
+    """block_diffusion: an example's share of corrupted tokens is uniform between this and 1."""
+    self_conditioning_rate: Share = 0.5
+    """block_diffusion: the chance that an example is told what a first pass predicted."""
+    encoder_weight: NonNegativeFloat = 1.0
+    """block_diffusion: weight of the next-token loss on the clean text."""
 
 
 class Referenced(_Objective):
@@ -190,6 +202,7 @@ class OnlineDpoConfig(Online, PairLoss):
 ObjectiveConfig = Annotated[
     NextTokenConfig
     | SftConfig
+    | BlockDiffusionConfig
     | DpoConfig
     | SimpoConfig
     | OrmConfig

@@ -30,6 +30,8 @@ from bytelatent.parallel.world import World
 
 logger = logging.getLogger(__name__)
 
+_MOST_GRAPHS = 32
+
 
 def parallelize(
     model: Decoder,
@@ -41,6 +43,7 @@ def parallelize(
     """Takes a model on the meta device, and leaves it on the real one with empty parameters."""
     mesh, layout = Mesh(world), world.layout
     model.keep(stages)
+    model.in_lockstep = world.is_distributed
     if layout.expert > 1:
         _split_experts(model, mesh)
     if layout.tensor > 1:
@@ -61,6 +64,7 @@ def parallelize(
 def parallelize_for_inference(model: Decoder, world: World) -> None:
     """The same without gradients, for rows of any length."""
     mesh = Mesh(world)
+    model.in_lockstep = world.layout.shards * world.layout.expert > 1
     if world.layout.expert > 1:
         _split_experts(model, mesh)
     if world.layout.tensor > 1:
@@ -132,6 +136,11 @@ def _wrap_blocks(
     has_breaks = world.layout.ring > 1 or world.layout.expert > 1
     # All blocks share one graph, so the time to compile does not grow with depth.
     compiled = partial(torch.compile, dynamic=None if shapes_vary else False, disable=not compiles)
+    if (
+        compiles
+    ):  # each kind of layer, pass and mask has a graph, and one too many would run eagerly
+        limits = torch._dynamo.config
+        limits.recompile_limit = max(limits.recompile_limit, _MOST_GRAPHS)
     for layer, block in model.blocks.items():
         # A break in the graph inside recomputation would leave the whole block uncompiled.
         forward: memory.Forward = compiled(block.forward) if has_breaks else block.forward

@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from functools import cache
 
-import torch
-
 from bytelatent.data.config import DataConfig
+from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import Decoder, count_active
+from bytelatent.models.decoder import count_active
 from bytelatent.models.stage import Stage
 from bytelatent.optim.config import OptimConfig
 from bytelatent.parallel.config import DistributedConfig
@@ -54,8 +53,7 @@ def anatomy(model: ModelConfig, length: int) -> Anatomy:
 
 @cache
 def _anatomy(model: str, length: int) -> Anatomy:
-    with torch.device("meta"):
-        decoder = Decoder(ModelConfig.model_validate_json(model))
+    decoder = on_meta(ModelConfig.model_validate_json(model))
     parts: dict[str, Count] = {}
     for name, parameter in decoder.named_parameters():
         owner, _, own_name = name.rpartition(".")
@@ -71,7 +69,7 @@ def _anatomy(model: str, length: int) -> Anatomy:
         [parts[str(layer)] for layer in decoder.blocks],
         [together(f"{layer} experts").cut for layer in decoder.blocks],
         parts["embedding"],
-        together("position_embedding", "embedding_norm"),
+        together("position_embedding", "embedding_norm", "canvas"),
         together("norm", "logit_bias"),
         total=sum(parameter.numel() for parameter in decoder.parameters()),
         active=count_active((each.shape for each in decoder.parameters()), decoder.config),
@@ -97,7 +95,8 @@ class Setting:
     @property
     def tokens(self) -> float:
         """Of one microbatch, on one context rank."""
-        return self.data.batch_size * self.data.seq_len / self.layout.context
+        canvas = self.model.diffusion.canvas_length if self.model.diffusion else 0
+        return self.data.batch_size * (self.data.seq_len + canvas) / self.layout.context
 
     @property
     def stream_bytes(self) -> float:

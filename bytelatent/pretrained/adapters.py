@@ -8,8 +8,8 @@ from torch import Tensor
 
 from bytelatent.core.shards import Region, fill
 from bytelatent.models import nf4
+from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import Decoder
 from bytelatent.models.lora import adapt
 from bytelatent.models.lora_config import LoraConfig
 from bytelatent.pretrained.base import Pretrained, Reader
@@ -38,8 +38,7 @@ class Adapters:
         cls, read: Reader, model: ModelConfig, lora: LoraConfig, base: Pretrained | None
     ) -> "Adapters":
         """Without a `base`, `read` has the frozen weights too."""
-        with torch.device("meta"):
-            adapt(decoder := Decoder(model), lora)
+        adapt(decoder := on_meta(model), lora)
         shapes = {name: tensor.shape for name, tensor in decoder.state_dict().items()}
         read(
             tensors := {name: torch.empty(shapes[name]) for name in filter(lora.is_trained, shapes)}
@@ -77,8 +76,7 @@ class Adapters:
 
 
 def quantized_weights(model: ModelConfig, lora: LoraConfig) -> dict[str, int]:
-    with torch.device("meta"):
-        adapt(decoder := Decoder(model), lora)
+    adapt(decoder := on_meta(model), lora)
     owners = _owners(decoder.state_dict(), ".quantized.codes")
     return {f"{owner}.weight": lora.block_size for owner in owners}
 

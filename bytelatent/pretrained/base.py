@@ -47,6 +47,8 @@ class Pretrained:
     """Those that tell its weights from others."""
     open_adapters: "Callable[[], Adapters] | None" = None
     """If it is another model with adapters, which `open_weights` merges."""
+    carried: Callable[[], bytes | None] = lambda: None
+    """Parts that are not trained and not run, such as a vision tower, for an export to restore."""
 
     def fingerprint(self) -> str:
         """Of samples from all over its files, so that it takes a moment."""

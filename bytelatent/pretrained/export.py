@@ -19,10 +19,11 @@ from bytelatent.core.files import write_json
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.schema import Precision
 from bytelatent.hf.families import FAMILIES
+from bytelatent.hf.family import Family, Settings
 from bytelatent.hf.files import INDEX, WEIGHTS
 from bytelatent.hf.settings import write_settings
 from bytelatent.hf.tokenizer_export import QWEN2, export_tokenizer, splits_like_qwen
-from bytelatent.hf.weights import Stack, stacks
+from bytelatent.hf.weights import Stack, stacks, unpack_carried
 from bytelatent.pretrained.base import Pretrained, Reader
 from bytelatent.pretrained.peft import write_peft
 from bytelatent.pretrained.verify import verify
@@ -43,20 +44,29 @@ def export(
         stored = _as_llama(stored)
         settings = write_settings(stored.model)
     with _drafting(out) as draft:
-        name = str(DTYPES[dtype]).removeprefix("torch.")
-        write_json(
-            draft / "config.json", settings | _write_tokenizer(stored, draft) | {"dtype": name}
-        )
-        layout = list(stacks(FAMILIES[settings["model_type"]], stored.model))
-        _write_weights(stored, layout, draft, DTYPES[dtype], shard_bytes)
+        name, family = str(DTYPES[dtype]).removeprefix("torch."), FAMILIES[settings["model_type"]]
+        outer, carried = _carried(stored, family)
+        settings |= outer | _write_tokenizer(stored, draft) | {"dtype": name}
+        write_json(draft / "config.json", settings)
+        layout = list(stacks(family, stored.model))
+        _write_weights(stored, layout, carried, draft, DTYPES[dtype], shard_bytes)
         if check:
             verify(stored, draft, DTYPES[dtype])
+
+
+def _carried(stored: Pretrained, family: Family) -> tuple[Settings, dict[str, torch.Tensor]]:
+    if content := stored.carried():
+        return unpack_carried(content)
+    blanks = family.dialect.blanks(stored.model) if family.dialect else {}
+    return {}, {name: torch.zeros(shape) for name, shape in blanks.items()}
 
 
 def export_adapters(stored: Pretrained, out: Path, dtype: Precision) -> None:
     """As a folder that PEFT loads on top of the base model."""
     if stored.open_adapters is None:
         raise UserError(f"{stored.origin} has no adapters. Leave out merge=false.")
+    if stored.model.diffusion:
+        raise UserError("PEFT has no place for block diffusion's parts. Leave out merge=false.")
     with _drafting(out) as draft:
         write_peft(stored.open_adapters(), draft, DTYPES[dtype])
         _write_tokenizer(stored, draft)
@@ -119,7 +129,12 @@ def _write_tokenizer(stored: Pretrained, folder: Path) -> dict[str, Any]:
 
 
 def _write_weights(
-    stored: Pretrained, layout: list[Stack], folder: Path, dtype: torch.dtype, shard_bytes: float
+    stored: Pretrained,
+    layout: list[Stack],
+    carried: dict[str, torch.Tensor],
+    folder: Path,
+    dtype: torch.dtype,
+    shard_bytes: float,
 ) -> None:
     """Holds one file's tensors at a time."""
     read, shards = stored.open_weights(), list(_shards(layout, shard_bytes / dtype.itemsize))
@@ -131,13 +146,13 @@ def _write_weights(
             name: torch.empty(shape, dtype=_dtype_of(name, dtype)) for name, shape in shapes.items()
         }
         read(ours)
-        theirs: dict[str, torch.Tensor] = {}
+        theirs = dict(carried) if number == len(shards) else {}
         for stack in shard:
             theirs |= stack.tensors({name: ours.pop(name) for name in stack.parts})
         save_file(theirs, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(theirs, file)
     if len(shards) > 1:
-        size = _count(layout) * dtype.itemsize
+        size = _count(layout) * dtype.itemsize + sum(each.nbytes for each in carried.values())
         write_json(folder / INDEX, {"metadata": {"total_size": size}, "weight_map": weight_map})
 
 

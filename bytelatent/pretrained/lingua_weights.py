@@ -9,8 +9,8 @@ from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.shards import Region, fill
+from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import parameter_shapes
 from bytelatent.pretrained.base import Reader
 
 _THEIR_WORDS = {

@@ -1,7 +1,8 @@
 """Loads a stored model for inference: whole on each rank, or sharded among them."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 
 import torch
 
@@ -10,7 +11,8 @@ from bytelatent.core.host import keep_freed_memory
 from bytelatent.core.precision import DTYPES
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.text_model import TextModel
-from bytelatent.models.decoder import Decoder, parameter_shapes
+from bytelatent.models.building import on_meta, parameter_shapes
+from bytelatent.models.decoder import Decoder
 from bytelatent.models.feed_forward import holds_experts
 from bytelatent.parallel.device import free_memory_bytes
 from bytelatent.parallel.layout import Layout
@@ -43,17 +45,24 @@ def load_decoder(stored: Pretrained, config: GeneratorConfig, world: World) -> D
     """`world` is as `lay_out` returns it."""
     with world.together():
         read = stored.open_weights()
-    with torch.device("meta"):
-        # The kernel that training asked for may not run on this device.
-        decoder = Decoder(stored.model.model_copy(update={"attn_impl": "sdpa"}))
+    # The kernel that training asked for may not run on this device.
+    decoder = on_meta(stored.model.model_copy(update={"attn_impl": "sdpa"}))
     for parameter in decoder.eval().requires_grad_(False).parameters():  # buffers stay in fp32
         parameter.data = parameter.to(_dtype(config, world))
     parallelize_for_inference(decoder, world)
     with world.together():
         read(decoder.state_dict())
+    if world.layout.shards > 1 and stored.model.moe:
+        with torch.no_grad():  # FSDP cannot make its buffers for experts in inference mode
+            _empty_pass(decoder)
     if world.device.type == "cpu":
         keep_freed_memory()
     return decoder
+
+
+def _empty_pass(decoder: Decoder) -> None:
+    token = torch.zeros(1, 1, dtype=torch.int64, device=decoder.device)
+    decoder(token, token, lambda head, hidden: hidden)
 
 
 def _dtype(config: GeneratorConfig, world: World) -> torch.dtype:
@@ -78,10 +87,13 @@ def load_text_model(stored: Pretrained, config: GeneratorConfig, world: World) -
 
 
 @contextmanager
-def working_apart(decoder: Decoder, world: World) -> Iterator[None]:
+def working_apart(
+    decoder: Decoder, world: World, idle: Callable[[], object] | None = None
+) -> Iterator[None]:
     """Within it, data ranks may run any number of forward passes, and may raise a `UserError`.
 
-    Shards and split experts need all ranks at once, so one that is done runs empty passes.
+    Shards and split experts need all ranks at once, so one that is done runs empty passes, or
+    calls `idle` for them.
     """
     if world.layout.shards == world.layout.expert == 1:
         with world.together():
@@ -95,10 +107,9 @@ def working_apart(decoder: Decoder, world: World) -> Iterator[None]:
         is_anyone_busy(True)
 
     def help_the_others() -> None:
-        token = torch.zeros(1, 1, dtype=torch.int64, device=world.device)
         while is_anyone_busy(False):
             with torch.inference_mode():
-                decoder(token, token, lambda head, hidden: hidden)
+                (idle or partial(_empty_pass, decoder))()
 
     with world.together():
         try:

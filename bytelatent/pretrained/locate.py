@@ -119,6 +119,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> Pretrained:
         chat_template=_bytes_of(checkpoint.template_file),
         files=lambda: [checkpoint.path / checksums.FILE],
         open_adapters=open_adapters if lora.rank else None,
+        carried=checkpoint.carried,
     )
 
 
@@ -174,7 +175,16 @@ def _from_hugging_face(files: ModelFiles) -> Pretrained:
         tokenizer = TokenizerConfig(name="sentencepiece", path=str(files.folder))
     ids = {key: value for key, value in settings.items() if key.endswith("_token_id")}
     open_weights = partial(_open_safetensors, files, model, fp8_block(settings))
-    return Pretrained(origin, model, open_weights, tokenizer, token_ids=ids, files=files.weights)
+    stored = Pretrained(origin, model, open_weights, tokenizer, token_ids=ids, files=files.weights)
+    if not (family := FAMILIES[str(model.family)]).carried:
+        return stored
+
+    def carried() -> bytes | None:
+        from bytelatent.hf.weights import pack_carried
+
+        return pack_carried(files.weights(), family, settings)
+
+    return replace(stored, carried=carried)
 
 
 def _open_safetensors(

@@ -9,8 +9,9 @@ from torch import Tensor
 from bytelatent.core.errors import UserError
 from bytelatent.core.shards import fill
 from bytelatent.models import nf4
+from bytelatent.models.building import on_meta, parameter_shapes
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import Decoder, parameter_shapes
+from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import initial_values
 from bytelatent.models.lora import targets_for
 from bytelatent.models.lora_config import LoraConfig
@@ -19,8 +20,7 @@ from bytelatent.pretrained.base import Pretrained, Reader
 
 
 def random_weights(model: ModelConfig, seed: int) -> Reader:
-    with torch.device("meta"):
-        return partial(fill, source=initial_values(Decoder(model), seed))
+    return partial(fill, source=initial_values(on_meta(model), seed))
 
 
 def fill_from(

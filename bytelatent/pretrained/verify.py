@@ -3,16 +3,21 @@
 import importlib.util
 import logging
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
+from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json
 from bytelatent.core.host import import_quietly
 from bytelatent.generation.config import GeneratorConfig
+from bytelatent.generation.decoding import read_prompts
 from bytelatent.hf.tokenizer_export import QWEN2, SAMPLE, splits_like_qwen
-from bytelatent.models.decoder import parameter_shapes
+from bytelatent.models.building import parameter_shapes
+from bytelatent.models.config import ModelConfig
+from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
@@ -51,26 +56,36 @@ def verify(stored: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     decoder = load_decoder(stored, GeneratorConfig(dtype="fp32"), World(torch.device("cpu")))
     for parameter in decoder.parameters():
         parameter.copy_(parameter.to(dtype))
-    is_reward_model = stored.model.heads == "value"
-    read = ValueHead.values if is_reward_model else VocabularyHead.logits
-    expected = decoder(tokens, torch.arange(shape[1]).expand(shape), read)
-    del decoder
-    kind = transformers.AutoModelForCausalLM
-    if is_reward_model:
-        kind = transformers.AutoModelForSequenceClassification
-    # Only eager attention caps its scores, and only eager experts take any width.
-    eager = {"attn_implementation": "eager"}
-    eager |= {"experts_implementation": "eager"} if stored.model.moe else {}
-    model = kind.from_pretrained(folder, dtype=torch.float32, trust_remote_code=False, **eager)
     with torch.no_grad():
-        if is_reward_model:
-            actual = model.score(model.base_model(tokens).last_hidden_state)[..., 0]
-        else:
-            actual = model(tokens).logits
+        expected = _our_outputs(decoder, tokens)
+        del decoder
+        name = read_json(folder / "config.json")["architectures"][0]
+        # Only eager attention caps its scores, and only eager experts take any width.
+        eager = {"attn_implementation": "eager"}
+        eager |= {"experts_implementation": "eager"} if stored.model.moe else {}
+        model = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, **eager)
+        actual = _their_outputs(model, stored.model, tokens)
     gap = (actual - expected).abs().max().item()
     if not gap <= _TOLERANCE * max(1.0, expected.abs().max().item()):
         raise UserError(_refusal(f"its logits differ from ours by {gap:.2g}"))
     logger.info("Verified: the logits of %s differ from ours by %.1g.", type(model).__name__, gap)
+
+
+def _our_outputs(decoder: Decoder, tokens: Tensor) -> Tensor:
+    """A block-diffusion model is given the tokens as a prompt, and again as its canvas."""
+    config, length = decoder.config, tokens.shape[1]
+    if config.diffusion:
+        _, cache = read_prompts(decoder, tokens.tolist(), length)
+        positions = cache.advance(length, is_canvas=True)
+        return decoder(tokens, positions, VocabularyHead.logits, cache=cache)
+    read = ValueHead.values if config.heads == "value" else VocabularyHead.logits
+    return decoder(tokens, torch.arange(length).expand_as(tokens), read)
+
+
+def _their_outputs(model: Any, config: ModelConfig, tokens: Tensor) -> Tensor:
+    if config.heads == "value":
+        return model.score(model.base_model(tokens).last_hidden_state)[..., 0]
+    return model(tokens, **({"decoder_input_ids": tokens} if config.diffusion else {})).logits
 
 
 def _refusal(cause: str) -> str:

@@ -71,6 +71,7 @@ class ForwardPass:
                 row_seeds=batch.row_ids * _ROW_SERIALS + derive_seed(self.seed, "routing") % 2**31,
                 stage=stage,
                 received=received,
+                **batch.model_inputs,
             )
 
     @contextmanager

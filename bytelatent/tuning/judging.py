@@ -78,4 +78,6 @@ def run(model: TextModel, batch: Batch, read: Callable[[Batch, Head, Tensor], Re
     """A training batch, through a model that is held for inference."""
     batch = batch.to(model.decoder.device)
     masks = {"segment_ids": batch.segment_ids, "branch_ids": batch.branch_ids}
-    return model.decoder(batch.tokens, batch.positions, partial(read, batch), **masks)
+    return model.decoder(
+        batch.tokens, batch.positions, partial(read, batch), **masks, **batch.model_inputs
+    )

@@ -3,9 +3,10 @@
 from bytelatent.core.errors import UserError
 from bytelatent.core.protocols import Objective
 from bytelatent.data.examples.encoding import reward_ids
-from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.generation.config import GeneratorConfig, Sampling
+from bytelatent.models.config import ModelConfig
 from bytelatent.objectives import config as configs
+from bytelatent.objectives.block_diffusion import BlockDiffusion
 from bytelatent.objectives.next_token import NextToken
 from bytelatent.objectives.policy_gradient import PolicyGradient
 from bytelatent.objectives.preference import OutcomeReward, Preference
@@ -13,12 +14,20 @@ from bytelatent.objectives.process_reward import ProcessReward
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.loading import lay_out, load_text_model
 from bytelatent.pretrained.locate import locate
+from bytelatent.tuning.recipe import Recipe
 from bytelatent.tuning.rewards import RewardFunction, load_function, verifier
 from bytelatent.tuning.sampling import Judge
 
 
-def build_objective(config: configs.ObjectiveConfig, tokenizer: Tokenizer) -> Objective:
-    match config:
+def build_objective(recipe: Recipe, model: ModelConfig) -> Objective:
+    match config := recipe.objective:
+        case configs.BlockDiffusionConfig():
+            assert model.diffusion and model.vocab_size
+            length, is_masked = (
+                model.diffusion.canvas_length,
+                model.diffusion.corruption == "masked",
+            )
+            return BlockDiffusion(config, length, model.vocab_size, is_masked, recipe.seed)
         case configs.OnlineDpoConfig():
             return Preference(config, config.rollout.temperature)
         case configs.PairLoss():
@@ -26,7 +35,7 @@ def build_objective(config: configs.ObjectiveConfig, tokenizer: Tokenizer) -> Ob
         case configs.OrmConfig():
             return OutcomeReward()
         case configs.PrmConfig():
-            return ProcessReward(reward_ids(tokenizer, config.reward_tokens))
+            return ProcessReward(reward_ids(recipe.tokenizer, config.reward_tokens))
         case configs.PolicyGradientConfig():
             return PolicyGradient(config)
     return NextToken()

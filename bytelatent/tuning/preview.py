@@ -17,6 +17,7 @@ _BRANCHES = {1: "\n-- chosen --\n", 2: "\n-- rejected --\n"}
 def print_preview(recipe: Recipe, plan: Plan, count: int, console: Console) -> None:
     legends = {
         "demonstrations": "what is supervised",
+        "canvases": "what is denoised",
         "pairs": "what is scored",
         "outcomes": "the token at which each side is judged",
         "steps": "where each step is judged",

@@ -1,7 +1,8 @@
 """The parts of a post-training run that its config alone decides. They travel to evaluations."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from bytelatent.core.errors import UserError
 from bytelatent.data.config import DataConfig
@@ -12,6 +13,9 @@ from bytelatent.data.sources import Source
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.objectives.config import ObjectiveConfig, Online, PrmConfig
 
+if TYPE_CHECKING:
+    from bytelatent.config.schema import RunConfig
+
 
 @dataclass(frozen=True)
 class Recipe:
@@ -19,6 +23,12 @@ class Recipe:
     data: DataConfig
     tokenizer: Tokenizer
     seed: int
+    canvas_length: int = 0
+
+    @classmethod
+    def of(cls, run: "RunConfig", tokenizer: Tokenizer) -> "Recipe":
+        length = run.model.diffusion.canvas_length if run.model.diffusion else 0
+        return cls(run.objective, run.data, tokenizer, run.seed, length)
 
     def plan(self, sources: Mapping[str, Source], held_out: bool = False) -> Plan:
         examples = {
@@ -45,4 +55,5 @@ class Recipe:
                 "Lower the first, or raise the second."
             )
         verifies = isinstance(objective, Online) and objective.reward.verifies
-        return Encoder(objective.reads, self.tokenizer, self.data, longest, needs_number=verifies)
+        encoder = Encoder(objective.reads, self.tokenizer, self.data, longest)
+        return replace(encoder, needs_number=verifies, canvas_length=self.canvas_length)

@@ -12,7 +12,8 @@ from bytelatent.core.shards import fill, whole
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.text_model import TextModel
 from bytelatent.models import nf4
-from bytelatent.models.decoder import Decoder, parameter_shapes
+from bytelatent.models.building import parameter_shapes
+from bytelatent.models.decoder import Decoder
 from bytelatent.models.layers import Linear
 from bytelatent.models.lora import Adapter
 from bytelatent.parallel.mesh import Mesh

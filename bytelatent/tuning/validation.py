@@ -1,7 +1,9 @@
 """An objective's own figures on held-out examples."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from statistics import fmean
 
 from bytelatent.checkpoint.store import Manifest
@@ -42,13 +44,16 @@ class ExampleValidation:
         rows = range(len(plan))[:limit]
         if isinstance(self.recipe.objective, Online):
             return self._rewards(self.recipe.objective, plan, rows, model, world)
-        examples = [plan.examples_of(row) for row in rows[world.data_rank :: world.layout.data]]
-        lengths = [len(example) for [example] in examples]
-        batches = [
-            to_batch({n: examples[n] for n in numbers}, lengths[numbers[0]])
-            for numbers in batches_by_length(lengths, min(model.max_tokens, _MOST_TOKENS))
-        ]
-        return self._terms(self._referenced(batches, model, world), model, world)
+
+        def batch_of(rows: Sequence[int]) -> Batch:
+            examples = {row: plan.examples_of(row) for row in rows}
+            return to_batch(examples, max(len(example) for [example] in examples.values()))
+
+        mine = rows[world.data_rank :: world.layout.data]
+        lengths = [len(plan.examples_of(row)[0]) for row in mine]
+        groups = batches_by_length(lengths, min(model.max_tokens, _MOST_TOKENS))
+        batches = [batch_of([mine[n] for n in numbers]) for numbers in groups]
+        return self._terms(self._referenced(batches, model, world), batch_of([0]), model, world)
 
     def _referenced(self, batches: list[Batch], model: TextModel, world: World) -> list[Batch]:
         if self.manifest.reference is None:
@@ -60,10 +65,14 @@ class ExampleValidation:
         with working_apart(reference.decoder, world):
             return [with_reference(b, run(reference, b, log_probs).cpu()) for b in batches]
 
-    def _terms(self, batches: list[Batch], model: TextModel, world: World) -> dict[str, float]:
-        objective = build_objective(self.recipe.objective, self.recipe.tokenizer)
+    def _terms(
+        self, batches: list[Batch], spare: Batch, model: TextModel, world: World
+    ) -> dict[str, float]:
+        objective = build_objective(self.recipe, model.decoder.config)
         sums, counts = Counter[str](), Counter[str]()
-        with working_apart(model.decoder, world):
+        # An objective's batch may take several passes through the blocks.
+        idle = partial(run, model, objective.prepare(spare), lambda *_: None)
+        with working_apart(model.decoder, world, idle):
             for batch in map(objective.prepare, batches):
                 counts.update(objective.counts(batch))
                 sums.update({n: s.item() for n, s in run(model, batch, objective.sums).items()})

@@ -61,7 +61,7 @@ logging:
 # Settings that depend on the kind of run.
 where:
   - key: objective.name
-    is: [sft, dpo, simpo, orm, prm, grpo, ppo, online_dpo]
+    is: [sft, block_diffusion, dpo, simpo, orm, prm, grpo, ppo, online_dpo]
     set:
       data.sources: {sums: 1}
       data.chat_template: plain
@@ -117,3 +117,17 @@ where:
   - key: model.mla.query_rank
     set:
       model.mla.query_rank: 32
+  - key: objective.name
+    is: [block_diffusion]
+    set:
+      model.diffusion.canvas_length: 4
+      data.pad_to_multiple: 8
+  - key: model.moe.branch_norms
+    set:
+      model.ffn_dim: 32
+  - key: model.full_layers
+    set:
+      model.sliding_window: 12
+      model.window_pattern: SF
+      model.full_layers.head_dim: 32
+      model.full_layers.n_kv_heads: 2

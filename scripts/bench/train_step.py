@@ -107,7 +107,7 @@ def contend(name: str, shape: str, steps: int) -> Result:
         return (run_ours if name == OURS else run_peer)(config, steps)
 
 
-def report(results: dict[str, list[Result]], tolerance: float) -> None:
+def report(results: dict[str, list[Result]], tolerance: float, unit: str = "tokens/s") -> None:
     ours = results[OURS]
     gap = max(
         abs(a - b)
@@ -120,7 +120,7 @@ def report(results: dict[str, list[Result]], tolerance: float) -> None:
     print(
         f"{device_name(World.alone().device)}; torch {torch.__version__}; losses within {gap:.1g}"
     )
-    print("| contender | tokens/s, median | range | peak GB | our speed | our memory |")
+    print(f"| contender | {unit}, median | range | peak GB | our speed | our memory |")
     print("| --- | --- | --- | --- | --- | --- |")
     medians = {
         name: (
@@ -132,10 +132,11 @@ def report(results: dict[str, list[Result]], tolerance: float) -> None:
     for name, (speed, memory) in medians.items():
         speeds = [run.tokens_per_second for run in results[name]]
         print(
-            f"| {name} | {speed:,.0f} | {min(speeds):,.0f}-{max(speeds):,.0f} | {memory:.2f} "
+            f"| {name} | {speed:,.5g} | {min(speeds):,.5g}-{max(speeds):,.5g} | {memory:.2f} "
             f"| {medians[OURS][0] / speed:.2f}x | {medians[OURS][1] / memory:.2f}x |"
         )
-    print(f"| the matmul limit | {max(run.matmul_limit or 0 for run in ours):,.0f} | | | | |")
+    if limit := max(run.matmul_limit or 0 for run in ours):
+        print(f"| the matmul limit | {limit:,.0f} | | | | |")
 
 
 def main() -> None:

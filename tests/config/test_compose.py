@@ -28,7 +28,9 @@ def test_large_lm_has_every_value_of_linguas_recipe(public_data):
 def test_a_saved_config_loads_as_the_same_run(experiment, scale, tmp_path):
     text = r"""eval.prompts=['\${HOME} é, "1e3"', '1e3', 'null']"""
     settings = ["eval.enabled=false"] * (experiment == "orm")  # which has no use for prompts
-    settings += ["init_from=null"] * experiment.startswith("minimax")  # which is not at hand
+    settings += ["init_from=null"] * experiment.startswith(
+        ("minimax", "diffusion_gemma")
+    )  # which is not at hand
     config = bl.load_config([f"+experiment={experiment}", *scale, text, *settings])
     assert config.eval.prompts == ['${HOME} é, "1e3"', "1e3", "null"]
     (tmp_path / "config.yaml").write_text(to_yaml(config))

@@ -7,7 +7,8 @@ from bytelatent.core.shards import fill
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.settings import write_settings
 from bytelatent.hf.weights import stacks
-from bytelatent.models.decoder import Decoder, parameter_shapes
+from bytelatent.models.building import parameter_shapes
+from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import initial_values
 from tests.helpers import as_witness, logits_of, random_decoder
 

@@ -23,6 +23,7 @@ class Encoder:
     placeholder: str = ""
     right_mark: str = ""
     needs_number: bool = False
+    canvas_length: int = 0
 
     @property
     def settings(self) -> tuple[object, ...]:
@@ -32,6 +33,7 @@ class Encoder:
             *(self.kind, self.longest, self.placeholder, self.right_mark, self.needs_number),
             *(self.tokenizer.fingerprint, self.tokenizer.end_ids, self.tokenizer.chat_template),
             self.config.model_dump_json(include=keys),
+            self.canvas_length,
         )
 
     def __call__(self, record: Fields) -> tuple[Example, list[str]]:
@@ -47,6 +49,8 @@ class Encoder:
             ]
         if len(example) <= self.longest:
             return example, remarks
+        if self.kind == "canvases":
+            return self._cut_to_canvases(example, remarks)
         if self.config.overlong == "drop" or self.kind not in ("demonstrations", "steps"):
             raise Dropped(f"are longer than {self.longest} tokens")
         cells = example.cells[: self.longest]
@@ -59,6 +63,9 @@ class Encoder:
         if self.kind == "demonstrations":
             exchange = _with_a_reply(shapes.demonstration(fields, as_chat))
             return Example.predicting(*self._tokens(exchange, remarks))
+        if self.kind == "canvases":
+            exchange = _with_a_reply(shapes.demonstration(fields, as_chat))
+            return self._canvases(*self._tokens(exchange, remarks))
         if self.kind == "prompts":
             tokens = self._prompt_tokens(shapes.prompt(fields, as_chat))
             if self.needs_number:
@@ -81,6 +88,24 @@ class Encoder:
         """As one side of a reward model's pair."""
         return _ending_in_a_score(self._tokens(exchange, [])[0])
 
+    def _canvases(self, tokens: list[int], is_supervised: list[bool]) -> Example:
+        """The response, filled up with EOS, is its own target."""
+        start = [*is_supervised, True].index(True)
+        prompt, response = tokens[:start] or [self.tokenizer.eos_id], tokens[start:]
+        response += [self.tokenizer.eos_id] * (-len(response) % self.canvas_length)
+        return Example.of(prompt + response, [UNSCORED] * len(prompt) + response)
+
+    def _cut_to_canvases(self, example: Example, remarks: list[str]) -> tuple[Example, list[str]]:
+        size, start = self.canvas_length, int(example.is_scored.argmax())
+        room = f"data.seq_len={self.longest}"
+        if (canvases := (self.longest - start) // size) < 1:
+            raise Dropped(f"have a prompt that leaves no canvas of {size} tokens within {room}")
+        misfit = f"have a response whose canvases of {size} tokens do not fit {room}"
+        if self.config.overlong == "drop":
+            raise Dropped(misfit)
+        cut = Example(example.cells[: start + canvases * size])
+        return cut, [*remarks, f"{misfit}, and lose the last ones"]
+
     def _steps(self, problem: str, steps: list[tuple[str, bool]]) -> Example:
         tokens, mark = self._opening(problem), self.tokenizer.encode(self.placeholder)
         targets = [UNSCORED] * len(tokens)
@@ -100,7 +125,8 @@ class Encoder:
             turns = [n for n, each in enumerate(exchange.messages) if each["role"] == "assistant"]
             turns = [n for n in turns if n >= exchange.first_reply]
             turns = [n for n in turns if exchange.messages[n].get("weight") != 0]  # OpenAI's mark
-            turns = turns[-1:] if self.config.loss_on == "last" else turns
+            if self.config.loss_on == "last" or self.kind == "canvases":
+                turns = turns[-1:]
             result = (renderer := self._renderer(exchange)).tokens_supervised_in(turns)
             remarks += ["lose some of a reply to the chat template"] * renderer.loses_text
             return result

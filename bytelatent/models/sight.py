@@ -1,0 +1,43 @@
+"""What each layer's attention is handed."""
+
+from dataclasses import dataclass, field, replace
+
+from bytelatent.core.groups import Group
+from bytelatent.core.masks import MaskSpec
+from bytelatent.models import kernels
+from bytelatent.models.cache import KVCache
+from bytelatent.models.config import ModelConfig
+from bytelatent.models.positions import Rotation, rotation
+from bytelatent.models.splits import ContextSplit
+
+
+@dataclass(frozen=True)
+class Sight:
+    """For one pass through some blocks. Layers of one kind share their rotation and their mask."""
+
+    config: ModelConfig
+    mask: MaskSpec
+    """Without a window. With a cache, only its positions count."""
+    is_training: bool
+    head_holders: Group
+    context: ContextSplit
+    cache: KVCache | None = None
+    _rotations: dict[int | None, Rotation | None] = field(default_factory=dict)
+    _attends: dict[int | None, kernels.Attend] = field(default_factory=dict)
+
+    def of(self, layer: int) -> tuple[Rotation | None, kernels.Attend]:
+        config, window = self.config.of_layer(layer), self.config.window_of(layer)
+        if window not in self._rotations:
+            angles = rotation(config, self.mask.query_positions)
+            self._rotations[window] = angles and Rotation(*map(self.context.own, angles))
+        if self.cache is not None:  # a layer that borrows keys shares their place in the cache
+            place = layer - config.borrows_keys(layer)
+            return self._rotations[window], self.cache.attend(place, window, self._scores(config))
+        if window not in self._attends:
+            mask = replace(self.mask, window=window)
+            self._attends[window] = self.context.lower(mask, self._scores(config), config)
+        return self._rotations[window], self._attends[window]
+
+    def _scores(self, config: ModelConfig) -> kernels.Scores:
+        scores = kernels.Scores.of(config, self.mask.positions.device, self.is_training)
+        return scores.of_own_heads(self.head_holders)

@@ -1,0 +1,40 @@
+"""Generated text in a terminal."""
+
+import sys
+from collections.abc import Callable, Iterable
+from itertools import chain
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from bytelatent.core.files import printable
+from bytelatent.core.ranks import is_main_process
+from bytelatent.generation.continuation import Draft
+
+
+def show_stream(
+    stream: Callable[..., Iterable[str]], opening: str = "", drafts: Console | None = None
+) -> None:
+    """Prints the pieces as they come. With `drafts`, it first shows each canvas converge there."""
+    pieces = _converging(stream, opening, drafts) if drafts else stream()
+    for piece in chain([opening], pieces, ["\n"]):
+        if is_main_process():
+            print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+
+
+def _converging(stream: Callable[..., Iterable[str]], opening: str, console: Console) -> list[str]:
+    pieces: list[str] = []
+    live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
+
+    def draw(draft: Draft) -> None:
+        text = Text(printable(opening + "".join(pieces)))
+        for run, is_accepted in draft:
+            text.append(printable(run), "green" if is_accepted else "dim red")
+        if is_main_process():
+            live.update(text, refresh=True)
+
+    with live:
+        for piece in stream(on_draft=draw):
+            pieces.append(piece)  # one by one, since `draw` reads them
+    return pieces

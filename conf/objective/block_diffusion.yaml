@@ -1,0 +1,1 @@
+name: block_diffusion
