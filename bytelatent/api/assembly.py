@@ -19,7 +19,8 @@ from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
 from bytelatent.evaluation.job import Evaluation
 from bytelatent.evaluation.validation import TextValidation, Validation
-from bytelatent.models.decoder import Decoder
+from bytelatent.models.blt.model import ByteLatent
+from bytelatent.models.decoder import Block, Decoder
 from bytelatent.models.kernels import check_trainable
 from bytelatent.models.lora import Adapter
 from bytelatent.optim.local_rule import LocalRule
@@ -36,6 +37,7 @@ from bytelatent.train.callbacks.profiling import MemoryRecord, Trace
 from bytelatent.train.callbacks.spikes import Spikes
 from bytelatent.train.callbacks.stopping import PlannedStop
 from bytelatent.train.loop import Callback, Loop
+from bytelatent.train.patch_counts import PatchCounts
 from bytelatent.train.pipeline import borrowed_parameters
 from bytelatent.train.watchdog import Watchdog
 from bytelatent.tuning.parts import build_objective
@@ -98,6 +100,9 @@ def _build_optimizer(model: Decoder, run: Preflight, world: World) -> Optimizer:
         rows = config.data.rows_per_update * config.objective.rows_per_record
         rules.append(balancer := Balancer(model, rows, world))
         model.observe_load = balancer.observe
+    if isinstance(model, ByteLatent):
+        rules.append(counts := PatchCounts(world))
+        model.observe_patches = counts.observe
     return Optimizer(
         config.optim,
         model,
@@ -119,10 +124,10 @@ def build_callbacks(
         if isinstance(loop.source, Rollouts):
             yield RolloutLog(loop.source, config.logging.freq, folder.rollouts)
     if config.probe_freq:
-        layers = loop.model.get_submodule("layers").named_children()
-        yield Probes(
-            config.probe_freq, {f"layers.{i}": layer for i, layer in layers}, folder.probes
-        )
+        blocks = {
+            name: each for name, each in loop.model.named_modules() if isinstance(each, Block)
+        }
+        yield Probes(config.probe_freq, blocks, folder.probes)
     if (profiling := config.profiling).run:
         yield MemoryRecord(profiling.mem_warmup, profiling.mem_steps, folder.profiling)
         yield Trace(profiling.profile_warmup, profiling.profile_steps, folder.profiling)
@@ -151,7 +156,8 @@ def _carried(run: Preflight, store: CheckpointStore) -> bytes | None:
 
 def _open_text(run: Preflight, world: World) -> PackedText:
     config, lanes = run.config, run.config.data.rows_per_update
-    documents = run.corpus.training(run.manifest.model.vocab_size, world.rank, world.size)
+    model = run.manifest.model
+    documents = run.corpus.training(model.vocab_size, world.rank, world.size, bool(model.blt))
     for name in (name for name in documents if len(documents[name]) < lanes):
         logger.warning(
             "The source %s has %d document(s) for %d rows, so rows of a batch repeat each other. "
@@ -160,7 +166,8 @@ def _open_text(run: Preflight, world: World) -> PackedText:
         )
     mixture = Mixture(config.data, documents, run.corpus.tokenizer, config.seed)
     saved = run.resumes.data_state() if run.resumes else None
-    return PackedText(mixture, world.data_rank, world.layout.data, saved)
+    is_patched = bool(model.blt and run.corpus.patcher)
+    return PackedText(mixture, world.data_rank, world.layout.data, saved, is_patched)
 
 
 def _held_out(run: Preflight, reward: RewardFunction | None) -> list[Validation]:

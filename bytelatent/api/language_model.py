@@ -1,5 +1,6 @@
 """`bl.load`, and the model that it returns."""
 
+import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -13,16 +14,21 @@ from bytelatent.config.keys import validate
 from bytelatent.core.errors import UserError
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.config import TokenizerConfig
+from bytelatent.data.tokenizers import ByteTokenizer
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
 from bytelatent.generation.config import GeneratorConfig, Sampling
 from bytelatent.generation.conversation import Conversation
 from bytelatent.generation.text_model import OnDraft, Prompt, TextModel
+from bytelatent.models.blt.config import PatcherConfig
+from bytelatent.models.blt.model import ByteLatent
+from bytelatent.models.blt.patcher import Patcher
 from bytelatent.models.head import VocabularyHead
 from bytelatent.objectives.config import PrmConfig
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import lay_out, load_decoder, with_text
 from bytelatent.pretrained.locate import locate
+from bytelatent.reporting.patches import Patches
 from bytelatent.reporting.run import to_frame
 from bytelatent.tuning.judging import outcome_rewards, step_rewards
 
@@ -74,7 +80,7 @@ class LanguageModel:
         self, prompts: Sequence[Prompt], *, seed: int | None = None, **sampling: Any
     ) -> list[str]:
         """Each prompt's continuation. A prompt that is a list of messages gets a chat's reply."""
-        if isinstance(prompts, str):
+        if isinstance(prompts, str | bytes):
             raise UserError("generate takes a list of prompts. Put the one prompt in brackets.")
         return self._model.generate(
             prompts, validate(Sampling, sampling), self._seeds(seed, len(prompts))
@@ -121,6 +127,32 @@ class LanguageModel:
             raise UserError("step_rewards takes a list of steps, and a model from +experiment=prm.")
         self._model.check_has_logits()
         return step_rewards(self._model, validate(PrmConfig, objective), prompt, steps)
+
+    def patches(self, text: str | bytes, **patcher: Any) -> Patches:
+        """How a BLT cuts a text. With keys of `model.blt.patcher`, how it would under those.
+
+        For an entropy model by itself, give a `threshold`, or it is calibrated on this text.
+        """
+        decoder, model = self._decoder, self._model
+        if isinstance(decoder, ByteLatent):
+            own = decoder.patcher
+        elif (
+            model.tokenizer.encode("é") == ByteTokenizer({}).encode("é") and not decoder.in_lockstep
+        ):
+            own = Patcher(PatcherConfig(), decoder)
+        else:
+            raise UserError("patches is for a BLT, or an entropy model that is not sharded.")
+        recalibrated = {"threshold": None} if patcher.keys() & {"rule", "patch_size"} else {}
+        config = validate(PatcherConfig, own.config.model_dump() | recalibrated | patcher)
+        if config.needs_entropies and own.model is None:
+            raise UserError("This BLT has no entropy model. Use the rule space or static.")
+        ids = model.encode_context(text)
+        content = text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
+        chosen = Patcher(config, own.model)
+        sample = chosen.of_text(ids)
+        if config.needs_entropies and config.threshold is None:
+            chosen = chosen.calibrated([sample], tolerance=math.inf)
+        return Patches.of(content, chosen.ends(sample).tolist(), sample.entropies, chosen.config)
 
     def evaluate(
         self, tasks: Sequence[TaskSpec], *, data_dir: str | Path | None = None, **harness: Any

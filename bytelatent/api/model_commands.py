@@ -176,7 +176,11 @@ def generate(command: GenerateCommand) -> None:
         if not command.chat:
             if (prompt := command.prompt) is None:
                 prompt = typed(sys.stdin.read, "Type the prompt, and end it with Ctrl-D.\n")
-            show(partial(model.stream, prompt, **sampling), opening=prompt)
+            if command.patches:
+                model.patches("")  # fails now if it is to fail
+            text = show(partial(model.stream, prompt, **sampling), opening=prompt)
+            if command.patches and world.is_main:
+                model.patches(prompt + text).save(command.patches)
             return
         chat = model.chat(system=command.system, history_turns=command.history_turns, **sampling)
         lines = filter(str.strip, iter(lambda: typed(sys.stdin.readline, "> "), ""))

@@ -6,6 +6,7 @@ from bytelatent.api.preflight import Preflight
 from bytelatent.core.errors import UserError
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.protocols import Executor, Objective
+from bytelatent.models.blt.model import ByteLatent, Room
 from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder
@@ -16,6 +17,7 @@ from bytelatent.parallel.passes import parallelize
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import find_origin, locate, origin_of
+from bytelatent.pretrained.patchers import PREFIX
 from bytelatent.pretrained.references import reference_of
 from bytelatent.pretrained.starting import fill_from, load_adapters
 from bytelatent.train.executor import ForwardPass, PlainExecutor
@@ -48,12 +50,18 @@ def materialize(model: Decoder, run: Preflight, world: World) -> None:
     config, stages = run.config, run.pipeline.stages_of(world.pipeline_rank).values()
     shapes_vary = config.objective.reads != "text" and not config.data.packing
     parallelize(model, config.distributed, world, stages, shapes_vary)
+    if isinstance(model, ByteLatent) and (config.patching.max_patches or not shapes_vary):
+        room = config.patching.room(config.data.seq_len, model.blt.patcher)
+        model.room = Room(room, config.distributed.compile or world.device.type == "cuda")
 
 
 def fill_start(model: Decoder, run: Preflight, start: Pretrained) -> None:
     """On a resume, only what checkpoints leave out."""
     lora = run.config.lora
     names = [name for name in model.state_dict() if not (run.resumes and lora.is_trained(name))]
+    names = [name for name in names if not (run.entropy and name.startswith(PREFIX))]
+    if run.entropy:
+        run.entropy.open_weights()(model.get_submodule(PREFIX.rstrip(".")).state_dict())
     fill_from(model, names, start, run.config.seed, lora)
     if lora.load and not run.resumes:
         if (open_adapters := locate(lora.load).open_adapters) is None:

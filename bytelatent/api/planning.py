@@ -79,11 +79,12 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
 
 
 def setting_of(arrangement: Arrangement, on_gpu: bool = True) -> Setting:
-    config = arrangement.config
+    config, blt = arrangement.config, arrangement.config.model.blt
     return Setting(
         *(config.model, config.data, config.optim, config.distributed),
         *(arrangement.layout, arrangement.pipeline, anatomy(config.model, config.data.seq_len)),
         on_gpu=on_gpu,
+        patches=config.patching.room(config.data.seq_len, blt.patcher) if blt else 0,
     )
 
 

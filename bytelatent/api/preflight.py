@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest, Origin
-from bytelatent.config.layouts import arrange
+from bytelatent.config.layouts import arrange, changed
 from bytelatent.config.resume import Change, check_resume
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
@@ -20,7 +20,9 @@ from bytelatent.models.config import ModelConfig
 from bytelatent.objectives.config import Online, Referenced
 from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.stages import Pipeline
+from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import locate, origin_of
+from bytelatent.pretrained.patchers import locate_entropy_model, with_sizes_of
 from bytelatent.tuning.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -42,6 +44,8 @@ class Preflight:
     changes: list[Change]
     plan: Plan | None
     """Of post-training's examples."""
+    entropy: Pretrained | None = None
+    """That a new BLT is to hold."""
 
     @property
     def recipe(self) -> Recipe:
@@ -73,10 +77,11 @@ def preflight(
         data = data.model_copy(update={"global_batch_size": rows})
     arrangement = arrange(config.model_copy(update={"data": data}), ranks)
     config, plan = _with_examples(arrangement.config, corpus)
+    model = _with_known_patcher(complete_model(config, corpus.tokenizer), config, corpus, saved)
     manifest = Manifest(
         step=saved.step if saved else 0,
         tokens=saved.tokens if saved else 0,
-        model=(model := complete_model(config, corpus.tokenizer)),
+        model=model,
         tokenizer=corpus.tokenizer.name,
         tokenizer_fingerprint=corpus.tokenizer.fingerprint,
         add_bos=data.add_bos,
@@ -106,6 +111,36 @@ def _with_examples(config: RunConfig, corpus: Corpus) -> tuple[RunConfig, Plan |
     steps = math.ceil(config.epochs * len(plan) / rows)
     steps *= objective.rollout.epochs if isinstance(objective, Online) else 1
     return config.model_copy(update={"steps": steps}), plan
+
+
+def _with_known_patcher(
+    model: ModelConfig, config: RunConfig, corpus: Corpus, saved: Manifest | None
+) -> ModelConfig:
+    """A BLT's entropy model and threshold, as far as they are settled before it starts."""
+    if (blt := model.blt) is None:
+        return model
+    prepared, earlier = corpus.patcher, saved.model.blt if saved else None
+    if path := config.patching.entropy_model:
+        model = (
+            changed(model, {"blt.entropy": earlier.entropy})
+            if earlier
+            else with_sizes_of(locate_entropy_model(path), model)
+        )
+    if blt.patcher.needs_entropies and blt.patcher.threshold is None:
+        threshold = earlier.patcher.threshold if earlier else prepared and prepared["threshold"]
+        model = changed(model, {"blt.patcher.threshold": threshold})
+    if prepared:
+        is_calibrated = blt.patcher.threshold is None
+        ours = changed(blt.patcher, {"threshold": model.blt and model.blt.patcher.threshold})
+        for key, value in ours:
+            if prepared[key] != value and (key != "patch_size" or is_calibrated):
+                raise UserError(
+                    f"The sources were patched with patcher.{key}={prepared[key]}, and this run "
+                    f"has {value}. Set model.blt.patcher.{key} to match, or prepare them again."
+                )
+        if prepared["entropy_model"] and not (saved or config.init_from or path):
+            raise UserError("The sources are patched. Set patching.entropy_model to their model.")
+    return model
 
 
 def _base_of(config: RunConfig) -> Origin | None:

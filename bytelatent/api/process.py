@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -61,21 +61,22 @@ def train_here(config: RunConfig) -> None:
     ):
         import torch
 
-        from bytelatent.api.trainer import Trainer
+        from bytelatent.api.trainer import StoppedBeforeStart, Trainer
         from bytelatent.parallel.world import World
 
-        trainer = Trainer(config)
-        trainer.fit()
+        with suppress(StoppedBeforeStart):
+            config = (trainer := Trainer(config)).config
+            trainer.fit()
         world = World.join(config.distributed.timeout_minutes)
         received = {number for each in world.gather(signals.received) for number in each}
         # In a user's own batch script, a SIGTERM may be meant for this command alone.
         if is_slurms and received and (signal.SIGUSR2 in received or "SLURM_STEP_ID" in os.environ):
             with world.together():  # a rank that left earlier could take the job down first
-                if world.is_main and not is_finished(trainer.config):
-                    _requeue(RunFolder.at(trainer.config.dump_dir))
+                if world.is_main and not is_finished(config):
+                    _requeue(RunFolder.at(config.dump_dir))
             exit_now(0)
     if world.is_main:
-        print_results(RunFolder.at(trainer.config.dump_dir), console)
+        print_results(RunFolder.at(config.dump_dir), console)
     torch.compiler.reset()  # or a long sweep would reach the limit on recompilations
 
 

@@ -2,7 +2,6 @@
 
 import errno
 import logging
-import math
 import traceback
 import weakref
 from collections.abc import Iterator, Sequence
@@ -15,8 +14,11 @@ from rich.console import Console
 from torch import nn
 
 from bytelatent.api.assembly import build_callbacks, build_loop
-from bytelatent.api.preflight import preflight
+from bytelatent.api.entropy_run import entropy_run_of
+from bytelatent.api.patching import with_patcher
+from bytelatent.api.preflight import Preflight, preflight
 from bytelatent.api.run_records import holding, record_start
+from bytelatent.api.run_status import has_reached_the_end
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.layouts import changed
 from bytelatent.config.schema import RunConfig
@@ -24,9 +26,9 @@ from bytelatent.core import signals
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import Objective
-from bytelatent.models.building import parameter_shapes
+from bytelatent.models.building import on_meta
 from bytelatent.objectives.config import Online
-from bytelatent.parallel.device import device_name, kernel_settings
+from bytelatent.parallel.device import device_name, kernel_settings, one_thread
 from bytelatent.parallel.world import World
 from bytelatent.reporting.logs import keeping_records, logging_to_console, logging_to_file
 from bytelatent.reporting.run import Run
@@ -55,7 +57,7 @@ class Trainer:
         reward: RewardFunction | None = None,
         callbacks: Sequence[Callback] = (),
     ) -> None:
-        self._world = world = World.join(config.distributed.timeout_minutes)
+        self._world = world = self._join(config)
         self._console, self._extra_callbacks = Console(highlight=False), callbacks
         self._reward = reward
         if reward:
@@ -67,6 +69,8 @@ class Trainer:
         with logging_to_console(self._console, world.is_main), keeping_records() as self._records:
             with world.together():
                 self._run = preflight(config, world.size, partial(find_damage, world))
+            _train_entropy_model(self._run, world)
+            self._run = with_patcher(self._run, world)
             self.config = self._run.config
             self._world = world = world.laid_out(self._run.layout)
             with kernel_settings(config.distributed, world.device), self._noting_failures(False):
@@ -128,6 +132,9 @@ class Trainer:
 
     def __repr__(self) -> str:
         return f"<Trainer of {self.config.dump_dir} at step {self._loop.step}/{self.config.steps}>"
+
+    def _join(self, config: RunConfig) -> World:
+        return World.join(config.distributed.timeout_minutes)
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -205,7 +212,7 @@ class Trainer:
         logger.info(
             "%s: %s parameters, %d x %s%d tokens a step, on %d x %s%s",
             self._run.folder.path,
-            f"{sum(map(math.prod, parameter_shapes(self._run.manifest.model).values())):,}",
+            f"{sum(each.numel() for each in on_meta(self._run.manifest.model).parameters()):,}",
             *(config.data.rows_per_update, "up to " * bool(self._run.plan), config.data.seq_len),
             *(self._world.size, device_name(self._world.device)),
             f", as {self._run.layout}" * (self._world.size > 1),
@@ -249,6 +256,32 @@ class Trainer:
             )
         for change in self._run.changes:
             logger.warning("Going on with a change:%s", change)
+
+
+class StoppedBeforeStart(UserError):
+    """By a signal, with all work saved."""
+
+
+class _LoneTrainer(Trainer):
+    def _join(self, config: RunConfig) -> World:
+        return World.alone()
+
+
+def _train_entropy_model(run: Preflight, world: World) -> None:
+    """Collective. A run of its own, which resumes like any other."""
+    if (config := entropy_run_of(run)) is None:
+        return
+    logger.info("There is no patching.entropy_model, so one is trained first.")
+    with world.together():
+        if not run.config.patching.entropy_alone:
+            Trainer(config).fit()
+        elif world.is_main:
+            with one_thread():
+                _LoneTrainer(config).fit()
+        if world.is_main and not has_reached_the_end(config):
+            raise StoppedBeforeStart(
+                "Stopped in the entropy model's run. The same command goes on."
+            )
 
 
 def _rewarded_by_a_function(config: RunConfig) -> RunConfig:

@@ -11,10 +11,10 @@ Values = dict[str, Any]
 def apply_cases(values: Values, given: Mapping[str, str]) -> Values:
     """Each case under `where` names a `key`, values that it `is`, and keys to `set` if so.
 
-    Without `is`, the key must merely be set. The command line wins, as everywhere.
+    Without `is`, the key must merely be set. `experiment` counts as a key. The command line wins.
     """
     for case in values.pop("where", []):
-        found = _look_up(values, case["key"].split("."))
+        found = _look_up({"experiment": given.get("experiment")} | values, case["key"].split("."))
         if found in case["is"] if "is" in case else found:
             for key, value in case["set"].items():
                 *path, last = key.split(".")

@@ -8,7 +8,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from bytelatent.config.compose import compose, load_config
-from bytelatent.config.keys import all_keys, validate
+from bytelatent.config.keys import all_keys, merged, validate
 from bytelatent.config.overrides import (
     LAYERS,
     given_values,
@@ -65,6 +65,8 @@ class GenerateCommand(Sampling, GeneratorConfig, ModelCommand):
     """The chat's system message, taken verbatim."""
     history_turns: NonNegativeInt | None = None
     """Earlier exchanges that the chat remembers. Unset, all that fit the context."""
+    patches: str | None = None
+    """Byte models: a .png, .svg or .pdf file, for a picture of the text's entropies and patches."""
     show_canvas: bool = False
     """Block diffusion: in a terminal, show each canvas converge, with accepted tokens in green."""
 
@@ -107,14 +109,8 @@ def load_command(
             if override.is_delete():
                 section.pop(last, None)
             else:
-                section[last] = _merged(section.get(last), override.value())
+                section[last] = merged(section.get(last), override.value())
     return validate(schema, values)
-
-
-def _merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return new
-    return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
 def _as_in_training(arguments: Sequence[str], section: str) -> list[str]:
@@ -128,6 +124,9 @@ def load_generate_command(arguments: Sequence[str]) -> GenerateCommand:
     command = load_command(GenerateCommand, _as_in_training(arguments, ""))
     if not command.chat and (command.system is not None or command.history_turns is not None):
         raise UserError("system and history_turns belong to a chat. Add chat=true.")
+
+    if command.chat and command.patches:
+        raise UserError("patches draws one prompt and its continuation. Leave out chat=true.")
 
     def unescaped(token: int | str) -> int | str:
         return token if isinstance(token, int) else token.replace(r"\n", "\n").replace(r"\t", "\t")

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bytelatent.checkpoint.store import CheckpointStore
-from bytelatent.config.keys import validate
+from bytelatent.config.keys import merged, validate
 from bytelatent.config.overrides import keys_given
 from bytelatent.core.errors import UserError
 from bytelatent.core.run_folder import RunFolder
@@ -69,7 +69,7 @@ def _check_model(origin: str, stored: ModelConfig, asked: Values, given: Mapping
     whole, theirs = stored.model_dump(), dotted(stored.architecture())
     for section in SECTIONS:  # of which the command line may give a part
         if whole[section] and isinstance(changes.get(section), dict):
-            changes[section] = whole[section] | changes[section]
+            changes[section] = merged(whole[section], changes[section])
     try:
         ours = dotted(ModelConfig.model_validate(whole | changes).architecture())
     except ValueError:

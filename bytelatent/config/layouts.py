@@ -101,14 +101,15 @@ def _check_pieces(config: RunConfig, layout: Layout) -> None:
             f"Tensor and context parallelism cut each row into {pieces} equal pieces here, "
             f"which data.seq_len={config.data.seq_len} does not allow."
         )
-    if diffusion := config.model.diffusion:
-        if layout.pipeline * layout.context > 1:
-            raise UserError("Block diffusion has neither pipeline nor context parallelism.")
-        if diffusion.canvas_length % pieces:
-            raise UserError(
-                f"distributed.tp_size={pieces} does not divide "
-                f"model.diffusion.canvas_length={diffusion.canvas_length}."
-            )
+    diffusion = config.model.diffusion
+    if (diffusion or config.model.blt) and layout.pipeline * layout.context > 1:
+        kind = "Block diffusion" if diffusion else "A BLT"
+        raise UserError(f"{kind} has neither pipeline nor context parallelism.")
+    if diffusion and diffusion.canvas_length % pieces:
+        raise UserError(
+            f"distributed.tp_size={pieces} does not divide "
+            f"model.diffusion.canvas_length={diffusion.canvas_length}."
+        )
     if config.lora.quantize:
         model, blocks = config.model, config.lora.block_size * layout.tensor
         uncut = [model.dim, *([model.mla.kv_rank, model.mla.query_rank or 0] if model.mla else [])]

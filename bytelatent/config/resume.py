@@ -7,7 +7,8 @@ from bytelatent.config.keys import flatten, validate
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.data.config import ReadingConfig
-from bytelatent.models.config import DROPOUTS, ModelConfig
+from bytelatent.models.blt.config import PatchingConfig
+from bytelatent.models.config import DROPOUTS, ModelConfig, dotted
 from bytelatent.models.moe_config import RoutingConfig
 
 # Keys, and whole sections, that leave what is learned alone. The contents of the data and of the
@@ -19,10 +20,11 @@ _FREE = (
     *("data.prefetch_size", "data.tokenizer", "model", "data.pad_to_multiple"),
     *("objective.cache_reference", "objective.rollout.gpus", "objective.rollout.tp_size"),
     *("objective.rollout.fsdp_type", "objective.rollout.max_tokens", "objective.rollout.ep_size"),
+    *(f"patching.{key}" for key in PatchingConfig.model_fields if key != "max_patches"),
     *(f"data.{key}" for key in ReadingConfig.model_fields),
 )
 _NOT_FREE = (
-    *("distributed.model_dtype", "distributed.gradient_dtype"),
+    *("distributed.model_dtype", "distributed.gradient_dtype", "model.blt.patcher.patch_size"),
     *(f"model.{key}" for key in ("init_base_std", "init_depth_scaled", *DROPOUTS)),
     *(f"model.routing.{key}" for key in RoutingConfig.model_fields),
 )
@@ -82,7 +84,7 @@ def _architecture(model: ModelConfig, run: RunConfig) -> dict[str, Any]:
     """All that decides what a checkpoint holds."""
     lora = run.lora.model_dump(exclude={"alpha", "dropout", "local_lr", "local_lr_ratio"})
     sections = {
-        "model": model.architecture(),
+        "model": dotted(model.architecture()),
         "lora": lora,
         "objective": {"name": run.objective.name},
     }

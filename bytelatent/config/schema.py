@@ -10,6 +10,7 @@ from bytelatent.core.schema import Section
 from bytelatent.data.config import DataConfig, ExamplesConfig
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.launchers.config import Launcher, LocalLauncher
+from bytelatent.models.blt.config import PatchingConfig
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.lora_config import LoraConfig
 from bytelatent.objectives.config import NextTokenConfig, ObjectiveConfig
@@ -43,6 +44,7 @@ class RunConfig(Section):
     optim: OptimConfig = OptimConfig()
     objective: ObjectiveConfig = NextTokenConfig()
     lora: LoraConfig = LoraConfig()
+    patching: PatchingConfig = PatchingConfig()
     distributed: DistributedConfig = DistributedConfig()
     launcher: Launcher = LocalLauncher()
     checkpoint: CheckpointConfig = CheckpointConfig()
@@ -108,6 +110,33 @@ REFUSED = (
             and _is_changed(c.objective, "self_conditioning_rate")
         ),
         "objective.self_conditioning_rate needs model.diffusion.self_conditioning=true.",
+    ),
+    Rule(
+        lambda c: bool(c.model.blt) and c.objective.reads not in ("text", "demonstrations"),
+        "A BLT trains by objective=next_token or sft.",
+    ),
+    Rule(
+        lambda c: (
+            bool(c.model.blt or c.data.text_unit == "bytes") and c.data.tokenizer.name != "bytes"
+        ),
+        "A BLT, and data.text_unit=bytes, need data.tokenizer.name=bytes.",
+    ),
+    Rule(
+        lambda c: not c.model.blt and _is_changed(c.patching, *PatchingConfig.model_fields),
+        "The keys of patching are for a BLT. Add model=blt_1b, say.",
+    ),
+    Rule(
+        lambda c: bool(
+            c.patching.entropy_model
+            and c.model.blt
+            and (c.init_from or not c.model.blt.patcher.needs_entropies)
+        ),
+        "patching.entropy_model is unused by the rules space and static, and with init_from, "
+        "which brings its own. Set it to null.",
+    ),
+    Rule(
+        lambda c: bool(c.model.blt and c.lora.local_layers),
+        "LU-LoRA is not for a BLT. Set lora.local_layers=0.",
     ),
     Rule(
         lambda c: c.model.heads not in (c.objective.heads, "both"),

@@ -59,6 +59,11 @@ class RunFolder:
         return self.path / "checkpoints"
 
     @property
+    def entropy(self) -> Path:
+        """The run that trains a BLT's entropy model."""
+        return self.path / "entropy"
+
+    @property
     def logs(self) -> Path:
         return self.path / "logs"
 

@@ -16,7 +16,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Section
 
 TokenizerName = Literal["bytes", "tiktoken", "sentencepiece", "hf"]
-TextUnit = Literal["file", "paragraph", "line"]
+TextUnit = Literal["file", "paragraph", "line", "bytes"]
 Mix = dict[str, NonNegativeFloat]
 
 
@@ -42,7 +42,7 @@ class ReadingConfig(Section):
     text_field: str | None = None
     """The field or column that holds a document. Unset, text or else content."""
     text_unit: TextUnit = "file"
-    """What makes a document in a text file. Blank lines part paragraphs."""
+    """What makes a document in a text file. Blank lines part paragraphs. bytes takes it raw."""
     max_record_mb: PositiveFloat = 64.0
     """A larger record is bad, and is not loaded. A long book has 5 MB."""
     max_bad_records: NonNegativeInt = 0

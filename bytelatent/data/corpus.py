@@ -2,13 +2,12 @@
 
 import logging
 from dataclasses import dataclass
+from typing import Any
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_json
 from bytelatent.data import embedded
 from bytelatent.data.chat import ending_with_its_turns, with_template
 from bytelatent.data.config import DataConfig, TokenizerConfig
-from bytelatent.data.discovery import SUMMARY
 from bytelatent.data.sources import Documents, Source, find_sources
 from bytelatent.data.tokenizers import Tokenizer, load_tokenizer
 
@@ -48,21 +47,35 @@ class Corpus:
                 "Set data.add_bos=false."
             )
         for name, source in sources.items():
-            summary = source.training[0].with_name(SUMMARY)
-            if summary.exists() and read_json(summary)["ids_of"] not in (
-                None,
-                tokenizer.fingerprint,
-            ):
+            if source.prepared.get("ids_of") not in (None, tokenizer.fingerprint):
                 logger.warning(
                     "The source %s was tokenized with another file than data.tokenizer's.", name
                 )
         return cls(sources, tokenizer)
 
     def training(
-        self, vocab_size: int | None = None, rank: int = 0, ranks: int = 1
+        self,
+        vocab_size: int | None = None,
+        rank: int = 0,
+        ranks: int = 1,
+        keeps_patches: bool = False,
     ) -> dict[str, Documents]:
         size = vocab_size or self.tokenizer.vocab_size
-        return {name: each.open_training(size, rank, ranks) for name, each in self.sources.items()}
+        return {
+            name: each.open_training(size, rank, ranks, keeps_patches)
+            for name, each in self.sources.items()
+        }
+
+    @property
+    def patcher(self) -> dict[str, Any] | None:
+        """With which all sources were patched ahead of time."""
+        first, *others = self.sources.values()
+        for other in (other for other in others if other.patcher != first.patcher):
+            raise UserError(
+                f"The sources {first.name} and {other.name} are not patched alike. Prepare them "
+                "in one command, or with the same entropy model and threshold."
+            )
+        return first.patcher
 
     @property
     def held_out(self) -> list[Source]:

@@ -125,7 +125,7 @@ class TextIndex(Index):
         with replacing(self._stem.with_suffix(".spans")) as index, replacing(self._copy) as copy:
             for path in self.paths:
                 for text, span in read_texts(path, self._config, summary.skipped):
-                    summary.contents.add(content := text.encode())
+                    summary.contents.add(content := text.encode(errors="surrogateescape"))
                     spans.extend(span or (copy.tell(), copy.tell() + copy.write(content)))
                     if len(spans) >= 2 * _SPANS_PER_WRITE:
                         index.write(spans)
@@ -152,7 +152,7 @@ class TextIndex(Index):
             name = error.filename or self.paths[0]
             raise UserError(f"Cannot read {name}: {error.strerror}.") from None
         if is_copied:
-            return content.decode()
+            return content.decode(errors="surrogateescape")
         if stamp != self._stamps[0]:
             raise UserError(
                 f"{path} changed while it was being read. "

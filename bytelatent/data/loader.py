@@ -1,6 +1,7 @@
 """The batch source of pretraining."""
 
 from collections.abc import Generator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from bytelatent.core.batch import Batch
 from bytelatent.data.config import DataConfig
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.position import starting_position
+from bytelatent.data.sources import PATCH_END
 from bytelatent.data.workers import Rows, Worker, pack
 
 
@@ -20,8 +22,14 @@ class PackedText:
     """Rows from the lanes whose number equals this rank, modulo the ranks."""
 
     def __init__(
-        self, mixture: Mixture, rank: int = 0, ranks: int = 1, saved: dict[str, Any] | None = None
+        self,
+        mixture: Mixture,
+        rank: int = 0,
+        ranks: int = 1,
+        saved: dict[str, Any] | None = None,
+        is_patched: bool = False,
     ) -> None:
+        self._is_patched = is_patched
         self._mixture, self._config = mixture, mixture.config
         self._position = starting_position(mixture, saved)
         self._position.lanes = dict(sorted(self._position.lanes.items())[rank::ranks])
@@ -45,7 +53,8 @@ class PackedText:
         parts = (
             np.split(each, len(packed) // self._config.batch_size) for each in (packed, row_ids)
         )
-        return [_to_batch(self._config, *part) for part in zip(*parts, strict=True)]
+        batches = [_to_batch(self._config, *part) for part in zip(*parts, strict=True)]
+        return list(map(_with_patch_ends, batches)) if self._is_patched else batches
 
     def _start_packers(self) -> list[Worker | Generator[Rows, None, None]]:
         config, lanes = self._config, list(self._position.lanes.items())
@@ -97,4 +106,14 @@ def _to_batch(config: DataConfig, packed: NDArray[np.int32], row_ids: NDArray[np
         tensor(row_ids),
         segment_ids,
         extras={"later_targets": tensor(views[:, 2:])} if config.n_views > 2 else {},
+    )
+
+
+def _with_patch_ends(batch: Batch) -> Batch:
+    return replace(
+        batch,
+        tokens=batch.tokens % PATCH_END,
+        targets=batch.targets % PATCH_END,
+        extras={name: ids % PATCH_END for name, ids in batch.extras.items()},
+        model_inputs={"ends": batch.tokens >= PATCH_END},
     )

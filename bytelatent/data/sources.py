@@ -4,29 +4,38 @@ import logging
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from bytelatent.core.errors import UserError
+from bytelatent.core.files import read_json
 from bytelatent.core.host import usable_cores
 from bytelatent.data import hub_sets
 from bytelatent.data.config import SourcesConfig
-from bytelatent.data.discovery import find_files, locate
+from bytelatent.data.discovery import SUMMARY, find_files, locate
 from bytelatent.data.formats.reading import Skipped, format_of
 from bytelatent.data.indexes import Contents, Document, Index, indexes_of
+from bytelatent.data.tokenizers import ByteTokenizer
 
 logger = logging.getLogger(__name__)
 
 _BYTES_WORTH_A_PROCESS = 2**28
 _TRAINING, _VALIDATION = 0, 1
+PATCH_END = ByteTokenizer.vocab_size  # in patched data, added to the id of a patch's last byte
 
 
 class Documents:
     def __init__(
-        self, indexes: Sequence[Index], split: Sequence[float] = (1,), part: int = 0
+        self,
+        indexes: Sequence[Index],
+        split: Sequence[float] = (1,),
+        part: int = 0,
+        strips_patches: bool = False,
     ) -> None:
         """Of the stretch number `part`, among stretches with the shares in `split`."""
-        self._indexes = indexes
+        self._indexes, self._strips_patches = indexes, strips_patches
         self._firsts = [0, *accumulate(map(len, indexes))]
         self._numbers = range(*cuts_of(self._firsts[-1], split)[part : part + 2])
 
@@ -36,7 +45,8 @@ class Documents:
     def __getitem__(self, number: int) -> Document:
         number = self._numbers[number]
         index = bisect_right(self._firsts, number) - 1
-        return self._indexes[index][number - self._firsts[index]]
+        document: Any = self._indexes[index][number - self._firsts[index]]
+        return document % PATCH_END if self._strips_patches else document
 
     @property
     def fingerprint(self) -> str:
@@ -70,19 +80,31 @@ class Source:
     def has_validation(self) -> bool:
         return bool(self.validation or (self.config.split and self.config.split[_VALIDATION]))
 
-    def open_training(self, vocab_size: int, rank: int = 0, ranks: int = 1) -> Documents:
+    @cached_property
+    def prepared(self) -> dict[str, Any]:
+        """What apps.prepare has noted of it."""
+        summary = self.training[0].with_name(SUMMARY)
+        return read_json(summary) if summary.exists() else {}
+
+    @property
+    def patcher(self) -> dict[str, Any] | None:
+        """If it was patched ahead of time."""
+        return self.prepared.get("patcher")
+
+    def open_training(
+        self, vocab_size: int, rank: int = 0, ranks: int = 1, keeps_patches: bool = False
+    ) -> Documents:
         """Ranks start indexing at different files, and so share the work."""
         indexes = self._indexes(self.training, vocab_size, rank / ranks)
         split = None if self.validation else self.config.split
-        return self._filled(Documents(indexes, split or (1,), _TRAINING), self.training)
+        strips = bool(self.patcher) and not keeps_patches
+        return self._filled(Documents(indexes, split or (1,), _TRAINING, strips), self.training)
 
     def open_validation(self, vocab_size: int) -> Documents:
-        if self.validation:
-            return self._filled(
-                Documents(self._indexes(self.validation, vocab_size)), self.validation
-            )
-        indexes = self._indexes(self.training, vocab_size)
-        return self._filled(Documents(indexes, self.config.split or (), _VALIDATION), self.training)
+        paths = self.validation or self.training
+        split, part = ((1,), 0) if self.validation else (self.config.split or (), _VALIDATION)
+        documents = Documents(self._indexes(paths, vocab_size), split, part, bool(self.patcher))
+        return self._filled(documents, paths)
 
     def _indexes(self, paths: Sequence[Path], vocab_size: int, start: float = 0) -> list[Index]:
         indexes = indexes_of(paths, self.config)
@@ -92,6 +114,7 @@ class Source:
         skipped.check(self.config)
         if skipped.empty or skipped.bad:
             logger.warning("The source %s: skipping %s", self.name, skipped)
+        vocab_size = 2 * PATCH_END if self.patcher else vocab_size
         for index in indexes:
             if outside := [id_ for id_ in index.summary.id_range if not 0 <= id_ < vocab_size]:
                 raise UserError(

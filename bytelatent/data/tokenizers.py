@@ -137,7 +137,11 @@ class ByteTokenizer(Tokenizer):
         return {bytes([byte]): byte + self._FIRST_BYTE for byte in range(256)}
 
     def encode(self, text: str) -> list[int]:
-        return [byte + self._FIRST_BYTE for byte in text.encode()]
+        return [byte + self._FIRST_BYTE for byte in text.encode(errors="surrogateescape")]
+
+    def encode_to_array(self, text: str) -> NDArray[np.integer[Any]]:
+        content = np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
+        return content.astype(np.int32) + self._FIRST_BYTE
 
     def decode(self, tokens: Sequence[int]) -> str:
         ordinary = (t - self._FIRST_BYTE for t in tokens if self._FIRST_BYTE <= t < self.vocab_size)

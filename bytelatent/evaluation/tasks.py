@@ -18,7 +18,7 @@ from bytelatent.data.formats.reading import read_all_fields
 from bytelatent.evaluation import embedded_tasks
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
 from bytelatent.evaluation.task_files import find_stock, name_of, task_folders
-from bytelatent.generation.scoring import CANNOT_SCORE
+from bytelatent.generation.config import CANNOT_SCORE
 
 _FEWSHOT_SEED = 1234  # lm-eval's own
 _SPLIT_KEYS = ("test_split", "validation_split", "training_split")

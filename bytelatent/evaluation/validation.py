@@ -36,7 +36,7 @@ class TextValidation:
         numbers = iter(range(len(documents))[:limit][world.data_rank :: world.layout.data])
         with working_apart(model.decoder, world):
             while batch := [documents[number] for number in islice(numbers, _DOCUMENTS_AT_ONCE)]:
-                mine.update(_measure(model, batch, self.source.config.add_eos))
+                mine.update(measure(model, batch, self.source.config.add_eos))
         totals = world.sum_over_data(mine)
         return {
             "loss": totals["nats"] / max(1, totals["tokens"]),
@@ -44,7 +44,7 @@ class TextValidation:
         }
 
 
-def _measure(model: TextModel, documents: list[Any], add_eos: bool) -> dict[str, Any]:
+def measure(model: TextModel, documents: list[Any], add_eos: bool) -> dict[str, Any]:
     tokenizer, requests, size = model.tokenizer, [], 0
     for document in documents:
         if isinstance(document, str):
@@ -53,7 +53,7 @@ def _measure(model: TextModel, documents: list[Any], add_eos: bool) -> dict[str,
             text = tokenizer.decode(tokens := document.tolist())
             tokens = tokens[tokens[:1] == [tokenizer.bos_id] :]
         requests.append(Request([model.start_id], tokens))
-        size += len(text.encode())
+        size += len(text.encode(errors="surrogateescape"))
     return {
         "nats": -sum(score.log_prob for score in model.score(requests)),
         "tokens": sum(len(request.continuation) for request in requests),

@@ -8,6 +8,11 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Precision, Section
 from bytelatent.models.config import ModelConfig
 
+CANNOT_SCORE = (
+    "A block-diffusion model gives no log-likelihood of a text, only its samples. Use a task that "
+    "generates, such as gsm8k, or held-out examples."
+)
+
 
 class GeneratorConfig(Section):
     max_tokens: PositiveInt = 16384

@@ -52,8 +52,9 @@ def read_prompts(model: Decoder, texts: list[list[int]], new_tokens: int) -> tup
     """Each text's next logits, and a cache with room for the new tokens."""
     length, device = max(map(len, texts)), model.device
     padding = [length - len(text) for text in texts]
-    cache = KVCache(torch.tensor(padding, device=device), length + new_tokens)
-    is_packed = model.config.short_context is None  # LongRoPE must see each row's own length
+    cache = model.new_cache(torch.tensor(padding, device=device), length + new_tokens)
+    # LongRoPE must see each row's own length, and a patcher its own bytes.
+    is_packed = model.config.short_context is None and model.config.blt is None
     if not is_packed:
         texts = [[0] * count + text for count, text in zip(padding, texts, strict=True)]
     tokens = torch.tensor([token for text in texts for token in text], device=device)

@@ -14,10 +14,6 @@ from bytelatent.generation.batching import batches_by_length
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import VocabularyHead
 
-CANNOT_SCORE = (
-    "A block-diffusion model gives no log-likelihood of a text, only its samples. Use a task that "
-    "generates, such as gsm8k, or held-out examples."
-)
 # A CPU is at full speed by then, and larger batches only add padding and miss its caches.
 _MOST_CPU_TOKENS = 1024
 
@@ -59,7 +55,10 @@ def score(model: Decoder, requests: Sequence[Request], max_tokens: int) -> list[
         for piece in _windows(request, longest):
             owners.append(number)
             pieces.append(piece)
-    rows = list(_share_contexts(pieces, max(max_tokens, longest), model.config.short_context))
+    if model.config.blt:  # whose patches would straddle the start of a branch
+        rows = [_Row({number: piece}) for number, piece in enumerate(pieces)]
+    else:
+        rows = list(_share_contexts(pieces, max(max_tokens, longest), model.config.short_context))
     if model.device.type == "cpu":
         max_tokens = min(max_tokens, _MOST_CPU_TOKENS)
     scores = [Score(0.0, True)] * len(requests)

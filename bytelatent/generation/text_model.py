@@ -10,18 +10,18 @@ from bytelatent.core.errors import UserError
 from bytelatent.data.chat import ChatRenderer, Message
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.generation.batching import batches_by_length
-from bytelatent.generation.config import Sampling
+from bytelatent.generation.config import CANNOT_SCORE, Sampling
 from bytelatent.generation.continuation import Continuation, Draft
 from bytelatent.generation.decoding import decode
 from bytelatent.generation.denoising import denoise
-from bytelatent.generation.scoring import CANNOT_SCORE, Request, Score, score
+from bytelatent.generation.scoring import Request, Score, score
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.denoiser import Denoiser
 
 logger = logging.getLogger(__name__)
 
 # Text to continue, or a conversation to answer.
-Prompt = str | Sequence[Message]
+Prompt = str | bytes | Sequence[Message]
 OnDraft = Callable[[Draft], None] | None
 
 
@@ -39,7 +39,13 @@ class TextModel:
 
     def encode_context(self, prompt: Prompt) -> list[int]:
         """Never empty."""
-        if re.search("[\ud800-\udfff]", prompt if isinstance(prompt, str) else ""):
+        if isinstance(prompt, bytes):
+            prompt = prompt.decode(errors="surrogateescape")
+        # Those that are left stand for bytes that are not UTF-8.
+        refused = (
+            "[\ud800-\udc7f\udd00-\udfff]" if self.tokenizer.name == "bytes" else "[\ud800-\udfff]"
+        )
+        if re.search(refused, prompt if isinstance(prompt, str) else ""):
             raise UserError("The prompt is not valid Unicode. Give it as UTF-8.")
         if not isinstance(prompt, str):
             thinking = self.reading.get("enable_thinking")

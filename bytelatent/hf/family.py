@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from bytelatent.models.blt.config import StackName
 from bytelatent.models.config import ModelConfig
 
 LAYER = "layers.{}."
@@ -29,6 +30,10 @@ class Link(NamedTuple):
     """If set, the link is only for models of which that is so."""
     scaled_by: str | None = None
     """Their tensor with a factor for each expert, which ours has in it."""
+    is_paired: bool = False
+    """Neighbouring rows of a head rotate together, rather than its two halves."""
+    stack: StackName | None = None
+    """The network of a BLT whose heads those are."""
 
 
 def links_in(theirs_in: str = "", ours_in: str = "", **pairs: str) -> tuple[Link, ...]:

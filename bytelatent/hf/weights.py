@@ -38,6 +38,8 @@ class Stack:
     transposed: bool
     experts: int = 0
     scaled_by: str | None = None
+    paired_head: int = 0
+    """The width of their heads, if they rotate neighbours."""
 
     @property
     def names(self) -> list[str]:
@@ -61,6 +63,8 @@ class Stack:
             return torch.cat([ours[name] for name in self.parts], 1)
         grouped = [ours[name].unflatten(0, (self.groups, -1)) for name in self.parts]
         stacked = torch.cat(grouped, dim=1).flatten(0, 1)
+        if self.paired_head:
+            stacked = stacked[paired_rows(len(stacked), self.paired_head).argsort()]
         return stacked.T.contiguous() if self.transposed else stacked
 
     def tensors(self, ours: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -71,6 +75,8 @@ class Stack:
 
     def read(self, theirs: Any, part: str, region: Region) -> Tensor:
         """A region of one part. `theirs` is sliced like a tensor, and read only where it is."""
+        if self.paired_head:
+            return theirs[:, region[1]][paired_rows(self.shape[0], self.paired_head)[region[0]]]
         axis, place = self._rows, list(self.parts).index(part)
         sizes = [shape[axis] // self.groups for shape in self.parts.values()]
         our_rows = torch.arange(region[axis].start, region[axis].stop)
@@ -80,13 +86,19 @@ class Stack:
         return block if self.groups == 1 else block[rows - rows[0]]
 
 
+def paired_rows(count: int, head_width: int) -> Tensor:
+    """Where our rows are in a matrix whose heads rotate neighbours, rather than halves."""
+    return torch.arange(count).view(-1, head_width // 2, 2).mT.flatten()
+
+
 def stacks(family: Family, config: ModelConfig) -> Iterator[Stack]:
     """Their tensors for this model, named in full."""
     shapes, has_query_latent = parameter_shapes(config), bool(config.mla and config.mla.query_rank)
     for link in (*family.links, Link("score", ("score",))):
         if link.has_query_latent not in (None, has_query_latent):
             continue
-        for layer in range(config.n_layers if "{}" in link.theirs else 1):
+        head_width = (config.of_stack(link.stack) if link.stack else config).head_width
+        for layer in range(config.deepest if "{}" in link.theirs else 1):
             for kind in [""] if link.is_tensor else [".weight", ".bias"]:
                 names = [module.format(layer) + kind for module in link.ours]
                 if names[0] in shapes:
@@ -97,6 +109,7 @@ def stacks(family: Family, config: ModelConfig) -> Iterator[Stack]:
                         groups=config.n_heads if link.by_head else 1,
                         transposed=link.transposed and kind == ".weight",
                         experts=shapes[names[0]][0] if "*" in name else 0,
+                        paired_head=head_width * link.is_paired,
                         scaled_by=link.scaled_by and family.prefix + link.scaled_by.format(layer),
                     )
 

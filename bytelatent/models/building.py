@@ -2,6 +2,7 @@
 
 import torch
 
+from bytelatent.models.blt.model import ByteLatent
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.denoiser import Denoiser
@@ -10,7 +11,7 @@ from bytelatent.models.denoiser import Denoiser
 def on_meta(config: ModelConfig) -> Decoder:
     """Without storage."""
     with torch.device("meta"):
-        return (Denoiser if config.diffusion else Decoder)(config)
+        return (ByteLatent if config.blt else Denoiser if config.diffusion else Decoder)(config)
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:

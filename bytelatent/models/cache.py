@@ -36,6 +36,12 @@ class KVCache:
         self._places = self._is_real[:, new].nonzero(as_tuple=True) if packed else None
         return self._positions[:, new][self._places][None] if packed else self._positions[:, new]
 
+    def advance_some(self, is_real: Tensor, packed: bool) -> Tensor:
+        """The same for rows that get different numbers of tokens. `is_real` is [rows, length]."""
+        self._is_real[:, self._stop : self._stop + is_real.shape[1]] = is_real
+        self._positions = (self._is_real.cumsum(1) - 1).clamp(min=0)
+        return self.advance(is_real.shape[1], packed)
+
     def close_canvas(self) -> None:
         """What is fed next takes its place, as clean text."""
         self.has_canvas = False

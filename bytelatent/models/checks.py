@@ -20,6 +20,7 @@ def check_model(model: "ModelConfig") -> None:
         _check_attention(kind)
         _check_positions(kind)
     _check_diffusion(model)
+    _check_blt(model)
 
 
 def _require(model: "ModelConfig", part: str, **needed: object) -> None:
@@ -46,6 +47,18 @@ def _check_diffusion(model: "ModelConfig") -> None:
     _require(model, "Block diffusion", positions="rope", mla=None, kv_share_factor=None)
     if model.attn_impl == "xformers" or model.short_context:
         raise ValueError("Block diffusion has neither xformers nor LongRoPE. Turn that off.")
+
+
+def _check_blt(model: "ModelConfig") -> None:
+    if model.blt is None:
+        return
+    absent = dict.fromkeys(("moe", "mla", "kv_share_factor", "full_layers", "diffusion"))
+    _require(model, "A BLT", **absent, positions="rope", rope_scaling=None, heads="vocabulary")
+    for name in model.blt.stacks:
+        try:
+            check_model(model.of_stack(name))
+        except ValueError as error:
+            raise ValueError(f"In model.blt.{name}: {error}") from None
 
 
 def _check_shapes(model: "ModelConfig") -> None:

@@ -1,6 +1,7 @@
 """The `model` group. Its defaults make a Llama."""
 
 import math
+from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -8,6 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Heads, Section
 from bytelatent.models.attention_config import Fraction, FullLayersConfig, MlaConfig
+from bytelatent.models.blt.config import BltConfig, StackName
 from bytelatent.models.checks import check_model
 from bytelatent.models.diffusion_config import DiffusionConfig
 from bytelatent.models.moe_config import MoeConfig, RoutingConfig
@@ -29,11 +31,12 @@ Family = Literal[
     "deepseek_v3",
     "minimax_m2",
     "diffusion_gemma",
+    "blt",
 ]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 DROPOUTS = ("embedding_dropout", "attention_dropout", "residual_dropout")
-SECTIONS = ("moe", "mla", "full_layers", "diffusion")
+SECTIONS = ("moe", "mla", "full_layers", "diffusion", "blt")
 # These leave alone what given weights compute.
 NOT_ARCHITECTURE = (
     "family",
@@ -65,6 +68,8 @@ class ModelConfig(Section):
     """What the model gives: logits, one value for each token, or both. The objective sets it."""
     diffusion: DiffusionConfig | None = None
     """Text is generated a canvas at a time, by denoising. objective=block_diffusion sets it."""
+    blt: BltConfig | None = None
+    """Makes it a Byte Latent Transformer, whose local decoder the other keys then describe."""
 
     n_heads: PositiveInt = 8
     """Query heads."""
@@ -237,12 +242,33 @@ class ModelConfig(Section):
         changes = self.full_layers.model_dump(exclude_none=True)
         return self.model_copy(update=changes | {"full_layers": None})
 
+    def of_stack(self, name: StackName) -> "ModelConfig":
+        """One of a BLT's other networks. The entropy model is a plain Llama, whatever they are."""
+        own = getattr(self.blt, name)
+        changes = {"sliding_window": None, "window_pattern": "S"} if name == "latent" else {}
+        changes |= {key: value for key, value in own if value or key == "sliding_window"}
+        for size, derived in (("dim", "ffn_dim"), ("n_heads", "n_kv_heads")):
+            if changes.get(size, getattr(self, size)) != getattr(self, size):
+                changes = {derived: None, "head_dim": None} | changes
+        if name != "entropy":
+            return self.model_copy(update=changes | {"blt": None})
+        kept = {*type(own).model_fields, "vocab_size", "max_seqlen", "multiple_of", "attn_impl"}
+        return ModelConfig().model_copy(update=self.model_dump(include=kept) | changes)
+
+    @property
+    def deepest(self) -> int:
+        """The most layers in any of its networks."""
+        stacks = self.blt.stacks if self.blt else ()
+        return max([self.n_layers, *(self.of_stack(name).n_layers for name in stacks)])
+
     def borrows_keys(self, layer: int) -> bool:
         factor = self.kv_share_factor
         return factor is not None and (layer + 1) % factor == 0 and layer < self.n_layers
 
     def check_tensor_split(self, ranks: int, key: str) -> None:
-        heads = math.gcd(*(self.of_layer(layer).kv_heads for layer in range(self.n_layers)))
+        kinds = [self.of_layer(layer) for layer in range(self.n_layers)]
+        kinds += map(self.of_stack, self.blt.stacks[:2] if self.blt else ())
+        heads = math.gcd(*(kind.kv_heads for kind in kinds))
         if heads % ranks:
             fitting = ", ".join(str(n) for n in range(1, heads + 1) if not heads % n)
             raise UserError(
@@ -282,12 +308,24 @@ class ModelConfig(Section):
             "ffn_dim": self.ffn_width if dense or self.diffusion else None,
             "moe": self.moe and self.moe.model_dump() | experts,
             "full_layers": self._full_layers_in_effect(),
+            "blt": self._blt_in_effect(),
             "attention_scale": float(f"{self.score_scale:.12g}"),
             "embedding_multiplier": self.embedding_scale,
             "max_seqlen": self.max_seqlen if self.positions == "learned" else None,
             "sliding_window": self.sliding_window if any(windows) else None,
             "window_pattern": shortest_pattern([bool(window) for window in windows]),
         }
+
+    def _blt_in_effect(self) -> dict[str, Any] | None:
+        if self.blt is None:
+            return None
+        settings = self.blt.model_dump(exclude={"entropy"}) | {
+            "patcher": self.blt.patcher.in_effect()
+        }
+        for name in self.blt.stacks:
+            whole = self.of_stack(name).architecture()
+            settings[name] = {key: whole[key] for key, _ in getattr(self.blt, name)}
+        return settings
 
     def _full_layers_in_effect(self) -> dict[str, Any] | None:
         if self.full_layers is None:
@@ -302,11 +340,15 @@ class ModelConfig(Section):
         return self
 
 
-def dotted(settings: dict[str, Any]) -> dict[str, Any]:
-    """With the keys of its `SECTIONS` in place of those."""
-    sections = [name for name in SECTIONS if isinstance(settings.get(name), dict)]
-    inner = {f"{name}.{key}": value for name in sections for key, value in settings[name].items()}
-    return {key: value for key, value in settings.items() if key not in sections} | inner
+def dotted(settings: dict[str, Any], sections: Container[str] = SECTIONS) -> dict[str, Any]:
+    """With the keys of its sections, to any depth, in place of those."""
+    flat = {}
+    for name, value in settings.items():
+        if name in sections and isinstance(value, dict):
+            flat |= {f"{name}.{key}": inner for key, inner in dotted(value, value).items()}
+        else:
+            flat[name] = value
+    return flat
 
 
 def shortest_pattern(is_sliding: list[bool]) -> str:

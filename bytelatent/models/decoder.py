@@ -1,7 +1,8 @@
 """The one decoder."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
-from typing import Any, TypeVar, cast
+from itertools import chain
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 import torch.nn.functional as F
@@ -82,6 +83,16 @@ def _feed_forward(config: ModelConfig, layer: int) -> tuple[nn.Module, nn.Module
     return Norm(config, config.dim), inner, optional_norm(config, config.dim, config.post_norms)
 
 
+class Unit(NamedTuple):
+    """A module that is sharded, compiled and recomputed as a whole."""
+
+    module: nn.Module
+    layer: int | None = None
+    """If `distributed.recompute_layers` can name it."""
+    is_table: bool = False
+    """It is only sharded."""
+
+
 class Decoder(nn.Module):
     """Its parameters start empty, to be filled from a `WeightSource` or a checkpoint."""
 
@@ -113,11 +124,19 @@ class Decoder(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return next(chain(self.parameters(), self.buffers())).device
 
     @property
     def blocks(self) -> dict[int, Block]:
         return {int(i): block for i, block in self.layers.items() if isinstance(block, Block)}
+
+    @property
+    def units(self) -> list[Unit]:
+        """The last is the last to run."""
+        return [Unit(block, layer) for layer, block in self.blocks.items()]
+
+    def new_cache(self, padding: Tensor, capacity: int) -> KVCache:
+        return KVCache(padding, capacity)
 
     def keep(self, stages: Collection[Stage]) -> None:
         """Drops the parts that only other stages use. A tied embedding stays at both ends."""
@@ -216,14 +235,17 @@ class Decoder(nn.Module):
     def flops_per_token(self, length: int) -> float:
         """Of the forward and backward matmuls, counting only the scores that causality keeps."""
         config = self.config
-        learning = [p.shape for p in self.layers.parameters() if p.ndim > 1 and p.requires_grad]
-        linears = [each for each in self.layers.modules() if isinstance(each, Linear)]
-        frozen = [each.shape for each in linears if each.quantized or not each.weight.requires_grad]
         head = (self.output or self.embedding).weight
         head_flops = (6 if head.requires_grad else 4) * head.numel() * (config.heads != "value")
         attention = sum(attention_flops(config, layer, length) for layer in self.blocks)
-        matmuls = 6 * count_active(learning, config) + 4 * count_active(frozen, config)
-        return matmuls + head_flops + attention
+        return matmul_flops(self.layers, config) + head_flops + attention
+
+
+def matmul_flops(part: nn.Module, config: ModelConfig) -> int:
+    learning = [p.shape for p in part.parameters() if p.ndim > 1 and p.requires_grad]
+    linears = [each for each in part.modules() if isinstance(each, Linear)]
+    frozen = [each.shape for each in linears if each.quantized or not each.weight.requires_grad]
+    return 6 * count_active(learning, config) + 4 * count_active(frozen, config)
 
 
 def attention_flops(config: ModelConfig, layer: int, length: float) -> float:

@@ -1,5 +1,6 @@
 """Low-rank adapters on a frozen model."""
 
+import math
 from collections.abc import Iterator
 
 import torch
@@ -71,11 +72,11 @@ def targets_for(name: str) -> set[str]:
     return set(name.rpartition(".")[2].split("_")) - {"latent"}
 
 
-def _matrices(model: Decoder) -> Iterator[tuple[int, str, Linear]]:
-    for layer, block in model.blocks.items():
-        for name, module in block.named_modules():
-            if isinstance(module, Linear):
-                yield layer, name, module
+def _matrices(model: Decoder) -> Iterator[tuple[float, str, Linear]]:
+    for unit in model.units:
+        for name, module in unit.module.named_modules():
+            if isinstance(module, Linear) and any(True for _ in module.parameters()):
+                yield math.inf if unit.layer is None else unit.layer, name, module
 
 
 def _check_names(model: Decoder, config: LoraConfig) -> None:

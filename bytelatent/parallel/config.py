@@ -74,7 +74,7 @@ class DistributedConfig(Section):
         keys += ["ulysses_size"] * (self.cp_size == 1)
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
 
-    def recomputation_of(self, layer: int) -> Literal["full", "selective"] | None:
+    def recomputation_of(self, layer: int | None) -> Literal["full", "selective"] | None:
         chosen = self.recompute_layers
         if chosen is not None and layer not in chosen:
             return None

@@ -33,6 +33,17 @@ def kernel_settings(config: DistributedConfig, device: torch.device) -> Iterator
             torch.use_deterministic_algorithms(was_deterministic)
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """A CPU's sums are rounded by how they are shared among threads."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)

@@ -78,7 +78,7 @@ def parallelize_for_inference(model: Decoder, world: World) -> None:
             shard_placement_fn=partial(_even_shard, world.layout.shards),
             ignored_params={p for each in _split_experts_of(model) for p in each.parameters()},
         )
-        for module in (*model.blocks.values(), model):
+        for module in (*_with_parameters(model), model):
             shard(module, reshard_after_forward=True)
     model.to_empty(device=world.device)
 
@@ -94,8 +94,21 @@ def _split_experts(model: Decoder, mesh: Mesh) -> None:
 def _split_tensors(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
     _cut(model, mesh.tensor)
     group = Group.of(mesh.tensor.get_group())
-    for module in (each for each in model.modules() if hasattr(each, "split")):
+    constant = {
+        each for part in model.children() if not _has_parameters(part) for each in part.modules()
+    }
+    for module in (
+        each for each in model.modules() if hasattr(each, "split") and each not in constant
+    ):
         module.split = TensorSplit(group, group if splits_stream else ALONE)  # type: ignore[assignment]
+
+
+def _has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _with_parameters(model: Decoder) -> list[nn.Module]:
+    return [unit.module for unit in model.units if _has_parameters(unit.module)]
 
 
 def _cut(part: nn.Module, mesh: DeviceMesh, *first: Placement) -> None:
@@ -141,7 +154,7 @@ def _wrap_blocks(
     ):  # each kind of layer, pass and mask has a graph, and one too many would run eagerly
         limits = torch._dynamo.config
         limits.recompile_limit = max(limits.recompile_limit, _MOST_GRAPHS)
-    for layer, block in model.blocks.items():
+    for block, layer, _ in (unit for unit in model.units if not unit.is_table):
         # A break in the graph inside recomputation would leave the whole block uncompiled.
         forward: memory.Forward = compiled(block.forward) if has_breaks else block.forward
         learns = any(parameter.requires_grad for parameter in block.parameters())
@@ -153,7 +166,7 @@ def _wrap_blocks(
         forward = forward if has_breaks else compiled(forward)
         if config.offload_activations:
             forward = memory.offloaded(forward, block)
-        block.forward = forward  # type: ignore[method-assign]
+        block.forward = forward
     if world.device.type == "cuda":  # a CPU's own softmax is as fast, and works in place
         model.loss_kernel = torch.compile(model.loss_kernel, disable=not compiles)
 
@@ -174,7 +187,7 @@ def _missing_build_tool() -> str | None:
 
 
 def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -> None:
-    layout, blocks = mesh.world.layout, list(model.blocks.values())
+    layout, blocks = mesh.world.layout, _with_parameters(model)
     # Inputs are not cast, since rotary angles must stay in fp32.
     policy = MixedPrecisionPolicy(
         DTYPES[config.model_dtype], DTYPES[config.gradient_dtype], cast_forward_inputs=False

@@ -49,7 +49,17 @@ def _activations(setting: Setting, rank: int) -> float:
     each = sum(_saved_by_stage(setting, stage) for stage in stages) / len(stages)
     passes = _passes_in_flight(setting, rank)
     heads = -(-passes // len(stages)) if setting.pipeline.schedule == "gpipe" else 1
+    each += _saved_by_patching(setting)
     return each * passes + _saved_by_head(setting) * heads * any(s.is_last for s in stages)
+
+
+def _saved_by_patching(setting: Setting) -> float:
+    if (blt := setting.model.blt) is None:
+        return 0
+    stacks = (_saved_by_stage(s, Stage(range(s.model.n_layers))) for s in setting.other_stacks)
+    crossings = 1 + (setting.model.n_layers if blt.read_in_every_layer else 1)
+    streams = 1 if setting.distributed.recomputation_of(None) == "full" else 4 + 2 * blt.vectors
+    return sum(stacks) + crossings * streams * setting.stream_bytes
 
 
 def _passes_in_flight(setting: Setting, rank: int) -> int:

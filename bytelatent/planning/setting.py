@@ -1,7 +1,9 @@
 """A run, as far as its size depends on it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+
+from torch import nn
 
 from bytelatent.data.config import DataConfig
 from bytelatent.models.building import on_meta
@@ -42,6 +44,8 @@ class Anatomy:
     opening: Count
     """The rest of what comes before the first block."""
     closing: Count
+    other_units: list[Count]
+    """A BLT's, besides its local decoder's blocks."""
     total: int
     active: int
     flops_per_token: float
@@ -55,12 +59,9 @@ def anatomy(model: ModelConfig, length: int) -> Anatomy:
 def _anatomy(model: str, length: int) -> Anatomy:
     decoder = on_meta(ModelConfig.model_validate_json(model))
     parts: dict[str, Count] = {}
-    for name, parameter in decoder.named_parameters():
-        owner, _, own_name = name.rpartition(".")
-        is_cut = own_name in getattr(decoder.get_submodule(owner), "cuts", {})
-        part, size = name.removeprefix("layers.").partition(".")[0], parameter.numel()
-        part += " experts" * (".experts." in name)
-        parts[part] = parts.get(part, Count()) + (Count(size) if is_cut else Count(0, size))
+    for name, module in decoder.named_modules():
+        part = name.removeprefix("layers.").partition(".")[0] + " experts" * (".experts." in name)
+        parts[part] = parts.get(part, Count()) + _own_count(module)
 
     def together(*names: str) -> Count:
         return sum((parts.get(name, Count()) for name in names), Count())
@@ -69,12 +70,22 @@ def _anatomy(model: str, length: int) -> Anatomy:
         [parts[str(layer)] for layer in decoder.blocks],
         [together(f"{layer} experts").cut for layer in decoder.blocks],
         parts["embedding"],
-        together("position_embedding", "embedding_norm", "canvas"),
-        together("norm", "logit_bias"),
+        together("position_embedding", "embedding_norm", "canvas", "into_latent", "from_latent"),
+        together("norm", ""),
+        [
+            sum(map(_own_count, unit.module.modules()), Count())
+            for unit in decoder.units
+            if unit.layer is None
+        ],
         total=sum(parameter.numel() for parameter in decoder.parameters()),
         active=count_active((each.shape for each in decoder.parameters()), decoder.config),
         flops_per_token=decoder.flops_per_token(length),
     )
+
+
+def _own_count(module: nn.Module) -> Count:
+    cuts, own = getattr(module, "cuts", {}), module.named_parameters(recurse=False)
+    return sum((Count(p.numel()) if n in cuts else Count(0, p.numel()) for n, p in own), Count())
 
 
 @dataclass(frozen=True)
@@ -87,6 +98,19 @@ class Setting:
     pipeline: Pipeline
     anatomy: Anatomy
     on_gpu: bool = True
+    patches: int = 0
+    """That a BLT has room for in a row."""
+
+    @property
+    def other_stacks(self) -> list["Setting"]:
+        """A BLT's encoder and latent transformer, as if each were the model."""
+        if self.model.blt is None:
+            return []
+        by_patch = self.data.model_copy(update={"seq_len": self.patches})
+        return [
+            replace(self, model=self.model.of_stack("encoder")),
+            replace(self, model=self.model.of_stack("latent"), data=by_patch),
+        ]
 
     @property
     def value_bytes(self) -> int:
@@ -128,6 +152,7 @@ class Setting:
             for stage in stages
             for layer in stage.layers
         ]
+        blocks += [unit.on_each_of(tensor) for unit in parts.other_units]
         return blocks, sum(rest + [parts.vocabulary] * tables, Count()).on_each_of(tensor)
 
     def shard_of(self, rank: int) -> float:

@@ -1,11 +1,12 @@
 """What apps.prepare makes."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
 from bytelatent.core.schema import Section
 from bytelatent.data.config import ReadingConfig, TokenizerConfig
+from bytelatent.models.blt.config import PatcherConfig
 
 
 class NewTokenizerConfig(Section):
@@ -44,6 +45,10 @@ class PreparationConfig(ReadingConfig):
     """Counts the tokens, and makes Megatron's."""
     new_tokenizer: NewTokenizerConfig | None = None
     """Makes a tokenizer first, which takes the place of `tokenizer`."""
+    patcher: PatcherConfig | None = None
+    """Marks a BLT's patches in Megatron files of bytes. It has the keys of model.blt.patcher."""
+    entropy_model: str | None = None
+    """That the patcher consults: a model from +experiment=blt_entropy, or a BLT."""
     add_bos: bool = True
     """megatron: start each document with BOS."""
     add_eos: bool = True
@@ -52,6 +57,27 @@ class PreparationConfig(ReadingConfig):
     """On each machine. Unset, one for each core."""
     buffer_mb: PositiveFloat = 128.0
     """Text that each process holds in memory. It never changes the result."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _imply_patching(cls, values: Any) -> Any:
+        if isinstance(values, dict) and (values.get("patcher") or values.get("entropy_model")):
+            return {"format": "megatron"} | values | {"patcher": values.get("patcher") or {}}
+        return values
+
+    @model_validator(mode="after")
+    def _check_patching(self) -> Self:
+        if self.text_unit == "bytes":
+            raise ValueError("Raw files are not prepared. Train on them with data.text_unit=bytes.")
+        if self.patcher is None:
+            return self
+        if self.format != "megatron" or self.final_tokenizer.name != "bytes":
+            raise ValueError("Patches need format=megatron and the bytes tokenizer.")
+        if self.patcher.needs_entropies != bool(self.entropy_model):
+            raise ValueError(
+                "The rules global, monotonic and combined, and no other, need an entropy_model."
+            )
+        return self
 
     @model_validator(mode="after")
     def _check_work(self) -> Self:

@@ -15,16 +15,20 @@ from rich.text import Text
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_file
+from bytelatent.core.seeds import derive_seed
 from bytelatent.data.bpe import train_bpe
 from bytelatent.data.corpus import config_tokenizer
 from bytelatent.data.formats.reading import Skipped
-from bytelatent.data.tokenizers import load_tokenizer
+from bytelatent.data.tokenizers import Tokenizer, load_tokenizer
 from bytelatent.preparation.config import NewTokenizerConfig, PreparationConfig
 from bytelatent.preparation.inputs import PRESETS, download, list_inputs, name_of
+from bytelatent.preparation.patching import Marker
 from bytelatent.preparation.source import SourceJob
+from bytelatent.preparation.tasks import share
 
 logger = logging.getLogger(__name__)
 
+_CALIBRATION_BYTES = 2**20
 _TOKENIZERS = {"llama3": "hf://meta-llama/Meta-Llama-3-8B/original/tokenizer.model"}
 
 
@@ -69,7 +73,7 @@ class Preparation:
                     break
         return cls(config, jobs)
 
-    def run(self) -> None:
+    def run(self, marker: Marker | None = None) -> None:
         """Any number of processes may call this, at the same time or one after another."""
         try:
             if (new := self.config.new_tokenizer) and new.fetch:
@@ -79,8 +83,9 @@ class Preparation:
             if new:
                 self._make_tokenizer(new)
             tokenizer = config_tokenizer(self.config.final_tokenizer)
+            marker = marker and self._calibrated(marker, tokenizer)
             for job in self.jobs:
-                job.write(tokenizer)
+                job.write(tokenizer, marker)
                 job.clean_up()
         except UserError as error:  # the readers name the keys as training has them
             raise UserError(re.sub(r"\bdata\.(?=max_|text_)", "", str(error))) from None
@@ -89,6 +94,23 @@ class Preparation:
                 f"Cannot write {error.filename or self.config.root_dir}: {error.strerror}. "
                 "Mend that, and the same command goes on."
             ) from None
+
+    def _calibrated(self, marker: Marker, tokenizer: Tokenizer) -> Marker:
+        """One threshold for all sources, which one process finds."""
+        config, patcher = self.config, marker.patcher.config
+        if not patcher.needs_entropies or patcher.threshold is not None:
+            return marker
+        for summary in filter(None, (job.summary() for job in self.jobs)):
+            return marker.with_threshold(summary["patcher"]["threshold"])
+
+        def find(_: Path) -> float | None:
+            size, edges = _CALIBRATION_BYTES // len(self.jobs), (config.add_bos, config.add_eos)
+            texts = (text[:size] for job in self.jobs for text in job.sample(size))
+            return marker.threshold_for([tokenizer.encode_document(text, *edges) for text in texts])
+
+        purpose = derive_seed(0, repr(marker.description), *(job.plan for job in self.jobs))
+        [threshold] = share([find], self.jobs[0].work / f"threshold-{purpose:x}")
+        return marker.with_threshold(threshold)
 
     def _make_tokenizer(self, config: NewTokenizerConfig) -> None:
         path = Path(config.path).expanduser()
@@ -129,5 +151,7 @@ class Preparation:
         if self.jobs:
             console.print(table)
             logger.info("Train on them with data.root_dir=%s", self.jobs[0].out.parent)
+        if self.jobs and (patcher := (self.jobs[0].summary() or {}).get("patcher")):
+            logger.info("Patched by the rule %(rule)s, with the threshold %(threshold)s.", patcher)
         if self.config.new_tokenizer:
             logger.info("The tokenizer is %s", self.config.new_tokenizer.path)

@@ -24,6 +24,7 @@ from bytelatent.data.indexes import Index, indexes_of
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.preparation.config import PreparationConfig
 from bytelatent.preparation.inputs import InputFile, local_copy
+from bytelatent.preparation.patching import Marker
 from bytelatent.preparation.shuffle import KEYS, Piles, even_cuts, keyed, write_piles
 from bytelatent.preparation.tasks import share
 
@@ -57,6 +58,8 @@ class SourceJob:
         keys = _DECISIVE_KEYS.copy()
         if self.config.format == "megatron":
             keys |= {"tokenizer", "new_tokenizer", "add_bos", "add_eos"}
+        if self.config.patcher:
+            keys.add("patcher")
         facts = (FORMAT_VERSION, self.inputs, self.config.model_dump_json(include=keys))
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
@@ -160,17 +163,19 @@ class SourceJob:
             size -= len(text)
             yield text
 
-    def write(self, tokenizer: Tokenizer) -> None:
+    def write(self, tokenizer: Tokenizer, marker: Marker | None = None) -> None:
         if self.summary() is None:
-            shards = self._write_shards(tokenizer)
-            share([partial(self._finish, shards, tokenizer)], self.work / "finish")
+            shards = self._write_shards(tokenizer, marker)
+            share([partial(self._finish, shards, tokenizer, marker)], self.work / "finish")
         if (self.summary() or {}).get("ids_of") not in (None, tokenizer.fingerprint):
             raise self._outdated("it holds the ids of another tokenizer")
+        if marker and (self.summary() or {}).get("patcher") != marker.description:
+            raise self._outdated("it was patched with another entropy model or threshold")
         files = chain(*find_files(self.name, self.out))
         indexes = [index for file in files for index in indexes_of([file], self._reading_shards)]
         share([partial(_build, index) for index in indexes], self.work / "indexes")
 
-    def _write_shards(self, tokenizer: Tokenizer) -> list[dict[str, Any]]:
+    def _write_shards(self, tokenizer: Tokenizer, marker: Marker | None) -> list[dict[str, Any]]:
         def cuts(_: Path) -> list[int]:
             size = sum(path.stat().st_size for path in self._read[0].paths)
             count = self.config.shards or min(_MOST_SHARDS, math.ceil(size / _SHARD_BYTES))
@@ -180,15 +185,20 @@ class SourceJob:
         width = max(2, len(str(len(keys) - 3)))
         parts = ["val", *(f"chunk.{number:0{width}}" for number in range(len(keys) - 2))]
         tasks = [
-            partial(self._write_shard, part, bounds, tokenizer)
+            partial(self._write_shard, part, bounds, tokenizer, marker)
             for part, bounds in zip(parts, pairwise(keys), strict=True)
         ]
-        return share(
-            tasks, self.work / "shards" / tokenizer.fingerprint[:8], f"{self.name}, writing"
-        )
+        maker = tokenizer.fingerprint[:8]
+        maker += f"-{derive_seed(0, repr(marker.description)):x}" if marker else ""
+        return share(tasks, self.work / "shards" / maker, f"{self.name}, writing")
 
     def _write_shard(
-        self, part: str, bounds: tuple[int, int], tokenizer: Tokenizer, folder: Path
+        self,
+        part: str,
+        bounds: tuple[int, int],
+        tokenizer: Tokenizer,
+        marker: Marker | None,
+        folder: Path,
     ) -> dict[str, Any]:
         config, counts = (
             self.config,
@@ -207,7 +217,7 @@ class SourceJob:
                 yield line, tokens
 
         if config.format == "megatron":
-            ids = (tokens for _, tokens in documents(math.inf))
+            ids = (marker(tokens) if marker else tokens for _, tokens in documents(math.inf))
             write_pair(folder / f"{self.name}.{part}.idx", ids, tokenizer.vocab_size)
         else:
             with replacing(folder / f"{self.name}.{part}.jsonl") as file:
@@ -215,7 +225,9 @@ class SourceJob:
         files = [str(path.relative_to(self.work)) for path in folder.iterdir()]
         return counts | {"files": files if counts["documents"] else []}
 
-    def _finish(self, shards: list[dict[str, Any]], tokenizer: Tokenizer, _: Path) -> None:
+    def _finish(
+        self, shards: list[dict[str, Any]], tokenizer: Tokenizer, marker: Marker | None, _: Path
+    ) -> None:
         """The folder appears whole. A kill at any point leaves what the next try needs."""
         if self.summary() is None:
             (draft := self.work / "draft").mkdir(exist_ok=True)
@@ -233,6 +245,7 @@ class SourceJob:
                 "tokens_are_exact": all(shard["bytes"] == shard["tokenized"] for shard in shards),
                 "tokenizer": self.config.final_tokenizer.model_dump(),
                 "ids_of": tokenizer.fingerprint if self.config.format == "megatron" else None,
+                "patcher": marker and marker.description,
                 "skipped": asdict(self._read[2]),
                 "files": {
                     path.name: path.stat().st_size

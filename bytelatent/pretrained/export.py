@@ -18,6 +18,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_json
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.schema import Precision
+from bytelatent.hf.blt import OWN_PATCHER
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.family import Family, Settings
 from bytelatent.hf.files import INDEX, WEIGHTS
@@ -39,6 +40,8 @@ def export(
         logger.info("The critic's head is left out.")
         stored = replace(stored, model=stored.model.model_copy(update={"heads": "vocabulary"}))
     settings = write_settings(stored.model)
+    if OWN_PATCHER in settings:
+        logger.warning("transformers lacks this patching rule: give it patch_lengths yourself.")
     is_qwen2 = settings["model_type"] in QWEN2
     if is_qwen2 and stored.tokenizer_config and not splits_like_qwen(stored.tokenizer):
         stored = _as_llama(stored)
@@ -65,8 +68,8 @@ def export_adapters(stored: Pretrained, out: Path, dtype: Precision) -> None:
     """As a folder that PEFT loads on top of the base model."""
     if stored.open_adapters is None:
         raise UserError(f"{stored.origin} has no adapters. Leave out merge=false.")
-    if stored.model.diffusion:
-        raise UserError("PEFT has no place for block diffusion's parts. Leave out merge=false.")
+    if stored.model.diffusion or stored.model.blt:
+        raise UserError("Adapters of block diffusion or a BLT are merged. Leave out merge=false.")
     with _drafting(out) as draft:
         write_peft(stored.open_adapters(), draft, DTYPES[dtype])
         _write_tokenizer(stored, draft)

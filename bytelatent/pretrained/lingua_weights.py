@@ -9,6 +9,7 @@ from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.shards import Region, fill
+from bytelatent.hf.weights import paired_rows
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
 from bytelatent.pretrained.base import Reader
@@ -50,8 +51,7 @@ def open_weights(path: Path, config: ModelConfig) -> Reader:
         assert tensor is not None
         if not name.endswith((".query.weight", ".key.weight")):
             return tensor[region]
-        # Lingua rotates neighbours; we rotate the first half of a head with the second.
-        rows = torch.arange(len(tensor)).view(-1, config.head_width // 2, 2).mT.flatten()
+        rows = paired_rows(len(tensor), config.head_width)
         return tensor[rows[region[0]], region[1]]
 
     return partial(fill, source=region_of)

@@ -13,7 +13,13 @@ from bytelatent.core.hub import download, is_hub_name
 from bytelatent.core.ranks import is_main_process
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
-from bytelatent.data.tokenizers import HF_FILES, MODEL_FILE, TEMPLATE_FILE, download_tokenizer
+from bytelatent.data.tokenizers import (
+    HF_FILES,
+    MODEL_FILE,
+    TEMPLATE_FILE,
+    ByteTokenizer,
+    download_tokenizer,
+)
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS, ModelFiles
 from bytelatent.hf.settings import fp8_block, read_settings
@@ -169,13 +175,18 @@ def _from_hugging_face(files: ModelFiles) -> Pretrained:
     settings = read_json(files.folder / "config.json")
     model, tokenizer = read_settings(settings, f"{origin}/config.json"), None
     present = {file.name for file in files.folder.iterdir()}
-    if "tokenizer.json" in present or {MODEL_FILE, "tokenizer_config.json"} <= present:
+    if model.blt:
+        has_bytes = (model.vocab_size or 0) >= ByteTokenizer.vocab_size
+        tokenizer = TokenizerConfig(name="bytes") if has_bytes else None
+    elif "tokenizer.json" in present or {MODEL_FILE, "tokenizer_config.json"} <= present:
         tokenizer = TokenizerConfig(name="hf", path=origin)
     elif MODEL_FILE in present:
         tokenizer = TokenizerConfig(name="sentencepiece", path=str(files.folder))
     ids = {key: value for key, value in settings.items() if key.endswith("_token_id")}
     open_weights = partial(_open_safetensors, files, model, fp8_block(settings))
     stored = Pretrained(origin, model, open_weights, tokenizer, token_ids=ids, files=files.weights)
+    if model.blt:
+        return replace(stored, chat_template=_bytes_of(files.folder / TEMPLATE_FILE))
     if not (family := FAMILIES[str(model.family)]).carried:
         return stored
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import psutil
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
@@ -15,6 +16,7 @@ from bytelatent.core.host import import_quietly
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.decoding import read_prompts
 from bytelatent.hf.tokenizer_export import QWEN2, SAMPLE, splits_like_qwen
+from bytelatent.models.blt.model import ByteLatent
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder
@@ -58,13 +60,14 @@ def verify(stored: Pretrained, folder: Path, dtype: torch.dtype) -> None:
         parameter.copy_(parameter.to(dtype))
     with torch.no_grad():
         expected = _our_outputs(decoder, tokens)
+        options = _options(decoder, tokens)
         del decoder
         name = read_json(folder / "config.json")["architectures"][0]
         # Only eager attention caps its scores, and only eager experts take any width.
         eager = {"attn_implementation": "eager"}
         eager |= {"experts_implementation": "eager"} if stored.model.moe else {}
         model = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, **eager)
-        actual = _their_outputs(model, stored.model, tokens)
+        actual = _their_outputs(model, stored.model, tokens, options)
     gap = (actual - expected).abs().max().item()
     if not gap <= _TOLERANCE * max(1.0, expected.abs().max().item()):
         raise UserError(_refusal(f"its logits differ from ours by {gap:.2g}"))
@@ -82,10 +85,25 @@ def _our_outputs(decoder: Decoder, tokens: Tensor) -> Tensor:
     return decoder(tokens, torch.arange(length).expand_as(tokens), read)
 
 
-def _their_outputs(model: Any, config: ModelConfig, tokens: Tensor) -> Tensor:
+def _options(decoder: Decoder, tokens: Tensor) -> dict[str, Tensor]:
+    if not isinstance(decoder, ByteLatent):
+        return {"decoder_input_ids": tokens} if decoder.config.diffusion else {}
+    patcher = decoder.patcher
+    ends = torch.stack([patcher.ends(patcher.of_row(row[None])) for row in tokens])
+    return {"patch_lengths": patch_lengths(ends)}
+
+
+def patch_lengths(ends: Tensor) -> Tensor:
+    """As transformers takes them: of each row and one byte more, followed by zeros."""
+    ids = F.pad(ends, (1, 0)).cumsum(1)
+    lengths = ids.new_zeros(len(ids), int(ids.max()) + 1)
+    return lengths.scatter_add(1, ids, torch.ones_like(ids))
+
+
+def _their_outputs(model: Any, config: ModelConfig, tokens: Tensor, options: Any) -> Tensor:
     if config.heads == "value":
         return model.score(model.base_model(tokens).last_hidden_state)[..., 0]
-    return model(tokens, **({"decoder_input_ids": tokens} if config.diffusion else {})).logits
+    return model(tokens, **options).logits
 
 
 def _refusal(cause: str) -> str:

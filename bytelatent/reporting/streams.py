@@ -15,12 +15,15 @@ from bytelatent.generation.continuation import Draft
 
 def show_stream(
     stream: Callable[..., Iterable[str]], opening: str = "", drafts: Console | None = None
-) -> None:
-    """Prints the pieces as they come. With `drafts`, it first shows each canvas converge there."""
+) -> str:
+    """Prints the text as it comes, and returns it. `drafts` first shows each canvas converge."""
     pieces = _converging(stream, opening, drafts) if drafts else stream()
+    shown = []
     for piece in chain([opening], pieces, ["\n"]):
         if is_main_process():
             print(printable(piece) if sys.stdout.isatty() else piece, end="", flush=True)
+        shown.append(piece)
+    return "".join(shown[1:-1])
 
 
 def _converging(stream: Callable[..., Iterable[str]], opening: str, console: Console) -> list[str]:

@@ -131,3 +131,28 @@ where:
       model.window_pattern: SF
       model.full_layers.head_dim: 32
       model.full_layers.n_kv_heads: 2
+  - key: experiment
+    is: [blt_entropy]
+    set:
+      data.tokenizer: {name: bytes, path: null}
+      model.sliding_window: 32
+      optim.lr: 3e-3
+  - key: model.blt
+    set:
+      data.tokenizer: {name: bytes, path: null}
+      model.n_layers: 2
+      model.sliding_window: 32
+      model.blt.latent.dim: 96
+      model.blt.latent.n_layers: 4
+      model.blt.latent.n_heads: 4
+      model.blt.entropy.dim: 64
+      model.blt.entropy.n_layers: 2
+      model.blt.entropy.n_heads: 4
+      model.blt.entropy.sliding_window: 32
+      model.blt.hash_rows: 1002
+      patching.entropy_model: null
+      patching.entropy_steps: 30
+      patching.entropy_lr: 1e-2
+      patching.entropy_alone: true
+      patching.calibration_rows: 64
+      optim.lr: 3e-3

@@ -36,7 +36,7 @@ REVERSAL = (
     f"{RECIPE} eval=none data.tokenizer.name=bytes model.n_layers=2 model.sliding_window=32 "
     "model.diffusion.canvas_length=8 model.attention_scale=0.25 data.pad_to_multiple=1 "
     "data.batch_size=32 data.global_batch_size=32 optim.lr=3e-3 optim.warmup=25 optim.beta1=0.9 "
-    "optim.lr_min_ratio=0.01 steps=1000 logging.freq=100"
+    "optim.lr_min_ratio=0.01 steps=3000 logging.freq=100"
 )
 # The recipe's model at about an eighth of each width, with its canvas and its rows.
 SPEED = (
@@ -54,7 +54,7 @@ PEERS = ["transformers", "transformers, our shortcuts", "transformers, our short
 
 def reversal(data: Path, folder: Path) -> None:
     rng = random.Random(0)
-    numbers = [f"{n:0{DIGITS}}" for n in rng.sample(range(10**DIGITS), 32_000 + HELD_OUT)]
+    numbers = [f"{n:0{DIGITS}}" for n in rng.sample(range(10**DIGITS), 96_000 + HELD_OUT)]
     rows = [{"prompt": f"{number}=", "completion": number[::-1]} for number in numbers]
     write_rows(folder / "reversal.jsonl", rows[HELD_OUT:])
     settings = f"{REVERSAL} data.sources={{{folder}/reversal.jsonl:1}} dump_dir={folder}/run"

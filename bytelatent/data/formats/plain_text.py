@@ -1,6 +1,7 @@
 """Text files."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from bytelatent.data.config import TextUnit
 from bytelatent.data.formats.streams import BadRecord, Record, Stream, decode, lines, too_large
@@ -42,3 +43,10 @@ def read_text(stream: Stream, limit: int, unit: TextUnit, field: str) -> Iterato
             parts, size = [], 0
     if size or unit == "file":
         yield record()
+
+
+def read_raw(path: Path, limit: int, field: str) -> Record:
+    """Bytes that are not UTF-8 become lone surrogates, which the byte tokenizer turns back."""
+    if path.stat().st_size > limit:
+        return Record(1, too_large(limit))
+    return Record(1, {field: path.read_bytes().decode(errors="surrogateescape")})

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from bytelatent.core.errors import UserError
 from bytelatent.data.config import ReadingConfig
 from bytelatent.data.formats.json_records import read_json
-from bytelatent.data.formats.plain_text import read_text
+from bytelatent.data.formats.plain_text import read_raw, read_text
 from bytelatent.data.formats.streams import BadRecord, Record, open_stream
 from bytelatent.data.formats.tables import read_arrow, read_csv, read_parquet
 
@@ -35,6 +35,9 @@ def read_records(path: Path, config: ReadingConfig, wanted: Sequence[str] = ()) 
     """A file of no known extension is read as JSON. A table gives only the `wanted` columns."""
     kind, limit = format_of(path.name), int(config.max_record_mb * 1e6)
     try:
+        if config.text_unit == "bytes" and kind in ("text", None):
+            yield read_raw(path, limit, config.text_fields[0])
+            return
         if kind in ("parquet", "arrow"):
             yield from _read_columnar(path, kind, limit, wanted)
             return

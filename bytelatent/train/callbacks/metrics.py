@@ -14,7 +14,7 @@ from bytelatent.train.loop import Callback, Loop
 
 logger = logging.getLogger(__name__)
 
-_WATCHED = ("reward", "accuracy", "margin", "kl", "experts/max_load")
+_WATCHED = ("reward", "accuracy", "margin", "kl", "experts/max_load", "patches/size")
 
 
 class MetricsLog(Callback):
