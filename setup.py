@@ -50,6 +50,7 @@ setup(
     extras_require={
         "xformers": ["xformers>=0.0.35,<0.0.36"],
         "qlora": ["torchao>=0.18"],
+        "float8": ["torchao>=0.18"],
         "dev": [
             "accelerate",
             "azure-ai-ml",

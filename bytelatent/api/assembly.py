@@ -4,8 +4,10 @@ import logging
 from collections.abc import Iterator
 from functools import partial
 
+import torch
 from rich.console import Console
 
+from bytelatent.api.attention_choice import choose_attention
 from bytelatent.api.clusters import evaluation_cluster
 from bytelatent.api.models import adapted, build_executor, fill_start, find_start, materialize
 from bytelatent.api.post_training import prepare_source
@@ -13,8 +15,10 @@ from bytelatent.api.preflight import Preflight, check_own_tasks
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.checkpoint.tensors import read_tensors
+from bytelatent.core.files import cache_dir
 from bytelatent.core.precision import DTYPES
-from bytelatent.core.protocols import Objective
+from bytelatent.core.protocols import BatchSource, Objective
+from bytelatent.core.seeds import derive_seed
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
 from bytelatent.evaluation.job import Evaluation
@@ -26,10 +30,12 @@ from bytelatent.models.lora import Adapter
 from bytelatent.optim.local_rule import LocalRule
 from bytelatent.optim.optimizer import Optimizer, Rule
 from bytelatent.parallel.device import peak_flops
+from bytelatent.parallel.float8 import check_float8
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.locate import locate
 from bytelatent.train.balancing import Balancer
 from bytelatent.train.callbacks.checkpoints import Checkpoints
+from bytelatent.train.callbacks.compile_cache import CompileCache
 from bytelatent.train.callbacks.evaluations import AsyncEvaluations, InlineEvaluations
 from bytelatent.train.callbacks.metrics import MetricsLog
 from bytelatent.train.callbacks.probes import Probes
@@ -54,6 +60,8 @@ def build_loop(
     """Everything that can refuse the run comes before anything that takes memory."""
     config, lora = run.config, run.config.lora
     check_trainable(config.model.attn_impl, world.device)
+    if config.distributed.float8:
+        check_float8(world.device)
     with world.together():
         text = None if run.plan else _open_text(run, world)
         for validation in _held_out(run, reward):
@@ -64,6 +72,7 @@ def build_loop(
     make_source = (lambda *_: text) if text else prepare_source(run, world, reward)
 
     flops_per_token = model.flops_per_token(config.data.seq_len)
+    model.attn_impls = choose_attention(config, run.manifest.model, world)
     materialize(model, run, world)
     objective = objective or build_objective(run.recipe, run.manifest.model)
     executor = build_executor(model, objective, run, world)
@@ -72,10 +81,10 @@ def build_loop(
     minutes = config.distributed.timeout_minutes if world.size > 1 else None
     loop = Loop(
         model,
-        make_source(model, executor),
+        source := make_source(model, executor),
         objective,
         executor,
-        _build_optimizer(model, run, world),
+        _build_optimizer(model, source, run, world),
         world,
         Watchdog(minutes, run.folder, world.rank),
         config.steps,
@@ -92,13 +101,16 @@ def build_loop(
     return loop
 
 
-def _build_optimizer(model: Decoder, run: Preflight, world: World) -> Optimizer:
+def _build_optimizer(
+    model: Decoder, source: BatchSource, run: Preflight, world: World
+) -> Optimizer:
     config, lora, rules = run.config, run.config.lora, list[Rule]()
     if local := [each for each in model.modules() if isinstance(each, Adapter) and each.is_local]:
         rules.append(LocalRule(list(local), lora.local_lr, lora.local_lr_ratio))
     if model.config.moe:
         rows = config.data.rows_per_update * config.objective.rows_per_record
-        rules.append(balancer := Balancer(model, rows, world))
+        count = source.rows_taken if isinstance(source, PackedText) else lambda: rows
+        rules.append(balancer := Balancer(model, count, world))
         model.observe_load = balancer.observe
     if isinstance(model, ByteLatent):
         rules.append(counts := PatchCounts(world))
@@ -107,6 +119,8 @@ def _build_optimizer(model: Decoder, run: Preflight, world: World) -> Optimizer:
         config.optim,
         model,
         config.steps,
+        dim=model.config.dim,
+        hidden=model.hidden_matrices,
         offload=config.distributed.offload_optimizer,
         borrowed=borrowed_parameters(run.pipeline, world.pipeline_rank),
         rules=rules,
@@ -119,6 +133,8 @@ def build_callbacks(
     """In the order in which they run: a step's row is on the disk before its checkpoint."""
     config, folder, world = run.config, run.folder, loop.world
     yield PlannedStop(config.stop)
+    if config.distributed.compile:
+        yield _compile_cache(run, world)
     if world.is_main:
         yield MetricsLog(config.logging, folder.metrics, console)
         if isinstance(loop.source, Rollouts):
@@ -145,6 +161,14 @@ def build_callbacks(
     else:
         cluster = evaluation_cluster(config, config.async_eval_gpus) if world.is_main else None
         yield AsyncEvaluations(evaluation.settle_as_job, saver, folder, cluster)
+
+
+def _compile_cache(run: Preflight, world: World) -> CompileCache:
+    """Runs that compile alike share it. It is code, so it stays out of the run folder."""
+    config, (stage, data_rank, within) = run.config, world.layout.place_of(world.rank)
+    facts = [torch.__version__, config.model, config.distributed, config.lora, world.layout]
+    facts += [stage, within, config.data.seq_len, config.data.batch_size, config.data.doc_masking]
+    return CompileCache(cache_dir("compiled") / f"{derive_seed(0, repr(facts)):x}", data_rank == 0)
 
 
 def _carried(run: Preflight, store: CheckpointStore) -> bytes | None:

@@ -25,6 +25,8 @@ from bytelatent.pretrained.patchers import entropy_model_in, locate_entropy_mode
 
 logger = logging.getLogger(__name__)
 
+_DEPTHS = 16
+
 
 def load_patcher(config: PatcherConfig, entropy: Pretrained | None) -> Patcher:
     whole = GeneratorConfig(dtype="fp32")
@@ -76,6 +78,9 @@ def _first_batches(run: Preflight, rows: int) -> list[Batch]:
     data = run.config.data
     if plan := run.plan:
         return [to_batch({n: plan.examples_of(n)}, data.seq_len) for n in range(rows)]
-    data = changed(data, {"global_batch_size": rows, "batch_size": 1, "load_async": False})
+    own = {"global_batch_size": rows, "batch_size": 1, "ramp_up": None, "load_async": False}
+    data = changed(data, own)
     mixture = Mixture(data, run.corpus.training(), run.corpus.tokenizer, run.config.seed)
-    return PackedText(mixture).next_update()
+    # Not each lane's first row, or short rows would all be the openings of documents.
+    source = PackedText(mixture)
+    return [row for depth in range(_DEPTHS) for row in source.next_update()[depth::_DEPTHS]]

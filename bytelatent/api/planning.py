@@ -26,7 +26,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.data.corpus import config_tokenizer
 from bytelatent.planning.config import PlanConfig
 from bytelatent.planning.memory import Memory, peak_memory
-from bytelatent.planning.setting import BYTES, Setting, anatomy
+from bytelatent.planning.setting import Setting, anatomy
 from bytelatent.planning.speed import step_seconds
 
 _GIB = 2**30
@@ -46,10 +46,8 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
     ranks, gpu = settings.world_size or config.launcher.ranks, settings.device
     arrangement = arrange(_with_vocabulary(config), ranks)
     config, setting = arrangement.config, setting_of(arrangement)
-    parts, tokens = (
-        setting.anatomy,
-        config.steps * config.data.rows_per_update * config.data.seq_len,
-    )
+    parts, data = setting.anatomy, config.data
+    tokens = sum(map(data.rows_after, range(config.steps))) * data.seq_len
     memory = [peak_memory(setting, rank) for rank in range(setting.layout.pipeline)]
     peak, flops = max(map(_total_gib, memory)), tokens * parts.flops_per_token
     return {
@@ -58,7 +56,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
         "active_parameters": parts.active,
         "steps": config.steps,
         "tokens": tokens,
-        "tokens_per_step": tokens // config.steps,
+        "tokens_per_step": data.rows_per_update * data.seq_len,
         "flops_per_token": parts.flops_per_token,
         "flops": flops,
         "world_size": ranks,
@@ -72,7 +70,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
         "memory_by_stage": [{kind: n / _GIB for kind, n in each.items()} for each in memory],
         "fits": peak <= _USABLE * gpu.memory_gib,
         "hours": flops / (ranks * gpu.teraflops * 1e12 * settings.mfu) / 3600,
-        "checkpoint_gib": parts.total * (4 + 2 * BYTES[config.optim.moments_dtype]) / _GIB,
+        "checkpoint_gib": parts.total * (4 + setting.moment_bytes) / _GIB,
         "layouts": _ranked(config, ranks, settings) if settings.layouts else None,
         "estimates": _ESTIMATES,
     }

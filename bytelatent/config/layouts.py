@@ -59,6 +59,13 @@ def try_to_arrange(config: RunConfig, ranks: int) -> Arrangement:
     rows = data.rows_per_update * config.objective.rows_per_record
     microbatches = rows // (layout.data * data.batch_size)
     pipeline = plan_pipeline(config.distributed, config.model.n_layers, microbatches)
+    for early in range(data.ramp_up.rows, rows, data.ramp_up.rows) if data.ramp_up else ():
+        fewer = early // (layout.data * data.batch_size)
+        if (
+            plan_pipeline(config.distributed, config.model.n_layers, fewer).schedule
+            != pipeline.schedule
+        ):
+            raise UserError(f"data.ramp_up.rows is too few for the schedule {pipeline.schedule}.")
     _check_inference(config, ranks)
     return Arrangement(config.model_copy(update={"data": data}), layout, pipeline)
 

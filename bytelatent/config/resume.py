@@ -24,7 +24,8 @@ _FREE = (
     *(f"data.{key}" for key in ReadingConfig.model_fields),
 )
 _NOT_FREE = (
-    *("distributed.model_dtype", "distributed.gradient_dtype", "model.blt.patcher.patch_size"),
+    *("distributed.model_dtype", "distributed.gradient_dtype", "distributed.float8"),
+    "model.blt.patcher.patch_size",
     *(f"model.{key}" for key in ("init_base_std", "init_depth_scaled", *DROPOUTS)),
     *(f"model.routing.{key}" for key in RoutingConfig.model_fields),
 )
@@ -87,6 +88,7 @@ def _architecture(model: ModelConfig, run: RunConfig) -> dict[str, Any]:
         "model": dotted(model.architecture()),
         "lora": lora,
         "objective": {"name": run.objective.name},
+        "optim": {"name": run.optim.name},
     }
     return {
         f"{name}.{key}": value for name, each in sections.items() for key, value in each.items()

@@ -139,6 +139,33 @@ REFUSED = (
         "LU-LoRA is not for a BLT. Set lora.local_layers=0.",
     ),
     Rule(
+        lambda c: c.optim.name == "muon" and c.lora.rank is not None,
+        "Muon trains whole matrices, which LoRA freezes. Set optim.name=adamw.",
+    ),
+    Rule(
+        lambda c: bool(c.optim.base_dim and c.model.init_base_std),
+        "muP needs initial weights that follow the width. Set model.init_base_std=null.",
+    ),
+    Rule(
+        lambda c: bool(
+            c.optim.base_dim
+            and c.model.weight_tying
+            and abs(c.model.logit_multiplier * c.model.dim / c.optim.base_dim - 1) > 0.01
+        ),
+        "A tied head learns at the embedding's rate, so under muP, model.logit_multiplier must be "
+        "optim.base_dim / model.dim. Set that, or model.weight_tying=false.",
+    ),
+    Rule(
+        lambda c: c.objective.reads != "text" and c.data.ramp_up is not None,
+        "data.ramp_up is for objective=next_token.",
+    ),
+    Rule(
+        lambda c: (
+            c.distributed.async_tp and not c.distributed.compile and c.distributed.tp_size > 1
+        ),
+        "distributed.async_tp is a pass of the compiler. Set distributed.compile=true.",
+    ),
+    Rule(
         lambda c: c.model.heads not in (c.objective.heads, "both"),
         "The objective needs another head. Leave model.heads unset.",
     ),

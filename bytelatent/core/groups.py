@@ -44,7 +44,8 @@ class Group:
         if self.size == 1:
             return x
         if count is None or count % self.size == 0:
-            return torch.cat(self._run("gather", x[None]).unbind(), dim)
+            # This and `own_of_sum` are spelt as the compiler's asynchronous TP looks for them.
+            return torch.cat(self._run("gather", x).chunk(self.size), dim)
         missing = -(-count // self.size) - x.shape[dim]
         padded = F.pad(x.movedim(dim, -1), (0, missing)).movedim(-1, dim)
         return self.gather(padded, dim).narrow(dim, 0, count)
@@ -53,7 +54,7 @@ class Group:
         return x if self.size == 1 else self._run("sum", x)
 
     def own_of_sum(self, x: Tensor, dim: int) -> Tensor:
-        return x if self.size == 1 else self._run("scatter", self._by_rank(x, dim))[0]
+        return x if self.size == 1 else self._run("scatter", torch.cat(x.chunk(self.size, dim)))
 
     def swap(self, x: Tensor, split: int, join: int) -> Tensor:
         """From a share of the dimension `join` to all of it, and to a share of `split`."""

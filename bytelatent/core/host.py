@@ -64,6 +64,8 @@ def import_quietly(name: str) -> bool:
 
 
 def peak_resident_bytes() -> int:
+    if (status := Path("/proc/self/status")).exists():  # getrusage's is inherited from the parent
+        return 1024 * int(status.read_text().partition("VmHWM:")[2].split()[0])
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return peak if sys.platform == "darwin" else peak * 1024
 

@@ -40,12 +40,17 @@ def count_copies(tensor: Tensor) -> int:
     return math.prod(size for size, placement in sizes if placement.is_replicate())
 
 
+def region_of(tensor: Tensor) -> Region:
+    """This rank's part."""
+    offsets = [0] * tensor.ndim
+    if isinstance(tensor, DTensor):
+        offsets = tensor.__create_chunk_list__()[0].offsets
+    sizes = local_shard(tensor).shape
+    return tuple(slice(at, at + size) for at, size in zip(offsets, sizes, strict=True))
+
+
 @torch.no_grad()
 def fill(tensors: Mapping[str, Tensor], source: WeightSource) -> None:
     for name, tensor in tensors.items():
-        shard, offsets = local_shard(tensor), [0] * tensor.ndim
-        if isinstance(tensor, DTensor):
-            offsets = tensor.__create_chunk_list__()[0].offsets
-        if shard.numel():
-            region = tuple(slice(at, at + n) for at, n in zip(offsets, shard.shape, strict=True))
-            shard.copy_(source(name, region))
+        if (shard := local_shard(tensor)).numel():
+            shard.copy_(source(name, region_of(tensor)))

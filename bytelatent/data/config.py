@@ -94,6 +94,13 @@ class ExamplesConfig(Section):
     """Post-training: give each epoch another order."""
 
 
+class RampUpConfig(Section):
+    rows: PositiveInt
+    """Rows of the first update. The batch grows by so many at a time."""
+    steps: PositiveInt
+    """After which it is data.global_batch_size."""
+
+
 class DataConfig(ExamplesConfig, SourcesConfig):
     sources_after: dict[PositiveInt, Mix] = {}
     """Steps -> the mix that takes over after them, as in {9000: {web: 1, math: 1}}."""
@@ -101,6 +108,8 @@ class DataConfig(ExamplesConfig, SourcesConfig):
     """Rows per rank and forward pass."""
     global_batch_size: PositiveInt | None = None
     """Rows per update. Unset, batch_size times the ranks with which the run starts."""
+    ramp_up: RampUpConfig | None = None
+    """Starts with smaller updates, as in {rows: 32, steps: 1000}."""
     seq_len: PositiveInt = 2048
     """Tokens per row."""
     n_views: Annotated[int, Field(ge=2)] = 2
@@ -151,6 +160,17 @@ class DataConfig(ExamplesConfig, SourcesConfig):
         """In a run, `for_ranks` has fixed it."""
         return self.global_batch_size or self.batch_size
 
+    def rows_after(self, batches: int) -> int:
+        """Of the update that follows so many."""
+        full, ramp = self.rows_per_update, self.ramp_up
+        if ramp is None or batches >= ramp.steps:
+            return full
+        return ramp.rows * (1 + (-(-full // ramp.rows) - 1) * batches // ramp.steps)
+
+    def lanes_after(self, batches: int, first: int) -> list[int]:
+        """That update's. They take turns, from the `first` on."""
+        return [(first + row) % self.rows_per_update for row in range(self.rows_after(batches))]
+
     def for_ranks(self, ranks: int) -> Self:
         """Fixes the global batch, and checks that it divides into whole microbatches."""
         rows = self.global_batch_size or self.batch_size * ranks
@@ -170,5 +190,10 @@ class DataConfig(ExamplesConfig, SourcesConfig):
                 f"which data.batch_size={batch_size} does not divide. "
                 f"Use data.batch_size={fitting}, or a global batch that is a multiple of "
                 f"{ranks * batch_size}."
+            )
+        if self.ramp_up and (self.ramp_up.rows > rows or self.ramp_up.rows % (ranks * batch_size)):
+            raise UserError(
+                f"data.ramp_up.rows={self.ramp_up.rows} must be at most the {rows} rows of a full "
+                f"update, and a multiple of data.batch_size={batch_size} x {ranks} data rank(s)."
             )
         return self.model_copy(update={"global_batch_size": rows, "batch_size": batch_size})

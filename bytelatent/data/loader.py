@@ -44,26 +44,33 @@ class PackedText:
         except BaseException:
             self.close()  # they start again from what was consumed
             raise
-        position = self._position
-        packed = np.stack([rows[lane][0] for lane in position.lanes])
-        row_ids = position.rows + np.array(list(position.lanes))
-        position.lanes = {lane: rows[lane][1] for lane in position.lanes}
-        position.batches += 1
-        position.rows += self._config.rows_per_update
+        position, config = self._position, self._config
+        due = config.lanes_after(position.batches, position.next_lane)
+        mine = {lane: position.rows + number for number, lane in enumerate(due) if lane in rows}
+        packed, row_ids = np.stack([rows[lane][0] for lane in mine]), np.array([*mine.values()])
+        position.lanes = position.lanes | {lane: rows[lane][1] for lane in mine}
+        position.batches, position.rows = position.batches + 1, position.rows + len(due)
+        position.next_lane = (position.next_lane + len(due)) % config.rows_per_update
         parts = (
             np.split(each, len(packed) // self._config.batch_size) for each in (packed, row_ids)
         )
         batches = [_to_batch(self._config, *part) for part in zip(*parts, strict=True)]
         return list(map(_with_patch_ends, batches)) if self._is_patched else batches
 
+    def rows_taken(self) -> int:
+        """By all ranks, for the latest update."""
+        return self._config.rows_after(self._position.batches - 1)
+
     def _start_packers(self) -> list[Worker | Generator[Rows, None, None]]:
         config, lanes = self._config, list(self._position.lanes.items())
-        done = self._position.batches
+        done, first = self._position.batches, self._position.next_lane
         if not config.load_async:
-            return [pack(self._mixture, dict(lanes), done)]
+            return [pack(self._mixture, dict(lanes), done, first)]
         count = min(config.num_workers, len(lanes))
         ahead = max(1, config.prefetch_size * config.batch_size // len(lanes))
-        return [Worker(self._mixture, dict(lanes[i::count]), done, ahead) for i in range(count)]
+        return [
+            Worker(self._mixture, dict(lanes[i::count]), done, ahead, first) for i in range(count)
+        ]
 
     def state(self) -> dict[str, Any]:
         return self._position.to_json()

@@ -20,10 +20,13 @@ class Position:
     contents: dict[str, tuple[int, str]]
     """The documents and fingerprint of each source that was ever in the mix."""
     lanes: dict[int, LaneState]
+    next_lane: int = 0
+    """Which only a ramp-up moves."""
 
     def to_json(self) -> dict[str, Any]:
         lanes = {f"lane {number}": asdict(state) for number, state in self.lanes.items()}
-        return {"batches": self.batches, "rows": self.rows, "contents": self.contents, **lanes}
+        counts = {"batches": self.batches, "rows": self.rows, "next_lane": self.next_lane}
+        return counts | {"contents": self.contents, **lanes}
 
     @classmethod
     def from_json(cls, saved: Mapping[str, Any]) -> "Position":
@@ -32,7 +35,9 @@ class Position:
             for key, state in saved.items()
             if key.startswith("lane ")
         }
-        return cls(saved["batches"], saved["rows"], saved["contents"], lanes)
+        return cls(
+            saved["batches"], saved["rows"], saved["contents"], lanes, saved.get("next_lane", 0)
+        )
 
 
 def starting_position(mixture: Mixture, saved: Mapping[str, Any] | None) -> Position:
@@ -56,7 +61,7 @@ def starting_position(mixture: Mixture, saved: Mapping[str, Any] | None) -> Posi
             tokens=dict.fromkeys(contents, 0) | state.tokens,
             open_document=state.open_document if keeps_document else None,
         )
-    return Position(old.batches, old.rows, old.contents | contents, lanes)
+    return Position(old.batches, old.rows, old.contents | contents, lanes, old.next_lane % count)
 
 
 def _new_lanes(old: Position, count: int) -> dict[int, LaneState]:

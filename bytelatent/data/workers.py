@@ -25,19 +25,27 @@ Rows = dict[int, tuple[Packed, LaneState]]
 
 
 def pack(
-    mixture: Mixture, states: Mapping[int, LaneState], done: int
+    mixture: Mixture, states: Mapping[int, LaneState], done: int, first: int = 0
 ) -> Generator[Rows, None, None]:
-    """Goes on after `done` global batches."""
+    """Goes on after `done` global batches, with the lane number `first`."""
+    config = mixture.config
     lanes = {number: Lane(mixture, number, state) for number, state in states.items()}
-    for shares in map(mixture.config.shares_after, count(done)):
-        yield {number: (lane.next_row(shares), lane.state) for number, lane in lanes.items()}
+    for batches in count(done):
+        shares, due = config.shares_after(batches), config.lanes_after(batches, first)
+        yield {n: (lanes[n].next_row(shares), lanes[n].state) for n in due if n in lanes}
+        first = (first + len(due)) % config.rows_per_update
 
 
 class Worker:
     """Yields what `pack` does, up to `ahead` updates early."""
 
     def __init__(
-        self, mixture: Mixture, states: Mapping[int, LaneState], done: int, ahead: int
+        self,
+        mixture: Mixture,
+        states: Mapping[int, LaneState],
+        done: int,
+        ahead: int,
+        first: int = 0,
     ) -> None:
         self._process = subprocess.Popen(
             [sys.executable, "-P", "-m", __name__],
@@ -49,7 +57,7 @@ class Worker:
         assert self._process.stdin and self._process.stdout
         self._output = self._process.stdout
         with suppress(BrokenPipeError), self._process.stdin as job:  # `next` reports an early death
-            pickle.dump((mixture, states, done, ahead), job)
+            pickle.dump((mixture, states, done, ahead, first), job)
 
     def __next__(self) -> Rows:
         try:
@@ -76,12 +84,12 @@ def _serve() -> None:
         signal.signal(number, signal.SIG_IGN)
     output = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a stray print must not enter the pipe
-    mixture, states, done, ahead = pickle.load(sys.stdin.buffer)
+    mixture, states, done, ahead, first = pickle.load(sys.stdin.buffer)
     ready: queue.Queue[bytes] = queue.Queue(ahead)
 
     def produce() -> None:
         try:
-            for rows in pack(mixture, states, done):
+            for rows in pack(mixture, states, done, first):
                 ready.put(pickle.dumps(rows))
         except UserError as error:
             ready.put(pickle.dumps(error))

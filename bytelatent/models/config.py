@@ -15,7 +15,7 @@ from bytelatent.models.diffusion_config import DiffusionConfig
 from bytelatent.models.moe_config import MoeConfig, RoutingConfig
 from bytelatent.models.rope_config import LongRopeScaling, RopeScaling
 
-AttentionBackend = Literal["auto", "sdpa", "flex_attention", "xformers"]
+AttentionBackend = Literal["auto", "sdpa", "cudnn", "flash", "flex_attention", "xformers"]
 Family = Literal[
     "llama",
     "mistral",
@@ -94,7 +94,7 @@ class ModelConfig(Section):
     mla: MlaConfig | None = None
     """Multi-head latent attention, in place of grouped queries."""
     attn_impl: AttentionBackend = "auto"
-    """Attention kernel. auto skips what a mask hides: on a GPU, with FlexAttention."""
+    """Attention kernel. auto skips what a mask hides, and on a GPU times the others."""
 
     positions: Literal["rope", "learned", "alibi"] = "rope"
     """How the model tells the order of tokens. learned has max_seqlen entries."""

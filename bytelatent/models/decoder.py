@@ -14,7 +14,7 @@ from bytelatent.models import kernels
 from bytelatent.models.attention import GroupedQueryAttention, KeysAndValues, LatentAttention
 from bytelatent.models.cache import KVCache
 from bytelatent.models.chunked import LossKernel, Vocabulary, loss_and_gradient
-from bytelatent.models.config import ModelConfig
+from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.feed_forward import (
     BranchNorms,
     FeedForward,
@@ -119,6 +119,7 @@ class Decoder(nn.Module):
         self.observe_load: Callable[[int, Tensor, Load], Tensor] = lambda layer, x, load: x
         """In training, sees the stream after each layer with experts, and returns it."""
         self.split, self.context = TensorSplit(), ContextSplit()
+        self.attn_impls: dict[int | None, AttentionBackend] = {}
         self.in_lockstep = False
         """Other ranks wait for this one in each block, so it may leave out no pass."""
 
@@ -134,6 +135,11 @@ class Decoder(nn.Module):
     def units(self) -> list[Unit]:
         """The last is the last to run."""
         return [Unit(block, layer) for layer, block in self.blocks.items()]
+
+    @property
+    def hidden_matrices(self) -> set[str]:
+        linears = (name for name, each in self.named_modules() if isinstance(each, Linear))
+        return {f"{name}.weight" for name in linears if name != "output"}
 
     def new_cache(self, padding: Tensor, capacity: int) -> KVCache:
         return KVCache(padding, capacity)
@@ -188,7 +194,9 @@ class Decoder(nn.Module):
         return [(rows, length // self.split.stream.size, config.dim), *borrowed]
 
     def _sight(self, mask: MaskSpec, cache: KVCache | None = None) -> Sight:
-        return Sight(self.config, mask, self.training, self.split.group, self.context, cache)
+        return Sight(
+            self.config, mask, self.training, self.split.group, self.context, cache, self.attn_impls
+        )
 
     def _traffic(
         self, tokens: Tensor, lengths: Tensor | None, row_seeds: Tensor | None

@@ -2,6 +2,7 @@
 
 import importlib.util
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import (
     AuxRequest,
     BlockMask,
@@ -31,6 +33,11 @@ Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 AttendToPart = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 _NARROWEST_FLEX_HEAD = 16
+_OTHERS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # for what the first cannot take
+_SDPA_ORDERS = {
+    "cudnn": [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, *_OTHERS],
+    "flash": [SDPBackend.FLASH_ATTENTION, *_OTHERS],
+}
 _MASKED = -1e30  # finite, since a query may see no key of a part
 
 
@@ -63,6 +70,7 @@ class Sdpa:
     mask: Tensor | None
     """Booleans, or a bias. None is plain causal attention, which the fastest kernels need."""
     scores: Scores
+    preferred: AttentionBackend = "sdpa"
 
     @classmethod
     def lower(cls, spec: MaskSpec, scores: Scores, first_query: int = 0) -> "Sdpa":
@@ -92,12 +100,14 @@ class Sdpa:
                 grouped, key, value, mask, scores.dropout, scale=scores.scale
             ).reshape(len(query), 1, query.shape[1], -1)
         if mask is None or scores.softcap is None:
-            return F.scaled_dot_product_attention(
-                *(query, key, value, mask, scores.dropout),
-                is_causal=mask is None,
-                scale=scores.scale,
-                enable_gqa=query.shape[1] != key.shape[1],
-            ).transpose(1, 2)
+            order = _SDPA_ORDERS.get(self.preferred)
+            with sdpa_kernel(order, set_priority=True) if order else nullcontext():
+                return F.scaled_dot_product_attention(
+                    *(query, key, value, mask, scores.dropout),
+                    is_causal=mask is None,
+                    scale=scores.scale,
+                    enable_gqa=query.shape[1] != key.shape[1],
+                ).transpose(1, 2)
         return self._unfused(query, key, value)[0]  # no fused kernel of SDPA's caps its scores
 
     def to_part(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
@@ -229,7 +239,7 @@ def _flex_or_sdpa(spec: MaskSpec, scores: Scores, config: ModelConfig) -> Flex |
     is_faster = can_flex and not is_plain and not scores.dropout
     if config.attn_impl == "flex_attention" or (config.attn_impl == "auto" and is_faster):
         return Flex.lower(spec, scores)
-    return Sdpa.lower(spec, scores)
+    return replace(Sdpa.lower(spec, scores), preferred=config.attn_impl)
 
 
 def check_trainable(backend: AttentionBackend, device: torch.device) -> None:

@@ -48,6 +48,7 @@ class Linear(nn.Module):
         self.initial = {"weight": TruncatedNormal(std), "bias": Constant(0.0)}
         cuts = {"weight": -1} if ends_branch else {"weight": -2, "bias": 0}
         self.cuts = cuts if is_cut else {}
+        self.matmul: Callable[..., Tensor] = linear
         self.adapter: nn.Module | None = None
         self.quantized: nn.Module | None = None
         """Takes the place of `weight`."""
@@ -58,7 +59,7 @@ class Linear(nn.Module):
         if bias is not None and x.shape[-1] < inputs:  # the ranks' outputs add up
             bias = bias * (x.shape[-1] / inputs)
         if self.quantized is None:
-            y = linear(x, working_copy(self.weight), bias, ends)
+            y = self.matmul(x, working_copy(self.weight), bias, ends)
         else:
             y = self.quantized(x, ends)
             y = y if bias is None else y + bias.to(y.dtype)

@@ -1,12 +1,13 @@
 """What each layer's attention is handed."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models import kernels
 from bytelatent.models.cache import KVCache
-from bytelatent.models.config import ModelConfig
+from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.positions import Rotation, rotation
 from bytelatent.models.splits import ContextSplit
 
@@ -22,6 +23,8 @@ class Sight:
     head_holders: Group
     context: ContextSplit
     cache: KVCache | None = None
+    attn_impls: Mapping[int | None, AttentionBackend] = field(default_factory=dict)
+    """By window, in place of the config's."""
     _rotations: dict[int | None, Rotation | None] = field(default_factory=dict)
     _attends: dict[int | None, kernels.Attend] = field(default_factory=dict)
 
@@ -35,6 +38,8 @@ class Sight:
             return self._rotations[window], self.cache.attend(place, window, self._scores(config))
         if window not in self._attends:
             mask = replace(self.mask, window=window)
+            if window in self.attn_impls:
+                config = config.model_copy(update={"attn_impl": self.attn_impls[window]})
             self._attends[window] = self.context.lower(mask, self._scores(config), config)
         return self._rotations[window], self._attends[window]
 

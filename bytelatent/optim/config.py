@@ -1,8 +1,15 @@
 """The `optim` group."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    model_validator,
+)
 
 from bytelatent.core.schema import Precision, Section
 
@@ -18,9 +25,22 @@ class SpikesConfig(Section):
     """So many times, go back to the last checkpoint instead, and pass over the data since."""
 
 
+class MuonConfig(Section):
+    lr_ratio: PositiveFloat = 1.0
+    """Multiplies optim.lr for its matrices. At 1, an update is about as large as AdamW's."""
+    momentum: Beta = 0.95
+    """Decay of the gradient's running mean, which is used as Nesterov's."""
+    steps: PositiveInt = 5
+    """Of the Newton-Schulz iteration."""
+
+
 class OptimConfig(Section):
+    name: Literal["adamw", "muon"] = "adamw"
+    """muon orthogonalises the updates of the blocks' matrices, and leaves the rest to AdamW."""
     lr: NonNegativeFloat = 3e-4
-    """Peak learning rate of AdamW."""
+    """Peak learning rate."""
+    base_dim: PositiveInt | None = None
+    """muP: the model.dim at which lr was tuned. The matrices' rates then follow the width."""
     weight_decay: NonNegativeFloat = 0.1
     """Applies to every parameter, embeddings too."""
     decay_vectors: bool = True
@@ -43,4 +63,11 @@ class OptimConfig(Section):
     """Final rate, as a share of the peak."""
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
     """Share of all steps over which wsd decays."""
+    muon: MuonConfig = MuonConfig()
     spikes: SpikesConfig = SpikesConfig()
+
+    @model_validator(mode="after")
+    def _check_use(self) -> Self:
+        if self.name != "muon" and self.muon != MuonConfig():
+            raise ValueError("The keys of optim.muon need optim.name=muon.")
+        return self

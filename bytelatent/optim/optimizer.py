@@ -1,6 +1,7 @@
-"""Clipping, the schedule and fused AdamW, as one update."""
+"""Clipping, the schedule, fused AdamW and Muon, as one update."""
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -14,7 +15,9 @@ from bytelatent.core.precision import DTYPES
 from bytelatent.core.shards import count_copies, local_shard
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.guard import Guard
+from bytelatent.optim.muon import Orthogonalizer
 from bytelatent.optim.schedule import learning_rate
+from bytelatent.optim.treatment import Treatment, treatment_of
 
 
 class Rule(Protocol):
@@ -30,8 +33,8 @@ class Rule(Protocol):
 class _Slot:
     parameter: Tensor
     step: Tensor
-    moments: tuple[Tensor, Tensor]
-    decays: bool
+    moments: tuple[Tensor, ...]
+    treatment: Treatment
     share: float
     """How much of this rank's gradient counts toward the norm, which other ranks may hold too."""
 
@@ -50,11 +53,16 @@ class Optimizer:
         model: nn.Module,
         steps: int,
         *,
+        dim: int = 1,
+        hidden: Collection[str] = (),
         offload: bool = False,
         borrowed: Collection[str] = (),
         rules: Sequence[Rule] = (),
     ) -> None:
-        """`borrowed` names the parameters that another stage of a pipeline has too, and counts."""
+        """`borrowed` names the parameters that another stage of a pipeline has too, and counts.
+
+        `dim` and `hidden` are as for `treatment_of`.
+        """
         self._config, self._steps = config, steps
         self._device = device = next(model.parameters()).device
         self._is_distributed = isinstance(next(model.parameters()), DTensor)
@@ -69,17 +77,22 @@ class Optimizer:
                 pin_memory=offload and device.type == "cuda",
             )
 
-        self._slots = {
-            name: _Slot(
+        def slot(name: str, parameter: Tensor) -> _Slot:
+            treatment = treatment_of(name, parameter, config, dim, hidden)
+            return _Slot(
                 parameter,
                 torch.zeros((), dtype=torch.float32, device=device),
-                (moment(parameter), moment(parameter)),
-                decays=config.decay_vectors or parameter.ndim > 1,
+                tuple(moment(parameter) for _ in range(2 - treatment.is_orthogonal)),
+                treatment,
                 share=0.0 if name in borrowed else 1 / count_copies(parameter),
             )
-            for name, parameter in model.named_parameters()
-            if parameter.requires_grad
-        }
+
+        learning = (each for each in model.named_parameters() if each[1].requires_grad)
+        self._slots = {name: slot(name, parameter) for name, parameter in learning}
+        self._orthogonalize = None
+        if config.name == "muon":
+            own = {n: s.parameter for n, s in self._slots.items() if s.treatment.is_orthogonal}
+            self._orthogonalize = Orthogonalizer.of(own, config.muon.steps, self._is_distributed)
 
     def zero_grad(self) -> None:
         for slot in self._slots.values():
@@ -97,8 +110,9 @@ class Optimizer:
             torch._foreach_mul_([slot.gradient for slot in slots], factor)
         rate = learning_rate(self._config, done, self._steps)
         is_refused = self.guard.refuses(norm).float()
-        for together in self._batches(slots):
-            self._apply(together, rate, is_refused)
+        for together in self._batches([s for s in slots if not s.treatment.is_orthogonal]):
+            self._apply_adamw(together, rate, is_refused)
+        self._apply_muon(rate, is_refused)
         figures = {name: self.guard.counts[name].clone() for name in ("skipped", "rollbacks")}
         for rule in self._rules:
             figures |= rule.update(is_refused)
@@ -112,7 +126,7 @@ class Optimizer:
             f"{name}.{field}": tensor
             for name, slot in self._slots.items()
             for field, tensor in zip(
-                ("step", "exp_avg", "exp_avg_sq"), (slot.step, *slot.moments), strict=True
+                ("step", "exp_avg", "exp_avg_sq"), (slot.step, *slot.moments), strict=False
             )
         }
 
@@ -133,33 +147,56 @@ class Optimizer:
         if self._is_offloaded or stored != {torch.float32}:
             yield from ([slot] for slot in slots)
             return
-        for decays in sorted({slot.decays for slot in slots}):
-            yield [slot for slot in slots if slot.decays == decays]
+        for treatment in sorted({slot.treatment for slot in slots}):
+            yield [slot for slot in slots if slot.treatment == treatment]
 
-    def _apply(self, slots: list[_Slot], rate: float, is_refused: Tensor) -> None:
-        config = self._config
+    @contextmanager
+    def _moments_of(self, slots: list[_Slot]) -> Iterator[list[Tensor]]:
+        """In fp32 and on the device, to be changed in place."""
         stored = [local_shard(moment) for slot in slots for moment in slot.moments]
         working = [
             moment.to(self._device, non_blocking=True, copy=self._is_offloaded).float()
             for moment in stored
         ]
-        adamw(
-            [local_shard(slot.parameter) for slot in slots],
-            [slot.gradient.float() for slot in slots],
-            exp_avgs=working[::2],
-            exp_avg_sqs=working[1::2],
-            max_exp_avg_sqs=[],
-            state_steps=[slot.step for slot in slots],
-            fused=True,
-            found_inf=is_refused,  # the switch for loss scaling, which leaves all state as it is
-            amsgrad=False,
-            beta1=config.beta1,
-            beta2=config.beta2,
-            lr=rate,
-            weight_decay=config.weight_decay * slots[0].decays,
-            eps=config.epsilon,
-            maximize=False,
-        )
+        yield working
         for moment, updated in zip(stored, working, strict=True):
             if updated is not moment:
                 moment.copy_(updated.to(moment.dtype), non_blocking=True)
+
+    def _apply_adamw(self, slots: list[_Slot], rate: float, is_refused: Tensor) -> None:
+        config, treatment = self._config, slots[0].treatment
+        with self._moments_of(slots) as moments:
+            adamw(
+                [local_shard(slot.parameter) for slot in slots],
+                [slot.gradient.float() for slot in slots],
+                exp_avgs=moments[::2],
+                exp_avg_sqs=moments[1::2],
+                max_exp_avg_sqs=[],
+                state_steps=[slot.step for slot in slots],
+                fused=True,
+                found_inf=is_refused,  # the switch for loss scaling, which leaves all as it is
+                amsgrad=False,
+                beta1=config.beta1,
+                beta2=config.beta2,
+                lr=rate * treatment.rate,
+                weight_decay=config.weight_decay * treatment.decays / treatment.rate,
+                eps=config.epsilon,
+                maximize=False,
+            )
+
+    def _apply_muon(self, rate: float, is_refused: Tensor) -> None:
+        config, momentum, refused = self._config, self._config.muon.momentum, is_refused.bool()
+
+        def direction_of(name: str) -> Tensor:
+            with self._moments_of([slot := self._slots[name]]) as [mean]:
+                gradient = mean.where(refused, slot.gradient.float())  # which leaves it as it is
+                return gradient.lerp_(mean.lerp_(gradient, 1 - momentum), momentum)
+
+        updates = self._orthogonalize(direction_of, self._device) if self._orthogonalize else ()
+        step = rate * (1 - is_refused)
+        kept = 1 - step * config.weight_decay
+        for name, update in updates:
+            slot = self._slots[name]
+            local_shard(slot.parameter).mul_(kept).addcmul_(
+                update, step, value=-slot.treatment.rate
+            )

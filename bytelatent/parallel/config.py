@@ -19,6 +19,8 @@ class DistributedConfig(Section):
     """Hybrid sharding: this many copies of the model, each sharded among its share of the ranks."""
     tp_size: PositiveInt = 1
     """Ranks that split each matmul and the vocabulary, and between matmuls the sequence."""
+    async_tp: bool = False
+    """Overlap their messages with the matmuls. It needs compile, and GPUs that NVLink joins."""
     ep_size: PositiveInt = 1
     """Of the data and context ranks, so many share out each layer's experts and trade tokens."""
 
@@ -42,6 +44,8 @@ class DistributedConfig(Section):
     """Compile each block."""
     model_dtype: Precision = "bf16"
     """Compute precision. Master weights are always fp32."""
+    float8: Literal["tensorwise", "rowwise"] | None = None
+    """The blocks' matmuls in float8, with a scale for each tensor (faster) or row (closer)."""
     gradient_dtype: Precision = "fp32"
     """In which gradients are reduced among ranks, and unsharded ones are accumulated."""
     matmul_allow_tf32: bool = False
@@ -71,6 +75,7 @@ class DistributedConfig(Section):
         keys = ["pp_schedule", "layers_per_stage", "round_stages", "stage_layers"] * (
             self.pp_size == 1
         )
+        keys += ["async_tp"] * (self.tp_size == 1)
         keys += ["ulysses_size"] * (self.cp_size == 1)
         return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
 

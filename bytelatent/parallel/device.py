@@ -25,6 +25,9 @@ def kernel_settings(config: DistributedConfig, device: torch.device) -> Iterator
         torch.use_deterministic_algorithms(True)
     if device.type == "cpu":
         keep_freed_memory()
+    elif not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
+        # Blocks then grow in place, so sizes that vary leave no gaps.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
     try:
         yield
     finally:

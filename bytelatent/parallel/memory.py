@@ -16,7 +16,7 @@ Forward = Callable[..., Any]
 
 _aten = torch.ops.aten
 _COSTLY: dict[Operation, list[Any]] = {
-    "matmul": [_aten.mm.default, _aten.addmm.default, grouped.OPERATION],
+    "matmul": [_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default, grouped.OPERATION],
     "attention": [
         _aten._scaled_dot_product_cudnn_attention.default,
         _aten._scaled_dot_product_efficient_attention.default,

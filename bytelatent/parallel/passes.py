@@ -4,13 +4,16 @@ import logging
 import os
 import shutil
 import sysconfig
+import warnings
 from collections.abc import Collection
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed._symmetric_memory import enable_symm_mem_for_group
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
@@ -25,6 +28,7 @@ from bytelatent.models.stage import Stage
 from bytelatent.parallel import memory
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.context import ContextParallel
+from bytelatent.parallel.float8 import use_float8
 from bytelatent.parallel.mesh import Mesh
 from bytelatent.parallel.world import World
 
@@ -44,10 +48,9 @@ def parallelize(
     mesh, layout = Mesh(world), world.layout
     model.keep(stages)
     model.in_lockstep = world.is_distributed
-    if layout.expert > 1:
-        _split_experts(model, mesh)
-    if layout.tensor > 1:
-        _split_tensors(model, mesh, splits_stream=True)
+    _split(model, mesh, splits_stream=True)
+    if config.float8:
+        use_float8(model, config.float8, world.device)
     if layout.context > 1:
         model.context = ContextParallel(mesh)
         for router in (each for each in model.modules() if isinstance(each, Router)):
@@ -65,10 +68,7 @@ def parallelize_for_inference(model: Decoder, world: World) -> None:
     """The same without gradients, for rows of any length."""
     mesh = Mesh(world)
     model.in_lockstep = world.layout.shards * world.layout.expert > 1
-    if world.layout.expert > 1:
-        _split_experts(model, mesh)
-    if world.layout.tensor > 1:
-        _split_tensors(model, mesh, splits_stream=False)
+    _split(model, mesh, splits_stream=False)
     if world.layout.expert_shards > 1:
         _shard_split_experts(model, mesh, reshard_after_forward=True)
     if world.layout.shards > 1:
@@ -81,6 +81,13 @@ def parallelize_for_inference(model: Decoder, world: World) -> None:
         for module in (*_with_parameters(model), model):
             shard(module, reshard_after_forward=True)
     model.to_empty(device=world.device)
+
+
+def _split(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
+    if mesh.world.layout.expert > 1:
+        _split_experts(model, mesh)
+    if mesh.world.layout.tensor > 1:
+        _split_tensors(model, mesh, splits_stream)
 
 
 def _split_experts(model: Decoder, mesh: Mesh) -> None:
@@ -149,9 +156,12 @@ def _wrap_blocks(
     has_breaks = world.layout.ring > 1 or world.layout.expert > 1
     # All blocks share one graph, so the time to compile does not grow with depth.
     compiled = partial(torch.compile, dynamic=None if shapes_vary else False, disable=not compiles)
-    if (
-        compiles
-    ):  # each kind of layer, pass and mask has a graph, and one too many would run eagerly
+    if config.async_tp and world.layout.tensor > 1 and world.device.type == "cuda":
+        with warnings.catch_warnings(action="ignore"):  # deprecated, but the pass still asks
+            enable_symm_mem_for_group(Mesh(world).tensor.get_group().group_name)
+        compiled = partial(compiled, options={"_micro_pipeline_tp": True})
+    if compiles:
+        # Each kind of layer, pass and mask has a graph, and one too many would run eagerly.
         limits = torch._dynamo.config
         limits.recompile_limit = max(limits.recompile_limit, _MOST_GRAPHS)
     for block, layer, _ in (unit for unit in model.units if not unit.is_table):
@@ -203,8 +213,20 @@ def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -
         shard(block, reshard_after_forward=reshards)
     for needed_again_at_once in (*blocks[-1:], model):
         shard(needed_again_at_once, reshard_after_forward=False)
+    if reshards and layout.expert > 1:
+        _prefetch_explicitly(blocks)
     for module in model.modules():
         if isinstance(module, FSDPModule):
             # The loss is divided by global counts already, so gradients are summed, not averaged.
             module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
+
+
+def _prefetch_explicitly(blocks: list[nn.Module]) -> None:
+    """FSDP overlaps its gathers only while the host runs ahead, which split experts prevent."""
+    sharded = [
+        [each for each in block.modules() if isinstance(each, FSDPModule)] for block in blocks
+    ]
+    for earlier, later in pairwise(sharded):
+        earlier[0].set_modules_to_forward_prefetch(later)
+        later[0].set_modules_to_backward_prefetch(earlier)

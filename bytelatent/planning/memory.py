@@ -14,7 +14,7 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
     blocks, rest = setting.parameters_of(rank)
     held, largest = sum(blocks) + rest, max(blocks, default=0)
     shard, gradient = setting.shard_of(rank), BYTES[config.gradient_dtype]
-    moments = 0 if config.offload_optimizer else 2 * BYTES[setting.optim.moments_dtype]
+    moments = 0 if config.offload_optimizer else setting.moment_bytes
     state = {"weights": 4 * shard, "optimizer": moments * shard}
 
     if layout.ranks == 1:

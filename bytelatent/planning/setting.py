@@ -47,6 +47,7 @@ class Anatomy:
     other_units: list[Count]
     """A BLT's, besides its local decoder's blocks."""
     total: int
+    hidden: int
     active: int
     flops_per_token: float
 
@@ -66,6 +67,7 @@ def _anatomy(model: str, length: int) -> Anatomy:
     def together(*names: str) -> Count:
         return sum((parts.get(name, Count()) for name in names), Count())
 
+    hidden = decoder.hidden_matrices
     return Anatomy(
         [parts[str(layer)] for layer in decoder.blocks],
         [together(f"{layer} experts").cut for layer in decoder.blocks],
@@ -78,6 +80,7 @@ def _anatomy(model: str, length: int) -> Anatomy:
             if unit.layer is None
         ],
         total=sum(parameter.numel() for parameter in decoder.parameters()),
+        hidden=sum(p.numel() for name, p in decoder.named_parameters() if name in hidden),
         active=count_active((each.shape for each in decoder.parameters()), decoder.config),
         flops_per_token=decoder.flops_per_token(length),
     )
@@ -115,6 +118,12 @@ class Setting:
     @property
     def value_bytes(self) -> int:
         return BYTES[self.distributed.model_dtype]
+
+    @property
+    def moment_bytes(self) -> float:
+        """For the mean parameter. Muon has one moment."""
+        saved = self.anatomy.hidden / self.anatomy.total * (self.optim.name == "muon")
+        return (2 - saved) * BYTES[self.optim.moments_dtype]
 
     @property
     def tokens(self) -> float:

@@ -1,5 +1,6 @@
 """Keeps the experts' loads even: by losses, and by each router's selection bias."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from bytelatent.parallel.world import World
 class Balancer:
     """Sees each block's load from outside it, where recomputation does not count it again."""
 
-    def __init__(self, model: Decoder, rows: int, world: World) -> None:
-        """`rows` is the global batch."""
+    def __init__(self, model: Decoder, rows: Callable[[], int], world: World) -> None:
+        """`rows` gives the current global batch."""
         moe = model.config.moe
         assert moe is not None
         self._moe, self._config, self._model = moe, model.config.routing, model
@@ -35,8 +36,8 @@ class Balancer:
         choices = self._model.context.group.sum(load.choices)
         tokens = (choices.sum(1) / moe.top_k).clamp(min=1)
         agreement = (choices * load.probabilities).sum(1) * moe.n_experts / moe.top_k
-        balance = (agreement / tokens**2).sum() / (self._rows * copies)
-        size = (load.squared_sizes / tokens).sum() / (self._rows * copies)
+        balance = (agreement / tokens**2).sum() / (self._rows() * copies)
+        size = (load.squared_sizes / tokens).sum() / (self._rows() * copies)
         self._choices[self._layers.index(layer)] += load.choices.sum(0)
         self._sums += torch.stack([balance, size, load.dropped]).detach()
         if not (config.balance_loss or config.z_loss):

@@ -154,5 +154,4 @@ where:
       patching.entropy_steps: 30
       patching.entropy_lr: 1e-2
       patching.entropy_alone: true
-      patching.calibration_rows: 64
       optim.lr: 3e-3

@@ -30,8 +30,11 @@ def random_blt(vectors=2, latent=48, reads_everywhere=True, **settings):
         decoder_config=stack(16, 2, 3, 731.0, cross_attn_all_layers=reads_everywhere, **local),
         global_config=stack(latent, 4, 2, 53.0),
         patcher_config=stack(24, 2, 2, 17.0, sliding_window=5),
-        cross_attn_k=vectors, local_attention_window_len=7, use_cache=False,
-        encoder_hash_byte_group_vocab=101, max_position_embeddings=128,
+        cross_attn_k=vectors,
+        local_attention_window_len=7,
+        use_cache=False,
+        encoder_hash_byte_group_vocab=101,
+        max_position_embeddings=128,
         **({"patching_threshold": 5.1} | settings),
     )
     model, generator = transformers.BltForCausalLM(config), torch.Generator().manual_seed(0)
