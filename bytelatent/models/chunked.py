@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import compute_in
 from bytelatent.models.kernels import softcapped
+from bytelatent.models.products import linear, outer
 
 # Logits in a chunk: the fewest at which the matmuls still run at full speed.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
@@ -84,10 +84,10 @@ class _Gradients:
         self, logits_grad: Tensor, scale: Tensor, chunk: Tensor, matrix: Tensor, into: Tensor
     ) -> None:
         """`scale` [n] multiplies each row's gradient, which is cheaper here than on the logits."""
-        into.copy_((logits_grad @ matrix) * scale[:, None])
+        into.copy_(linear(logits_grad, matrix.T) * scale[:, None])
         scaled = (chunk * scale[:, None]).to(chunk.dtype)
         if self.needs_weight:
-            self.weight = _add_product(self.weight, logits_grad.T, scaled)
+            self.weight = outer(logits_grad, scaled, self.weight)
         if self.bias is not None:
             self.bias += scale.to(chunk.dtype) @ logits_grad
 
@@ -108,7 +108,7 @@ class Moments(torch.autograd.Function):
     ) -> Tensor:
         matrix, parts = weight.to(hidden.dtype), []
         for chunk, wanted in vocabulary.chunks(hidden, targets):
-            scores = _tempered(F.linear(chunk, matrix, bias), vocabulary.softcap, temperature)
+            scores = _tempered(linear(chunk, matrix, bias), vocabulary.softcap, temperature)
             places, is_here = find_targets(wanted, scores)
             top, target = scores.amax(1), (scores.gather(1, places) * is_here)[:, 0]
             shares = torch.softmax(scores, 1, out=None if with_mean else scores)
@@ -132,7 +132,7 @@ class Moments(torch.autograd.Function):
         for chunk, wanted, known, incoming, rows in vocabulary.chunks(
             hidden, targets, moments, moments_grad, gradients.hidden
         ):
-            scores = _tempered(F.linear(chunk, matrix, bias), vocabulary.softcap, temperature)
+            scores = _tempered(linear(chunk, matrix, bias), vocabulary.softcap, temperature)
             slope = (
                 vocabulary.softcap and 1 - (scores * (temperature / vocabulary.softcap)).square()
             )
@@ -173,7 +173,7 @@ class CrossEntropy(torch.autograd.Function):
             hidden, targets, scales, gradients.hidden
         ):
             losses, logits_grad = vocabulary.loss_kernel(
-                F.linear(chunk, matrix, bias), wanted, vocabulary.softcap, vocabulary.holders
+                linear(chunk, matrix, bias), wanted, vocabulary.softcap, vocabulary.holders
             )
             total += (losses * scale).sum()
             gradients.add(logits_grad, scale, chunk, matrix, into=rows)
@@ -197,7 +197,7 @@ class Mixed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, table: Tensor, shares: Callable[[], Iterator[Tensor]]) -> Tensor:
-        mixed = torch.cat([chunk @ table.to(chunk.dtype) for chunk in shares()])
+        mixed = torch.cat([linear(chunk, table.to(chunk.dtype).T) for chunk in shares()])
         ctx.shares = shares
         return mixed
 
@@ -206,12 +206,5 @@ class Mixed(torch.autograd.Function):
         total, done = None, 0
         with compute_in(gradient.dtype, gradient.device):
             for chunk in ctx.shares():
-                total = _add_product(total, chunk.T, gradient[done : (done := done + len(chunk))])
+                total = outer(chunk, gradient[done : (done := done + len(chunk))], total)
         return total, None
-
-
-def _add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """In fp32."""
-    if total is None:
-        return (left @ right).float()
-    return total.addmm_(left, right) if left.dtype == total.dtype else total.add_(left @ right)

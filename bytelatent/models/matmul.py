@@ -1,10 +1,10 @@
 """The matmul of a linear layer."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.precision import to_compute_dtype
+from bytelatent.models import products
 from bytelatent.models.grouped import grouped_linear
 
 _FEW_ROWS = 64
@@ -26,11 +26,11 @@ def _plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     the weight on the left, in one slab for each thread, it is read once, in place, by all.
     """
     if torch.compiler.is_compiling() or not (torch.is_inference_mode_enabled() and x.is_cpu):
-        return F.linear(x, weight, bias)
+        return products.linear(x, weight, bias)
     outputs, inputs = weight.shape
     rows, slabs = x.numel() // inputs, torch.get_num_threads()
     if rows > _FEW_ROWS or x.dtype != torch.float32 or outputs < slabs:
-        return F.linear(x, weight, bias)
+        return products.linear(x, weight, bias)
     columns, even = x.reshape(rows, inputs).T, outputs - outputs % slabs
     y = torch.bmm(weight[:even].view(slabs, -1, inputs), columns.expand(slabs, -1, -1))
     y = y.view(even, rows) if even == outputs else torch.cat([*y, weight[even:] @ columns])

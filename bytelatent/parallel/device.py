@@ -11,6 +11,7 @@ import torch
 
 from bytelatent.core.gpus import gpu_named
 from bytelatent.core.host import keep_freed_memory, peak_resident_bytes
+from bytelatent.models.products import linear
 from bytelatent.parallel.config import DistributedConfig
 
 
@@ -80,4 +81,4 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 
 def _matmul_seconds(size: int, device: torch.device, dtype: torch.dtype) -> float:
     matrix = torch.ones(size, size, device=device, dtype=dtype)
-    return min(timeit.repeat(lambda: (matrix @ matrix.T)[0, 0].item(), repeat=3, number=1))
+    return min(timeit.repeat(lambda: linear(matrix, matrix)[0, 0].item(), repeat=3, number=1))

@@ -9,14 +9,17 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 from bytelatent.core.shards import local_shard
-from bytelatent.models import grouped, tiles
+from bytelatent.models import grouped, products, tiles
 from bytelatent.parallel.config import Operation
 
 Forward = Callable[..., Any]
 
 _aten = torch.ops.aten
 _COSTLY: dict[Operation, list[Any]] = {
-    "matmul": [_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default, grouped.OPERATION],
+    "matmul": [
+        *(_aten.mm.default, _aten.addmm.default, _aten._scaled_mm.default),
+        *(grouped.OPERATION, products.OPERATION),
+    ],
     "attention": [
         _aten._scaled_dot_product_cudnn_attention.default,
         _aten._scaled_dot_product_efficient_attention.default,

@@ -1,0 +1,40 @@
+from functools import partial
+
+import pytest
+import torch
+
+from bytelatent.models import products
+from tests.helpers import assert_same_training, debug_config, losses_and_gradients
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+WIDE = "model.dim=192 model.n_layers=2 model.vocab_size=300 model.ffn_bias=true eval=none"
+
+
+@pytest.mark.parametrize("rows", [0, 5, 70])
+def test_onednn_gives_the_product_and_its_gradients(rows, monkeypatch):
+    monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
+    generator = torch.Generator().manual_seed(0)
+    x, weight, bias, incoming = (
+        torch.randn(shape, generator=generator).requires_grad_()
+        for shape in ((rows, 2, 200), (170, 200), (170,), (2, rows, 170))
+    )
+    outcomes = []
+    for linear in (products.linear, torch.nn.functional.linear):
+        y = linear(x.transpose(0, 1), weight, bias)
+        outcomes.append([y, *torch.autograd.grad(y, (x, weight, bias), incoming)])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_training_through_onednn_is_the_same(is_compiled, tmp_path, monkeypatch):
+    def trained(name, *more):
+        monkeypatch.setattr(products, "ONEDNN_IS_FASTER", name == "onednn")
+        return losses_and_gradients(debug_config(tmp_path / name, *WIDE.split(), *more), 3)
+
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, fullgraph=True))
+    expected = trained("blas")
+    saving = f"distributed={{selective_activation_checkpointing:true,compile:{is_compiled}}}"
+    with torch.profiler.profile(acc_events=True) as profile:
+        actual = trained("onednn", saving)
+    assert {"bytelatent::linear", "bytelatent::outer"} <= {e.key for e in profile.key_averages()}
+    assert_same_training(actual, expected)
