@@ -5,14 +5,12 @@ transformers', from the same weights.
 """
 
 import argparse
-import json
 import math
 import random
 import re
-import subprocess
 import sys
 import tempfile
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,20 +18,17 @@ import torch
 
 import bytelatent as bl
 from bytelatent.api.preflight import complete_model
-from bytelatent.core.files import write_rows
-from bytelatent.data.bpe import train_bpe
 from bytelatent.data.corpus import config_tokenizer
-from bytelatent.data.formats.megatron import Pair
-from bytelatent.data.tokenizers import load_tokenizer
 from bytelatent.evaluation.validation import measure
 from bytelatent.models.building import on_meta
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.locate import locate
-from scripts.bench.contest import OURS, print_rates, take_turns
+from scripts.bench.contest import OURS, Result, print_rates, race, take_turns
 from scripts.bench.peer import our_batches
-from scripts.bench.train_step import WARMUP_STEPS, Result, report, run_ours, train
+from scripts.bench.steps import WARMUP_STEPS, plain_step, run_ours, timed
+from scripts.bench.web_text import write_texts
 
-FLOPS, ROW_BYTES, HELD_OUT = 8e12, 256, 40
+FLOPS, ROW_BYTES = 8e12, 256
 QUIET = (
     "+experiment=debug optim=wsd eval=none checkpoint.dump.every=null checkpoint.eval.every=null "
     "logging.freq=100"
@@ -55,22 +50,12 @@ LONG_ROWS = "data.seq_len=4096 data.batch_size=1 data.global_batch_size=1 data.d
 PEERS = ["transformers", "transformers, compiled"]
 
 
-def write_texts(data: Path, folder: Path) -> list[str]:
-    """Of OpenWebText, as Megatron's test data has it. Returns the openings of held-out pages."""
-    pair = Pair.open(next((data / "megatron").glob("*.idx")))
-    decode = load_tokenizer("hf", "openai-community/gpt2").decode
-    texts = [decode(pair[number][:-1].tolist()) for number in range(len(pair))]
-    write_rows(folder / "web.jsonl", [{"text": text} for text in texts[HELD_OUT:]])
-    (folder / "bpe.tiktoken").write_bytes(train_bpe(texts[HELD_OUT:], 3840))
-    return [text[:2000] for text in texts[:HELD_OUT]]
-
-
 def misspelt(text: str, rng: random.Random) -> str:
     """One word in five has a letter dropped, doubled, swapped with the next, or in capitals."""
 
     def slip(match: re.Match[str]) -> str:
         word, at = match[0], rng.randrange(len(match[0]) - 1)
-        a, b = word[at : at + 2]
+        a, b = word[at], word[at + 1]
         slipped = word[:at] + rng.choice([b, a + a + b, b + a, a.upper() + b]) + word[at + 2 :]
         return slipped if rng.random() < 0.2 else word
 
@@ -130,7 +115,7 @@ def write_start(data: Path, folder: Path) -> None:
         export(locate(folder / "untrained"), folder / "start", "fp32", 1e9, check=False)
 
 
-def contend(name: str, folder: Path, steps: int = 4) -> Result:
+def contend(folder: Path, name: str, steps: int) -> Result:
     settings = f"{QUIET} {LONG_ROWS} optim.scheduler=constant optim.warmup=0 optim.lr=1e-4"
     with tempfile.TemporaryDirectory(dir=folder) as run:
         own = [f"init_from={folder}/start", "distributed.compile=true"]
@@ -143,20 +128,13 @@ def contend(name: str, folder: Path, steps: int = 4) -> Result:
         for module in model.modules() if "compiled" in name else ():
             if type(module).__name__ in ("BltTransformerLayer", "BltCrossAttention"):
                 module.compile()
-        return train(model, config, our_batches(config, WARMUP_STEPS + steps), steps)
+        batches = our_batches(config, WARMUP_STEPS + steps)
+        return timed(plain_step(model, config, batches), config, steps)
 
 
-def training(data: Path, folder: Path, rounds: int = 2) -> None:
-    def in_own_process(name: str) -> Result:
-        command = [sys.executable, "-m", __spec__.name, str(folder), "--contender", name]
-        return Result(**json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))
-
+def training(data: Path, folder: Path) -> None:
     write_start(data, folder)
-    results: dict[str, list[Result]] = {name: [] for name in (OURS, *PEERS)}
-    for _ in range(rounds):
-        for name, runs in results.items():
-            runs.append(in_own_process(name))
-    report(results, tolerance=1e-3, unit="bytes/s")
+    race(partial(contend, folder), [OURS, *PEERS], 2, 3, 1e-3, "bytes/s", [OURS, PEERS[-1]])
 
 
 def generation(data: Path, folder: Path, new: int = 96) -> None:
@@ -186,11 +164,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds megatron/ and wikitext2/")
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--contender", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.contender:
-        print(json.dumps(asdict(contend(arguments.contender, arguments.data))))
-        return
     with tempfile.TemporaryDirectory() as folder:
         for part in arguments.parts:
             parts[part](arguments.data.absolute(), Path(folder))

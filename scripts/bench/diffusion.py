@@ -5,13 +5,10 @@ SmolLM2 into a denoiser. speed times a step against the same loss on transformer
 """
 
 import argparse
-import json
 import random
-import subprocess
-import sys
 import tempfile
 from collections.abc import Mapping
-from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +24,9 @@ from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.starting import random_weights
 from bytelatent.tuning.parts import build_objective
+from scripts.bench.contest import OURS, Result, race
 from scripts.bench.learning import TINY, before_and_after
-from scripts.bench.train_step import OURS, Result, report, run_ours, timed
+from scripts.bench.steps import run_ours, timed
 
 RECIPE = f"+experiment=diffusion_gemma_gsm8k {TINY} distributed.full_activation_checkpointing=false"
 DIGITS, HELD_OUT = 15, 200
@@ -155,28 +153,21 @@ def write_start(config: bl.RunConfig, folder: Path) -> None:
     export(Pretrained("", shape, lambda: read, None), folder, "fp32", shard_bytes=2e7, check=False)
 
 
-def contend(name: str, data: Path, folder: Path, steps: int = 4) -> Result:
+def contend(data: Path, scratch: Path, name: str, steps: int) -> Result:
+    folder = Path(tempfile.mkdtemp(dir=scratch))
     settings = f"{SPEED} data.sources={{{data}/gsm8k/train.jsonl:1}} dump_dir={folder}/run"
     write_start(bl.load_config(settings.split()), folder / "start")
     config = bl.load_config([*settings.split(), f"init_from={folder}/start"])
     result = run_ours(config, steps) if name == OURS else run_peer(config, steps, name)
-    result.tokens_per_second *= config.data.rows_per_update / config.data.seq_len
+    result.speed *= config.data.rows_per_update / config.data.seq_len
     result.matmul_limit = None
     return result
 
 
-def speed(data: Path, folder: Path, rounds: int = 2) -> None:
-    def in_own_process(name: str) -> Result:
-        command = [sys.executable, "-m", __spec__.name, str(data), "--contender", name]
-        return Result(**json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))
-
-    for name in (OURS, PEERS[-1]):  # fills the compile caches, so no peak is the compiler's
-        in_own_process(name)
-    results: dict[str, list[Result]] = {name: [] for name in (OURS, *PEERS)}
-    for _ in range(rounds):
-        for name, runs in results.items():
-            runs.append(in_own_process(name))
-    report(results, tolerance=1e-2, unit="examples/s")  # a router's near tie may fall either way
+def speed(data: Path, folder: Path) -> None:
+    """A router's near tie may fall either way, hence the tolerance."""
+    compiled = [OURS, PEERS[-1]]
+    race(partial(contend, data, folder), [OURS, *PEERS], 2, 3, 1e-2, "examples/s", compiled)
 
 
 def main() -> None:
@@ -184,13 +175,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds gsm8k/")
     parser.add_argument("parts", nargs="*", default=list(parts))
-    parser.add_argument("--contender", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         data, folder = arguments.data.absolute(), Path(name)
-        if arguments.contender:
-            print(json.dumps(asdict(contend(arguments.contender, data, folder))))
-            return
         for part in arguments.parts:
             parts[part](data, folder)
 

@@ -5,12 +5,8 @@ with real routing. With --balance, it shows instead what bias balancing does to 
 """
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +17,13 @@ from bytelatent.api.preflight import preflight
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.starting import random_weights
+from scripts.bench.contest import OURS, Result, race
 from scripts.bench.peer import our_batches
-from scripts.bench.train_step import COMMON, OURS, WARMUP_STEPS, Result, report, run_ours, train
+from scripts.bench.steps import STEADY, WARMUP_STEPS, plain_step, run_ours, timed
 
 SHAPE = (
     "model.dim=384 model.n_layers=4 model.n_heads=6 model.moe={n_experts:64,top_k:8,expert_dim:128}"
-    " data.seq_len=1024 data.batch_size=2 distributed=compiled_fp32"
+    " data.seq_len=1024 data.batch_size=2 distributed=compiled_fp32 model.weight_tying=false"
 )
 # Its batched_mm copies a matrix for every token, which does not fit.
 PEERS = ["grouped_mm", "grouped_mm, compiled", "eager"]
@@ -47,18 +44,14 @@ def run_peer(config: bl.RunConfig, steps: int, name: str) -> Result:
         folder, experts_implementation=name.partition(",")[0], use_cache=False
     )
     model = torch.compile(model.train(), disable="compiled" not in name)
-    return train(model, config, our_batches(config, WARMUP_STEPS + steps), steps)
+    batches = our_batches(config, WARMUP_STEPS + steps)
+    return timed(plain_step(model, config, batches), config, steps)
 
 
 def contend(name: str, steps: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        config = bl.load_config([*SHAPE.split(), *COMMON.split(), f"dump_dir='{folder}'"])
+        config = bl.load_config([*SHAPE.split(), *STEADY.split(), f"dump_dir='{folder}'"])
         return run_ours(config, steps) if name == OURS else run_peer(config, steps, name)
-
-
-def in_own_process(name: str, steps: int) -> Result:
-    command = [sys.executable, "-m", __spec__.name, "--contender", name, "--steps", str(steps)]
-    return Result(**json.loads(subprocess.check_output(command, text=True).splitlines()[-1]))
 
 
 def show_balance() -> None:
@@ -79,20 +72,12 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=5, help="timed steps in each round")
     parser.add_argument("--balance", action="store_true")
-    parser.add_argument("--contender", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.contender:
-        print(json.dumps(asdict(contend(arguments.contender, arguments.steps))))
-    elif arguments.balance:
+    if arguments.balance:
         show_balance()
-    else:
-        for name in (OURS, PEERS[1]):  # fills the compile caches, so no peak is the compiler's
-            in_own_process(name, 1)
-        results: dict[str, list[Result]] = {name: [] for name in (OURS, *PEERS)}
-        for _ in range(arguments.rounds):
-            for name, runs in results.items():
-                runs.append(in_own_process(name, arguments.steps))
-        report(results, tolerance=1e-2)  # a near tie in a router may fall either way
+    else:  # a near tie in a router may fall either way, hence the tolerance
+        counts = arguments.rounds, arguments.steps
+        race(contend, [OURS, *PEERS], *counts, tolerance=1e-2, compiled=[OURS, PEERS[1]])
 
 
 if __name__ == "__main__":

@@ -1,171 +1,116 @@
-"""The real trainer against compiled transformers: python -m scripts.bench.train_step
+"""The real trainer against other models' code: python -m scripts.bench.train_step
 
-Each contender runs in a process of its own, in turn, from the same weights and on the same
-batches, and their losses must agree before any figure is printed.
+Each contender runs in a process of its own, in turn, from the same weights and on the same batches.
 """
 
 import argparse
-import json
-import os
-import statistics
-import subprocess
-import sys
+import random
 import tempfile
-import time
-from collections.abc import Callable
-from dataclasses import asdict, dataclass
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
 
-import psutil
 import torch
 
 import bytelatent as bl
+from bytelatent.core.files import write_rows
 from bytelatent.core.host import keep_freed_memory
-from bytelatent.parallel.device import device_name, peak_flops, peak_memory_bytes
+from bytelatent.data import embedded
+from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
+from scripts.bench import titan
+from scripts.bench.contest import OURS, Result, race
+from scripts.bench.peer import llama_with_our_start, our_batches
+from scripts.bench.steps import STEADY, WARMUP_STEPS, plain_step, run_ours, timed
+
+FLOAT8, TITAN = "bytelatent, float8", "torchtitan, compiled"
+EAGER, COMPILED = "transformers", "transformers, compiled"
+TUNED = "transformers, compiled, with our allocator settings"
+SMALL = (
+    "model={dim:384,n_layers:6,n_heads:6,ffn_dim:1024,vocab_size:32000,weight_tying:false} "
+    "distributed=compiled_fp32"
+)
+LONG = "data.seq_len=4096 data.batch_size=1"
+
+
+class Workload(NamedTuple):
+    settings: str
+    peers: tuple[str, ...]
+    steps: int
+
 
 SHAPES = {
-    "cpu": "model.dim=384 model.n_layers=6 model.n_heads=6 model.ffn_dim=1024 "
-    "model.vocab_size=32000 data.seq_len=1024 data.batch_size=2 distributed=compiled_fp32",
+    "cpu": Workload(f"{SMALL} data.seq_len=1024 data.batch_size=2", (COMPILED, TUNED, TITAN), 5),
+    "smollm2": Workload(
+        "model=smollm2_135m data.seq_len=1024 data.batch_size=1 distributed=compiled_fp32",
+        (COMPILED, TITAN),
+        3,
+    ),
+    "packed": Workload(f"{SMALL} {LONG} data.doc_masking=true", (EAGER, COMPILED), 2),
+    "vocabulary": Workload(f"{SMALL} {LONG} model.vocab_size=128256", (EAGER,), 1),
     # Two rows rather than four, so that the peer's logits fit in 80 GB.
-    "large_lm": "model.dim=2048 model.n_layers=25 model.n_heads=16 model.multiple_of=256 "
-    "model.vocab_size=128256 data.seq_len=4096 data.batch_size=2 distributed=compiled_bf16",
+    "large_lm": Workload(
+        "model={dim:2048,n_layers:25,n_heads:16,multiple_of:256,vocab_size:128256} "
+        "model.weight_tying=false data.seq_len=4096 data.batch_size=2 distributed=compiled_bf16",
+        (FLOAT8, COMPILED),
+        8,
+    ),
 }
-COMMON = "model.weight_tying=false optim.scheduler=constant optim.warmup=0 optim.lr=3e-4 eval=none"
-WARMUP_STEPS = 3
-OURS, PEER, TUNED_PEER = "bytelatent", "transformers", "transformers, our allocator settings"
 
 
-@dataclass
-class Result:
-    losses: list[float]
-    tokens_per_second: float
-    peak_bytes: int
-    matmul_limit: float | None = None
+def short_documents() -> Iterator[str]:
+    """Of 128 to 384 bytes."""
+    rng, at = random.Random(0), 0
+    text = "".join(embedded.texts("python_docs", "*.chunk.*"))
+    while at < len(text):
+        yield text[at : (at := at + rng.randint(128, 384))]
 
 
-def timed(step: Callable[[], float], config: bl.RunConfig, steps: int) -> Result:
-    losses = [step() for _ in range(WARMUP_STEPS)]
-    start = time.perf_counter()
-    losses += [step() for _ in range(steps)]
-    tokens = steps * config.data.batch_size * config.data.seq_len
-    speed = tokens / (time.perf_counter() - start)
-    return Result(losses, speed, peak_memory_bytes(World.alone().device))
-
-
-def run_ours(config: bl.RunConfig, steps: int) -> Result:
-    """With its loader, logging and clipping. On a GPU it goes through FSDP and NCCL."""
-    if torch.cuda.is_available():
-        os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
-    with bl.Trainer(config) as trainer:
-        result = timed(lambda: trainer.step()["loss"], config, steps)
-        model: Any = trainer.model
-        if model.device.type == "cpu":
-            workers = [p for p in psutil.Process().children() if "workers" in p.cmdline()[-1]]
-            result.peak_bytes += sum(worker.memory_info().rss for worker in workers)
-    dtype = torch.bfloat16 if config.distributed.model_dtype == "bf16" else torch.float32
-    peak = peak_flops(model.device, dtype)
-    result.matmul_limit = peak / model.flops_per_token(config.data.seq_len)
-    return result
-
-
-def run_peer(config: bl.RunConfig, steps: int) -> Result:
-    """The whole model with its loss in one compiled graph, SDPA and fused AdamW."""
-    from scripts.bench.peer import llama_with_our_start, our_batches
-
-    device = World.alone().device
-    model, batches = llama_with_our_start(config, device), our_batches(config, WARMUP_STEPS + steps)
-    return train(torch.compile(model), config, batches, steps)
-
-
-def train(model: Any, config: bl.RunConfig, batches: list[bl.Batch], steps: int) -> Result:
-    device, optim = World.alone().device, config.optim
-    optimizer = torch.optim.AdamW(
-        model.parameters(), optim.lr, (optim.beta1, optim.beta2), optim.epsilon, fused=True
-    )
-    optimizer.param_groups[0]["weight_decay"] = optim.weight_decay
-
-    def step() -> float:
-        batch = batches.pop(0).to(device)
-        with torch.autocast(device.type, torch.bfloat16, config.distributed.model_dtype == "bf16"):
-            loss = model(batch.tokens, labels=batch.tokens, shift_labels=batch.targets).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or float("inf"))
-        optimizer.step()
-        optimizer.zero_grad()
-        return loss.item()
-
-    return timed(step, config, steps)
-
-
-def contend(name: str, shape: str, steps: int) -> Result:
+def contend(shape: str, name: str, steps: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
-        overrides = [*SHAPES[shape].split(), *COMMON.split(), f"dump_dir='{folder}'"]
-        config = bl.load_config(overrides)
-        if name == TUNED_PEER:
-            keep_freed_memory()
-        return (run_ours if name == OURS else run_peer)(config, steps)
+        settings = [*SHAPES[shape].settings.split(), *STEADY.split(), f"dump_dir='{folder}/run'"]
+        if shape == "packed":
+            write_rows(Path(folder, "short.jsonl"), ({"text": each} for each in short_documents()))
+            settings += [f"data.sources={{{folder}/short.jsonl:1}}"]
+            settings += ["data.tokenizer={name:bytes,path:null}"]
+        config = bl.load_config(settings + ["distributed.float8=tensorwise"] * (name == FLOAT8))
+        return run_ours(config, steps) if name in (OURS, FLOAT8) else run_peer(config, steps, name)
 
 
-def report(results: dict[str, list[Result]], tolerance: float, unit: str = "tokens/s") -> None:
-    ours = results[OURS]
-    gap = max(
-        abs(a - b)
-        for runs in results.values()
-        for run in runs
-        for a, b in zip(run.losses, ours[0].losses, strict=True)
-    )
-    if not gap <= tolerance:
-        sys.exit(f"The contenders' losses differ by {gap:.2g}: they do not do the same work.")
-    print(
-        f"{device_name(World.alone().device)}; torch {torch.__version__}; losses within {gap:.1g}"
-    )
-    print(f"| contender | {unit}, median | range | peak GB | our speed | our memory |")
-    print("| --- | --- | --- | --- | --- | --- |")
-    medians = {
-        name: (
-            statistics.median(run.tokens_per_second for run in runs),
-            statistics.median(run.peak_bytes for run in runs) / 1e9,
-        )
-        for name, runs in results.items()
-    }
-    for name, (speed, memory) in medians.items():
-        speeds = [run.tokens_per_second for run in results[name]]
-        print(
-            f"| {name} | {speed:,.5g} | {min(speeds):,.5g}-{max(speeds):,.5g} | {memory:.2f} "
-            f"| {medians[OURS][0] / speed:.2f}x | {medians[OURS][1] / memory:.2f}x |"
-        )
-    if limit := max(run.matmul_limit or 0 for run in ours):
-        print(f"| the matmul limit | {limit:,.0f} | | | | |")
+def run_peer(config: bl.RunConfig, steps: int, name: str) -> Result:
+    """With SDPA and fused AdamW. If compiled, the model and its loss are one graph."""
+    batches = our_batches(config, WARMUP_STEPS + steps)
+    if name == TUNED:
+        keep_freed_memory()
+    if name == TITAN:
+        step = plain_step(titan.llama_with_our_start(config), config, batches, titan.loss)
+    else:
+        model = llama_with_our_start(config, World.alone().device)
+        step = plain_step(torch.compile(model, disable=name == EAGER), config, batches)
+    return timed(step, config, steps)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--shape", choices=SHAPES, default="cpu")
-    parser.add_argument("--rounds", type=int, help="5 on a CPU, 1 on a GPU")
-    parser.add_argument("--steps", type=int, default=8, help="timed steps in each round")
-    parser.add_argument("--contender", help=argparse.SUPPRESS)
+    parser.add_argument("--rounds", type=int, help="3 on a CPU, 1 on a GPU")
+    parser.add_argument("--steps", type=int, help="timed steps in each round")
     arguments = parser.parse_args()
-    if arguments.contender:
-        print(json.dumps(asdict(contend(arguments.contender, arguments.shape, arguments.steps))))
-        return
-
-    def in_own_process(name: str, steps: int) -> Result:
-        options = ["--contender", name, "--shape", arguments.shape, "--steps", str(steps)]
-        output = subprocess.check_output([sys.executable, "-m", __spec__.name, *options], text=True)
-        result = Result(**json.loads(output.splitlines()[-1]))
-        print(f"{name}: {result.tokens_per_second:,.0f} tokens/s", file=sys.stderr)
-        return result
-
-    on_gpu = torch.cuda.is_available()
-    if not on_gpu:  # fills the compile caches, so that no peak is the compiler's
-        for name in (OURS, PEER):
-            in_own_process(name, 1)
-    results: dict[str, list[Result]] = {name: [] for name in (OURS, PEER, TUNED_PEER)[: 3 - on_gpu]}
-    for _ in range(arguments.rounds or (1 if on_gpu else 5)):
-        for name, runs in results.items():
-            runs.append(in_own_process(name, arguments.steps))
-    report(results, tolerance=0.1 if "bf16" in SHAPES[arguments.shape] else 1e-3)
+    workload, on_gpu = SHAPES[arguments.shape], torch.cuda.is_available()
+    names = [OURS, *workload.peers]
+    if TITAN in names and not titan.is_installed():
+        print(f"torchtitan is left out. To add it: {titan.INSTALL}")
+        names.remove(TITAN)
+    print(f"{device_name(World.alone().device)}; torch {torch.__version__}")
+    race(
+        partial(contend, arguments.shape),
+        names,
+        arguments.rounds or (1 if on_gpu else 3),
+        arguments.steps or workload.steps,
+        tolerance=0.1 if "bf16" in workload.settings else 1e-3,
+        compiled=() if on_gpu else [name for name in names if name not in (EAGER, TUNED)],
+    )
 
 
 if __name__ == "__main__":

@@ -6,13 +6,12 @@ same loss on one batch.
 """
 
 import argparse
-import json
 import os
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,7 @@ import torch
 import bytelatent as bl
 from bytelatent.core.files import read_rows, write_rows
 from bytelatent.core.host import peak_resident_bytes
-from scripts.bench.contest import OURS
+from scripts.bench.contest import OURS, in_own_process
 
 MODEL, EXAMPLES, PER_UPDATE = "HuggingFaceTB/SmolLM2-135M", 32, 16
 OUR_SETTINGS = {
@@ -135,22 +134,22 @@ def run_peer(
     return len(rows) / clock.seconds, 0
 
 
-def in_a_process(data: Path, method: str, name: str, count: int) -> list[float]:
-    with tempfile.TemporaryDirectory() as folder:
-        job = json.dumps([method, name, count, folder])
-        command = [sys.executable, "-m", "scripts.bench.tuning", str(data), "--job", job]
-        subprocess.run(
-            command, check=True, stdout=sys.stderr, env=os.environ | {"BYTELATENT_CACHE": folder}
-        )
-        return json.loads(Path(folder, "result").read_text())
+def contend(data: Path, method: str, name: str, count: int) -> tuple[float, float, int]:
+    """What `run_ours` returns, and the peak of memory."""
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["BYTELATENT_CACHE"] = scratch  # so that no reference's scores are at hand
+        rows, folder = records(method, data)[:count], Path(scratch)
+        if name == OURS:
+            return *run_ours(method, rows, folder), peak_resident_bytes()
+        return *run_peer(method, name, rows, folder), peak_resident_bytes()
 
 
 def compare(data: Path, method: str, rounds: int) -> None:
-    names = [OURS, *PEERS[method]]
-    ours, theirs = (in_a_process(data, method, name, 2)[1] for name in names[:2])
+    names, run_one = [OURS, *PEERS[method]], partial(in_own_process, contend, data, method)
+    ours, theirs = (run_one(name, 2)[1] for name in names[:2])
     if not abs(ours - theirs) < 1e-4:
         sys.exit(f"The losses are {ours} and {theirs}: the two do not do the same work.")
-    runs = [[in_a_process(data, method, name, EXAMPLES) for name in names] for _ in range(rounds)]
+    runs = [[run_one(name, EXAMPLES) for name in names] for _ in range(rounds)]
     rates = [statistics.median(run[n][0] for run in runs) for n in range(len(names))]
     peaks = [max(run[n][2] for run in runs) / 1e9 for n in range(len(names))]
     print(
@@ -169,18 +168,9 @@ def main() -> None:
     parser.add_argument("data", type=Path, help="the folder that holds gsm8k/")
     parser.add_argument("--methods", nargs="+", default=list(PEERS), choices=list(PEERS))
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--job", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
-    if arguments.job is None:
-        for method in arguments.methods:
-            compare(arguments.data, method, arguments.rounds)
-        return
-    method, name, count, folder = json.loads(arguments.job)
-    rows, folder = records(method, arguments.data)[:count], Path(folder)
-    result = (
-        run_ours(method, rows, folder) if name == OURS else run_peer(method, name, rows, folder)
-    )
-    (folder / "result").write_text(json.dumps([*result, peak_resident_bytes()]))
+    for method in arguments.methods:
+        compare(arguments.data, method, arguments.rounds)
 
 
 if __name__ == "__main__":

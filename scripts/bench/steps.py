@@ -1,0 +1,73 @@
+"""Timed training steps: of our trainer, and of a peer's model in a plain loop."""
+
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+import psutil
+import torch
+
+import bytelatent as bl
+from bytelatent.core.precision import DTYPES
+from bytelatent.optim.schedule import learning_rate
+from bytelatent.parallel.device import peak_flops, peak_memory_bytes
+from bytelatent.parallel.world import World
+from scripts.bench.contest import Result
+
+WARMUP_STEPS = 2
+STEADY = "optim.scheduler=constant optim.warmup=0 optim.lr=3e-4 eval=none"
+Loss = Callable[[Any, bl.Batch], torch.Tensor]
+
+
+def timed(step: Callable[[], float], config: bl.RunConfig, steps: int) -> Result:
+    losses = [step() for _ in range(WARMUP_STEPS)]
+    start = time.perf_counter()
+    losses += [step() for _ in range(steps)]
+    tokens = steps * config.data.batch_size * config.data.seq_len
+    speed = tokens / (time.perf_counter() - start)
+    return Result(losses, speed, peak_memory_bytes(World.alone().device))
+
+
+def run_ours(config: bl.RunConfig, steps: int) -> Result:
+    """With its loader, logging and clipping. On a GPU it goes through FSDP and NCCL."""
+    if torch.cuda.is_available():
+        os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+    with bl.Trainer(config) as trainer:
+        result = timed(lambda: trainer.step()["loss"], config, steps)
+        model: Any = trainer.model
+        if model.device.type == "cpu":
+            workers = [p for p in psutil.Process().children() if "workers" in p.cmdline()[-1]]
+            result.peak_bytes += sum(worker.memory_info().rss for worker in workers)
+    peak = peak_flops(model.device, DTYPES[config.distributed.model_dtype])
+    result.matmul_limit = peak / model.flops_per_token(config.data.seq_len)
+    return result
+
+
+def transformers_loss(model: Any, batch: bl.Batch) -> torch.Tensor:
+    """transformers tells packed documents apart by their positions."""
+    packing = {} if batch.segment_ids is None else {"position_ids": batch.positions}
+    targets = batch.targets.masked_fill(batch.loss_weights == 0, -100)
+    return model(batch.tokens, labels=batch.tokens, shift_labels=targets, **packing).loss
+
+
+def plain_step(
+    model: Any, config: bl.RunConfig, batches: list[bl.Batch], loss_of: Loss = transformers_loss
+) -> Callable[[], float]:
+    """With fused AdamW, and the config's clipping and schedule."""
+    device, optim, upcoming = World.alone().device, config.optim, enumerate(batches)
+    betas, decay = (optim.beta1, optim.beta2), optim.weight_decay
+    optimizer = torch.optim.AdamW(model.parameters(), 0, betas, optim.epsilon, decay, fused=True)
+
+    def step() -> float:
+        done, batch = next(upcoming)
+        with torch.autocast(device.type, torch.bfloat16, config.distributed.model_dtype == "bf16"):
+            loss = loss_of(model, batch.to(device))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or float("inf"))
+        optimizer.param_groups[0]["lr"] = learning_rate(optim, done, config.steps)
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return step

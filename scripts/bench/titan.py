@@ -1,0 +1,67 @@
+"""torchtitan's Llama, of the last release that has SDPA. Later ones cannot train on a CPU."""
+
+import importlib
+import importlib.metadata
+import importlib.util
+import sys
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+
+import bytelatent as bl
+from bytelatent.api.preflight import preflight
+from bytelatent.models.building import on_meta
+from bytelatent.models.initial_values import initial_values
+
+VERSION = "0.2.2"
+INSTALL = f"pip install --no-deps torchtitan=={VERSION} torchdata tyro docstring-parser typeguard"
+_THEIR_WORDS = {
+    "embedding": "tok_embeddings",
+    "feed_forward_norm": "ffn_norm",
+    "query": "wq", "key": "wk", "value": "wv", "out": "wo",
+    "gate": "w1", "down": "w2", "up": "w3",
+}
+
+
+def is_installed() -> bool:
+    with suppress(importlib.metadata.PackageNotFoundError):
+        return importlib.metadata.version("torchtitan") == VERSION
+    return False
+
+
+def llama_with_our_start(config: bl.RunConfig) -> Any:
+    """With each block compiled, as its trainer does."""
+    # These packages' own code imports the whole trainer, and with it Triton.
+    for package in ("torchtitan", "torchtitan.models", "torchtitan.models.llama3"):
+        spec: Any = importlib.util.find_spec(package)
+        sys.modules[package] = importlib.util.module_from_spec(spec)
+    code = importlib.import_module("torchtitan.models.llama3.model.model")
+    ours = preflight(config, ranks=1).manifest.model
+    sizes = {"dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "norm_eps", "rope_theta"}
+    arguments = code.TransformerModelArgs(
+        **ours.model_dump(include=sizes),
+        max_seq_len=config.data.seq_len,
+        rope_scaling_args=code.RoPEScalingArgs(scaling_factor=1.0),
+    )
+    model, shapes = code.Transformer(arguments), on_meta(ours)
+    source = initial_values(shapes, config.seed)
+    for name, parameter in shapes.named_parameters():
+        weight = source(name, tuple(slice(0, size) for size in parameter.shape))
+        if name.endswith(("query.weight", "key.weight")):  # it rotates neighbours, not halves
+            weight = weight.unflatten(0, (-1, 2, ours.head_width // 2)).transpose(1, 2)
+        theirs = model.get_parameter(".".join(_THEIR_WORDS.get(w, w) for w in name.split(".")))
+        theirs.data.copy_(weight.reshape(theirs.shape))
+    if ours.weight_tying:
+        model.output.weight = model.tok_embeddings.weight
+    for block in model.layers.values():
+        block.compile(fullgraph=True)
+    return model
+
+
+def loss(model: Any, batch: bl.Batch) -> torch.Tensor:
+    return _cross_entropy(model(batch.tokens).flatten(0, 1), batch.targets.flatten())
+
+
+_cross_entropy = torch.compile(lambda logits, targets: F.cross_entropy(logits, targets))
