@@ -112,3 +112,36 @@ def test_profiles_and_an_asynchronous_evaluation_run_on_the_gpu(tmp_path):
     on_ranks(1, fit, debug_config(tmp_path, *settings))
     assert bl.Run(tmp_path).evals["value"].notna().sum() == 7
     assert (tmp_path / "profiling/memory-steps1-2-rank0.pickle").stat().st_size > 0
+
+
+def steps_without_waiting(config):
+    with bl.Trainer(config) as trainer:
+        trainer.step(), trainer.step()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            trainer._loop.update()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+        return trainer.step()["loss"]
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_an_unlogged_step_never_waits_for_the_gpu(optimizer, plain, tmp_path):
+    config = debug_config(tmp_path, *SHAPE, "logging.freq=100", f"optim.name={optimizer}")
+    assert on_ranks(RANKS, steps_without_waiting, config)[0] < plain[0][0, 0]
+
+
+@pytest.mark.skipif(
+    RANKS > 0 and torch.cuda.get_device_capability() < (8, 9), reason="needs float8"
+)
+def test_float8_stays_near_fp32(plain, tmp_path):
+    settings = "distributed={compile:true,model_dtype:bf16,float8:tensorwise}"
+    config = debug_config(tmp_path, *SHAPE, settings, "model.attn_impl=cudnn")
+    assert_close_training(on_ranks(RANKS, losses_and_gradients, config, 4)[0], plain, 0.35)
+
+
+@pytest.mark.skipif(RANKS < 2, reason="needs two GPUs")
+def test_asynchronous_tp_stays_near_fp32(plain, tmp_path):
+    settings = "distributed={compile:true,model_dtype:bf16,tp_size:2,async_tp:true}"
+    config = debug_config(tmp_path, *SHAPE, settings)
+    assert_close_training(on_ranks(2, losses_and_gradients, config, 4)[0], plain, 0.05)

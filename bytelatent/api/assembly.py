@@ -54,21 +54,29 @@ from bytelatent.tuning.validation import ExampleValidation
 logger = logging.getLogger(__name__)
 
 
+def check_parts(run: Preflight, reward: RewardFunction | None, world: World) -> None:
+    """Collective. What can refuse the run, now that there is a device but no work done yet."""
+    config = run.config
+    check_trainable(config.model.attn_impl, world.device)
+    if config.distributed.float8:
+        check_float8(world.device)
+    with world.together():
+        for validation in _held_out(run, reward):
+            _check(validation, run)
+        if config.lora.rank:
+            adapted(run.manifest.model, config.lora)
+        if world.is_main:
+            check_own_tasks(config)
+
+
 def build_loop(
     run: Preflight, objective: Objective | None, reward: RewardFunction | None, world: World
 ) -> Loop:
     """Everything that can refuse the run comes before anything that takes memory."""
     config, lora = run.config, run.config.lora
-    check_trainable(config.model.attn_impl, world.device)
-    if config.distributed.float8:
-        check_float8(world.device)
     with world.together():
         text = None if run.plan else _open_text(run, world)
-        for validation in _held_out(run, reward):
-            _check(validation, run)
         start, model = find_start(run), adapted(run.manifest.model, lora)
-        if world.is_main:
-            check_own_tasks(config)
     make_source = (lambda *_: text) if text else prepare_source(run, world, reward)
 
     flops_per_token = model.flops_per_token(config.data.seq_len)
@@ -119,7 +127,7 @@ def _build_optimizer(
         config.optim,
         model,
         config.steps,
-        dim=model.config.dim,
+        narrowing=model.config.narrowing,
         hidden=model.hidden_matrices,
         offload=config.distributed.offload_optimizer,
         borrowed=borrowed_parameters(run.pipeline, world.pipeline_rank),
@@ -132,7 +140,7 @@ def build_callbacks(
 ) -> Iterator[Callback]:
     """In the order in which they run: a step's row is on the disk before its checkpoint."""
     config, folder, world = run.config, run.folder, loop.world
-    yield PlannedStop(config.stop)
+    yield PlannedStop(config.stop, run.seconds_spent)
     if config.distributed.compile:
         yield _compile_cache(run, world)
     if world.is_main:

@@ -26,6 +26,7 @@ def entropy_run_of(run: Preflight) -> RunConfig | None:
         distributed=distributed,
         logging=config.logging,
         resume=config.resume,
+        stop=changed(config.stop, {"every_steps": None}),
     )
     schedule = {"optim.lr": patching.entropy_lr, "optim.warmup": steps // 20}
     return changed(own, schedule | {"eval.enabled": False, "checkpoint.dump.keep": 1})

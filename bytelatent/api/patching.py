@@ -30,7 +30,7 @@ _DEPTHS = 16
 
 def load_patcher(config: PatcherConfig, entropy: Pretrained | None) -> Patcher:
     whole = GeneratorConfig(dtype="fp32")
-    return Patcher(config, entropy and load_decoder(entropy, whole, World.alone()))
+    return Patcher(config, load_decoder(entropy, whole, World.alone()) if entropy else None)
 
 
 def with_patcher(run: Preflight, world: World) -> Preflight:

@@ -46,6 +46,8 @@ class Preflight:
     """Of post-training's examples."""
     entropy: Pretrained | None = None
     """That a new BLT is to hold."""
+    seconds_spent: float = 0.0
+    """On training that."""
 
     @property
     def recipe(self) -> Recipe:
@@ -136,7 +138,8 @@ def _with_known_patcher(
             if prepared[key] != value and (key != "patch_size" or is_calibrated):
                 raise UserError(
                     f"The sources were patched with patcher.{key}={prepared[key]}, and this run "
-                    f"has {value}. Set model.blt.patcher.{key} to match, or prepare them again."
+                    f"has {value}. Prepare them again with that, or from scratch set "
+                    f"model.blt.patcher.{key} to match."
                 )
         if prepared["entropy_model"] and not (saved or config.init_from or path):
             raise UserError("The sources are patched. Set patching.entropy_model to their model.")

@@ -2,10 +2,12 @@
 
 import errno
 import logging
+import time
 import traceback
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Self
@@ -13,7 +15,7 @@ from typing import Self
 from rich.console import Console
 from torch import nn
 
-from bytelatent.api.assembly import build_callbacks, build_loop
+from bytelatent.api.assembly import build_callbacks, build_loop, check_parts
 from bytelatent.api.entropy_run import entropy_run_of
 from bytelatent.api.patching import with_patcher
 from bytelatent.api.preflight import Preflight, preflight
@@ -69,8 +71,9 @@ class Trainer:
         with logging_to_console(self._console, world.is_main), keeping_records() as self._records:
             with world.together():
                 self._run = preflight(config, world.size, partial(find_damage, world))
-            _train_entropy_model(self._run, world)
-            self._run = with_patcher(self._run, world)
+            with self._noting_failures(False):
+                check_parts(self._run, reward, world)
+            self._run = with_patcher(_after_entropy_run(self._run, world), world)
             self.config = self._run.config
             self._world = world = world.laid_out(self._run.layout)
             with kernel_settings(config.distributed, world.device), self._noting_failures(False):
@@ -259,7 +262,7 @@ class Trainer:
 
 
 class StoppedBeforeStart(UserError):
-    """By a signal, with all work saved."""
+    """By a signal or `stop.after_minutes`, with all work saved."""
 
 
 class _LoneTrainer(Trainer):
@@ -267,10 +270,11 @@ class _LoneTrainer(Trainer):
         return World.alone()
 
 
-def _train_entropy_model(run: Preflight, world: World) -> None:
+def _after_entropy_run(run: Preflight, world: World) -> Preflight:
     """Collective. A run of its own, which resumes like any other."""
     if (config := entropy_run_of(run)) is None:
-        return
+        return run
+    start = time.monotonic()
     logger.info("There is no patching.entropy_model, so one is trained first.")
     with world.together():
         if not run.config.patching.entropy_alone:
@@ -282,6 +286,7 @@ def _train_entropy_model(run: Preflight, world: World) -> None:
             raise StoppedBeforeStart(
                 "Stopped in the entropy model's run. The same command goes on."
             )
+    return replace(run, seconds_spent=time.monotonic() - start)
 
 
 def _rewarded_by_a_function(config: RunConfig) -> RunConfig:

@@ -48,6 +48,8 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         settings["max_seqlen"] = asked.get("max_seqlen") or longest
     settings |= {key: asked[key] for key in keys_given("model", given) & {"family", "heads"}}
     settings["diffusion"] = _diffusion(model["diffusion"], asked.get("diffusion"), given)
+    if model["blt"] and "patch_size" in keys_given("model.blt.patcher", given):  # sizes the rows
+        model["blt"]["patcher"]["patch_size"] = asked["blt"]["patcher"]["patch_size"]
     model |= {key: value for key, value in settings.items() if value is not None}
     return values | {"model": model, "data": data}
 

@@ -135,6 +135,11 @@ REFUSED = (
         "which brings its own. Set it to null.",
     ),
     Rule(
+        lambda c: bool(c.model.blt and c.lora.saves_only_adapters and not c.init_from),
+        "Adapters alone would leave a new BLT's patcher unsaved. Set init_from, or "
+        "lora.save_base=true.",
+    ),
+    Rule(
         lambda c: bool(c.model.blt and c.lora.local_layers),
         "LU-LoRA is not for a BLT. Set lora.local_layers=0.",
     ),
@@ -143,17 +148,17 @@ REFUSED = (
         "Muon trains whole matrices, which LoRA freezes. Set optim.name=adamw.",
     ),
     Rule(
-        lambda c: bool(c.optim.base_dim and c.model.init_base_std),
+        lambda c: bool(c.model.base_dim and c.model.init_base_std),
         "muP needs initial weights that follow the width. Set model.init_base_std=null.",
     ),
     Rule(
         lambda c: bool(
-            c.optim.base_dim
+            c.model.base_dim
             and c.model.weight_tying
-            and abs(c.model.logit_multiplier * c.model.dim / c.optim.base_dim - 1) > 0.01
+            and abs(c.model.logit_multiplier / c.model.narrowing - 1) > 0.01
         ),
         "A tied head learns at the embedding's rate, so under muP, model.logit_multiplier must be "
-        "optim.base_dim / model.dim. Set that, or model.weight_tying=false.",
+        "model.base_dim / model.dim. Set that, or model.weight_tying=false.",
     ),
     Rule(
         lambda c: c.objective.reads != "text" and c.data.ramp_up is not None,

@@ -83,7 +83,7 @@ class ExamplesConfig(Section):
     prompts_as_chat: bool = False
     """Post-training: a prompt that is plain text becomes the user's turn."""
     loss_on: Literal["all", "last"] = "all"
-    """Post-training: which of the assistant's turns are supervised."""
+    """Post-training: which of the assistant's turns are supervised. Diffusion takes the last."""
     packing: bool = False
     """Post-training: fill each row with whole examples, which do not see each other."""
     pad_to_multiple: PositiveInt = 8

@@ -7,7 +7,7 @@ from bytelatent.hf.family import LAYER, Dialect, Family, Link, Settings, links_i
 from bytelatent.models.blt.config import StackName
 from bytelatent.models.config import ModelConfig
 
-OWN_PATCHER = "bytelatent_patcher"  # for the rules that transformers lacks
+OWN_PATCHER = "bytelatent_patcher"  # for the rules and settings that transformers lacks
 _KEYS = {
     "hidden_size": "dim",
     "num_hidden_layers": "n_layers",
@@ -37,7 +37,8 @@ class _FourNetworks(Dialect):
         if sections["encoder_config"].get("cross_attn_all_layers") and encoder["n_layers"] > 1:
             raise ValueError("cross_attn_all_layers is not supported in the encoder.")
         entropy["sliding_window"] = sections["patcher_config"].get("sliding_window", 512)
-        blt = {"encoder": encoder, "latent": latent, "entropy": entropy, "patcher": _patcher(left)}
+        blt: Settings = {"encoder": encoder, "latent": latent, "entropy": entropy}
+        blt["patcher"] = _patcher(left)
         blt["read_in_every_layer"] = sections["decoder_config"].get("cross_attn_all_layers", True)
         blt["hash_lengths"] = left.pop("encoder_hash_byte_group_size", None) or [3, 4, 5, 6, 7, 8]
         return decoder | {"blt": blt}
@@ -66,7 +67,8 @@ class _FourNetworks(Dialect):
             "max_patch_length": patcher.max_length,
             "use_cache": False,  # with which transformers' generation fails
         }
-        return theirs | ({} if patcher.rule == "global" else {OWN_PATCHER: patcher.model_dump()})
+        lacking = {"patch_size"} if patcher.rule == "global" else None
+        return theirs | {OWN_PATCHER: patcher.model_dump(include=lacking)}
 
 
 def _sizes(name: str, theirs: Settings) -> Settings:
@@ -89,13 +91,13 @@ def _patcher(left: Settings) -> Settings:
     mode, has_model = left.pop("patching_mode", "entropy"), left.pop("patch_in_forward", True)
     size, threshold = left.pop("patch_size", 4), left.pop("patching_threshold", 1.335442066192627)
     longest = left.pop("max_patch_length", None)
-    if own := left.pop(OWN_PATCHER, None):
+    if "rule" in (own := left.pop(OWN_PATCHER, None) or {}):
         return own
     if has_model and (mode != "entropy" or size is None):
         raise ValueError(f"its patcher would be unused, with patching_mode={mode}.")
     if not has_model:
         return {"rule": "static", "patch_size": 1}
-    return {"rule": "global", "threshold": threshold, "max_length": longest}
+    return {"rule": "global", "threshold": threshold, "max_length": longest, **own}
 
 
 def _blocks(theirs: str, ours: str, stack: StackName | None) -> Iterator[Link]:

@@ -43,6 +43,7 @@ NOT_ARCHITECTURE = (
     "attn_impl",
     "init_base_std",
     "init_depth_scaled",
+    "base_dim",
     "routing",
     *DROPOUTS,
 )
@@ -165,6 +166,12 @@ class ModelConfig(Section):
     """Deviation of the initial matrices. Unset, one over the root of each one's input width."""
     init_depth_scaled: bool = False
     """Divide the deviation of each block's two output matrices by the root of 2 * n_layers."""
+    base_dim: PositiveInt | None = None
+    """muP: the dim at which optim.lr was tuned. Rates and initial weights then follow the width."""
+
+    @property
+    def narrowing(self) -> float:
+        return (self.base_dim or self.dim) / self.dim
 
     @property
     def ties_head(self) -> bool:
@@ -342,7 +349,7 @@ class ModelConfig(Section):
 
 def dotted(settings: dict[str, Any], sections: Container[str] = SECTIONS) -> dict[str, Any]:
     """With the keys of its sections, to any depth, in place of those."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for name, value in settings.items():
         if name in sections and isinstance(value, dict):
             flat |= {f"{name}.{key}": inner for key, inner in dotted(value, value).items()}

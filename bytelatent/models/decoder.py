@@ -23,7 +23,7 @@ from bytelatent.models.feed_forward import (
     holds_experts,
 )
 from bytelatent.models.head import ValueHead, VocabularyHead
-from bytelatent.models.initial_values import Constant
+from bytelatent.models.initial_values import Constant, TruncatedNormal
 from bytelatent.models.layers import BareNorm, Embedding, Linear, Norm, Score, optional_norm
 from bytelatent.models.positions import Rotation
 from bytelatent.models.routing import Load, Traffic
@@ -112,6 +112,8 @@ class Decoder(nn.Module):
         is_untied = has_logits and not config.weight_tying
         has_bias = has_logits and config.logit_bias
         self.output = Linear(config, config.dim, vocab_size, False) if is_untied else None
+        if self.output is not None and config.base_dim:  # as 1 / width, or updates would grow
+            self.output.initial["weight"] = TruncatedNormal(config.base_dim**0.5 / config.dim)
         self.logit_bias = nn.Parameter(torch.empty(vocab_size)) if has_bias else None
         self.score = None if config.heads == "vocabulary" else Score(config)
         self.initial, self.cuts = {"logit_bias": Constant(0.0)}, {"logit_bias": 0}

@@ -81,6 +81,7 @@ def _matrices(model: Decoder) -> Iterator[tuple[float, str, Linear]]:
 
 def _check_names(model: Decoder, config: LoraConfig) -> None:
     present = {target for _, name, _ in _matrices(model) for target in targets_for(name)}
+    present -= {"projection"}  # a BLT's, which no target names
     if not present & set(config.targets):
         raise UserError(f"lora.targets names none of this model's: {', '.join(sorted(present))}.")
     names = [f".{name}." for name, _ in model.named_parameters()]

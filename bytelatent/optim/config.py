@@ -39,8 +39,6 @@ class OptimConfig(Section):
     """muon orthogonalises the updates of the blocks' matrices, and leaves the rest to AdamW."""
     lr: NonNegativeFloat = 3e-4
     """Peak learning rate."""
-    base_dim: PositiveInt | None = None
-    """muP: the model.dim at which lr was tuned. The matrices' rates then follow the width."""
     weight_decay: NonNegativeFloat = 0.1
     """Applies to every parameter, embeddings too."""
     decay_vectors: bool = True

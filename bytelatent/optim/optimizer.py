@@ -53,7 +53,7 @@ class Optimizer:
         model: nn.Module,
         steps: int,
         *,
-        dim: int = 1,
+        narrowing: float = 1.0,
         hidden: Collection[str] = (),
         offload: bool = False,
         borrowed: Collection[str] = (),
@@ -61,7 +61,7 @@ class Optimizer:
     ) -> None:
         """`borrowed` names the parameters that another stage of a pipeline has too, and counts.
 
-        `dim` and `hidden` are as for `treatment_of`.
+        `narrowing` and `hidden` are as for `treatment_of`.
         """
         self._config, self._steps = config, steps
         self._device = device = next(model.parameters()).device
@@ -78,7 +78,7 @@ class Optimizer:
             )
 
         def slot(name: str, parameter: Tensor) -> _Slot:
-            treatment = treatment_of(name, parameter, config, dim, hidden)
+            treatment = treatment_of(name, parameter, config, narrowing, hidden)
             return _Slot(
                 parameter,
                 torch.zeros((), dtype=torch.float32, device=device),

@@ -16,10 +16,10 @@ class Treatment(NamedTuple):
 
 
 def treatment_of(
-    name: str, parameter: Tensor, config: OptimConfig, dim: int, hidden: Collection[str]
+    name: str, parameter: Tensor, config: OptimConfig, narrowing: float, hidden: Collection[str]
 ) -> Treatment:
-    """`hidden` names the matrices that lie between the embedding and the head."""
-    narrowing = config.base_dim / dim if config.base_dim else 1.0
+    """`narrowing` is muP's base width over the model's. `hidden` names the matrices that lie
+    between the embedding and the head."""
     decays = config.decay_vectors or parameter.ndim > 1
     if config.name == "muon" and name in hidden:
         # The first factor grows as the root of the width, and a spectral step must not.

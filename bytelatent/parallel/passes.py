@@ -224,7 +224,7 @@ def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -
 
 def _prefetch_explicitly(blocks: list[nn.Module]) -> None:
     """FSDP overlaps its gathers only while the host runs ahead, which split experts prevent."""
-    sharded = [
+    sharded: list[list[FSDPModule]] = [
         [each for each in block.modules() if isinstance(each, FSDPModule)] for block in blocks
     ]
     for earlier, later in pairwise(sharded):

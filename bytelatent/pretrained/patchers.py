@@ -51,7 +51,9 @@ def with_sizes_of(entropy: Pretrained, model: ModelConfig) -> ModelConfig:
     sizes = EntropyConfig(**{key: theirs[key] for key in EntropyConfig.model_fields})
     model = model.model_copy(update={"blt": model.blt.model_copy(update={"entropy": sizes})})
     ours = dotted(model.of_stack("entropy").architecture())
-    if others := [f"model.{k}={v}" for k, v in dotted(theirs).items() if ours.get(k) != v]:
+    if others := [
+        f"model.{k}={v} (not {ours.get(k)})" for k, v in dotted(theirs).items() if ours.get(k) != v
+    ]:
         raise UserError(
             f"An entropy model is a plain Llama of the BLT's vocabulary, and {entropy.origin} has "
             f"{', '.join(others[:4])}. +experiment=blt_entropy trains one."

@@ -10,10 +10,13 @@ from bytelatent.api.planning import size_up
 from bytelatent.api.preparing import prepare
 from bytelatent.config.commands import load_plan_command, load_prepare_command
 from bytelatent.data import embedded
+from bytelatent.pretrained.export import export
 from bytelatent.pretrained.locate import locate
 from tests.blt.conftest import TEXT, blt_run
 from tests.helpers import column, losses_and_gradients, on_ranks, run_app, write_jsonl
 from tests.tuning.runs import first_step, source, tiny
+
+SIZE = "model.blt.patcher.patch_size"
 
 
 def outcomes(configs):
@@ -97,11 +100,29 @@ def test_a_resume_is_exact_and_needs_only_the_checkpoint(tmp_path, entropy_model
     torch.testing.assert_close(held, bl.load(entropy_model)._decoder.state_dict(), rtol=0, atol=0)
 
 
-def test_bytes_that_find_no_room_are_counted(tmp_path):
+def test_bytes_that_find_no_room_are_counted(tmp_path, capsys):
     settings = "patching.max_patches=10 data.doc_masking=false"
     row, _, _ = first_step(blt_run(tmp_path, None, "static", settings))
     assert row["patches/overflow"] == pytest.approx((128 - 29) / 128)
     assert row["patches/size"] == pytest.approx(128 / 44)
+    assert "Raise patching.max_patches" in capsys.readouterr().out
+
+
+def test_the_entropy_models_run_waits_for_the_checks_and_heeds_the_time_limit(tmp_path):
+    with pytest.raises(bl.UserError, match=r"lora\.targets names none"):
+        bl.Trainer(tiny("blt_1b", tmp_path, "lora={rank:2,save_base:true,targets:[experts]}"))
+    assert not (tmp_path / "entropy").exists()
+    with pytest.raises(bl.UserError, match="The same command goes on"):
+        bl.Trainer(tiny("blt_1b", tmp_path, "stop.after_minutes=1e-9"))
+    assert column(tmp_path / "entropy", "step") == [1]
+
+
+def test_an_export_keeps_the_patch_size_and_a_later_run_may_set_it(tmp_path, entropy_model):
+    bl.Trainer(blt_run(tmp_path / "run", entropy_model, "global", "steps=1", f"{SIZE}=2")).fit()
+    export(locate(tmp_path / "run"), tmp_path / "out", "fp32", 1e9, check=False)
+    for settings, size in (("", 2), (f"{SIZE}=3", 3)):
+        config = tiny("sft", tmp_path / "next", f"init_from={tmp_path}/out {settings}")
+        assert config.model.blt.patcher.patch_size == size
 
 
 def test_sft_gives_the_same_loss_packed_or_not(imported, tmp_path):
@@ -181,6 +202,7 @@ def test_patches_of_another_model_or_threshold_are_refused(tmp_path, entropy_mod
         ("model.blt.patcher.patch_size=500", "No threshold gives patches of 500"),
         ("model.blt.patcher.rule=static", "whole patcher.patch_size"),
         ("model.blt.latent.n_heads=5", "In model.blt.latent: model.n_heads=5"),
+        ("lora.rank=2", "patcher unsaved"),
         ("objective=dpo", "next_token or sft"),
     ],
 )

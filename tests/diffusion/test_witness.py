@@ -137,11 +137,15 @@ def test_a_model_from_scratch_exports_whole(tmp_path):
 
 
 @torch.no_grad()
-def test_the_sampler_takes_the_steps_of_transformers_on_the_same_noise(gemma):
-    """Sharpened, so that it accepts several tokens at once and stops early."""
-    witness, model, canvases, drafts = reload(gemma), bl.load(gemma), [], []
-    witness.model.decoder.norm.weight *= 6
-    model._decoder.norm.weight *= 6
+def test_the_sampler_takes_the_steps_of_transformers_on_the_same_noise(gemma, tmp_path):
+    """Sharpened and given to copying, so that it accepts several tokens at once and stops early."""
+    witness, canvases, drafts = reload(gemma), [], []
+    witness.model.decoder.norm.weight *= 2
+    for name, gain in witness.named_parameters():
+        if name.endswith(("post_attention_layernorm.weight", "post_feedforward_layernorm.weight")):
+            gain *= 0.2
+    witness.save_pretrained(shutil.copytree(gemma, tmp_path / "sure"))
+    model = bl.load(tmp_path / "sure")
     model._decoder.register_forward_pre_hook(
         lambda _, args, options: canvases.append((args[0].clone(), options.get("guess"))),
         with_kwargs=True,

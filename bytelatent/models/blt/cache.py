@@ -25,7 +25,8 @@ class PatchCache(KVCache):
         return super().advance(length)
 
     def keep(self, rows: Tensor) -> None:
-        for cache in (super(), self.encoder, self.entropy, self.latent):
+        super().keep(rows)
+        for cache in (self.encoder, self.entropy, self.latent):
             cache.keep(rows)
         assert self.last_patch is not None
         self.patches, self.last_patch = self.patches[rows], self.last_patch[rows]

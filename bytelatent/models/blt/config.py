@@ -1,7 +1,7 @@
 """`model.blt`, and the run's `patching` section."""
 
 import math
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
@@ -90,14 +90,14 @@ class BltConfig(Section):
 
     @property
     def stacks(self) -> tuple[StackName, ...]:
-        return ("encoder", "latent", "entropy")[: 2 + self.patcher.needs_entropies]
+        return get_args(StackName)[: 2 + self.patcher.needs_entropies]
 
 
 class PatchingConfig(Section):
     entropy_model: str | None = None
     """A model from +experiment=blt_entropy. Unset, a BLT first trains one, in dump_dir/entropy."""
     entropy_steps: PositiveInt = 10_000
-    """Of that training, which has the run's data, batch and layout."""
+    """Of that training, if there is one. It has the run's data, batch and layout."""
     entropy_lr: PositiveFloat = 4e-4
     """Its peak learning rate."""
     entropy_alone: bool = False

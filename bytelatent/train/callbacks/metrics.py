@@ -15,6 +15,13 @@ from bytelatent.train.loop import Callback, Loop
 logger = logging.getLogger(__name__)
 
 _WATCHED = ("reward", "accuracy", "margin", "kl", "experts/max_load", "patches/size")
+# A metric -> the level above which it earns one warning.
+_ALARMS = {
+    "patches/overflow": (
+        0.01,
+        "Over 1% of the bytes found no room for their patch. Raise patching.max_patches.",
+    )
+}
 
 
 class MetricsLog(Callback):
@@ -22,6 +29,7 @@ class MetricsLog(Callback):
 
     def __init__(self, config: LoggingConfig, path: Path, console: Console) -> None:
         self._freq, self._path = config.freq, path
+        self._alarms = dict(_ALARMS)
         self._first: tuple[float, int] | None = None  # time and step, once compiling is over
         self._bar = Progress(
             BarColumn(bar_width=None),
@@ -50,6 +58,10 @@ class MetricsLog(Callback):
                 *(loop.step, loop.steps, summary, row["grad_norm"], row["lr"]),
                 extra={"is_progress": True},
             )
+            for name in [
+                name for name, (level, _) in self._alarms.items() if row.get(name, 0) > level
+            ]:
+                logger.warning("%s", self._alarms.pop(name)[1])
         if loop.is_over:
             self.close()
 
