@@ -1,0 +1,1 @@
+"""Turns other trainers' recipes into experiment files."""
