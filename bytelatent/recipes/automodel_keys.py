@@ -1,6 +1,6 @@
 """The keys of NeMo Automodel's recipes, and the models that their names stand for."""
 
-from bytelatent.recipes.tables import Table
+from bytelatent.recipes.tables import DASHBOARDS, Table
 
 TABLE = Table(
     copied={
@@ -97,7 +97,8 @@ TABLE = Table(
             dataset.padding dataset.start_of_turn_token""",
         "Validation uses the source's held-out split.": """validation_dataset.*
             validation_dataloader.*""",
-        "It only affects what is logged or tested.": "wandb.* mlflow.* comet.* ci.* nvtx",
+        DASHBOARDS: "wandb.* mlflow.* comet.*",
+        "It only affects what is profiled or tested.": "ci.* nvtx",
     },
     unsupported={
         "The loss is the mean cross-entropy of the supervised tokens.": (

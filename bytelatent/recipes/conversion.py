@@ -82,7 +82,7 @@ def convert(recipe: str, arguments: Sequence[str]) -> None:
 
 
 def _overrides(arguments: Sequence[str]) -> dict[str, Any]:
-    values = {}
+    values: dict[str, Any] = {}
     for argument in arguments:
         ((key, text),) = given_values([argument]).items()
         if key in GROUPS and not text.startswith("{"):

@@ -3,7 +3,7 @@
 from typing import Any
 
 from bytelatent.core.errors import UserError
-from bytelatent.recipes.tables import Table
+from bytelatent.recipes.tables import DASHBOARDS, Table
 from bytelatent.recipes.translation import Request, Translation, as_number, leaves
 
 _SAME = {
@@ -40,8 +40,9 @@ TABLE = Table(
         "It tunes Lingua's process, and not what is learned.": """gc_collect_freq env.*
             distributed.detect_anomaly distributed.compile_cache_size_limit
             distributed.spawn_method distributed.float8_filter""",
-        "It only affects what is logged.": """logging.acc_freq logging.wandb.* eval.wandb.*
-            eval.harness.log_samples eval.harness.verbosity eval.generator.show_progress""",
+        DASHBOARDS: "logging.wandb.* eval.wandb.*",
+        "It only affects what is logged.": """logging.acc_freq eval.harness.log_samples
+            eval.harness.verbosity eval.generator.show_progress""",
         "A task sets how its answers are generated.": """eval.generator.temperature
             eval.generator.top_p eval.generator.top_k eval.generator.max_gen_len
             eval.generator.max_prompt_len eval.generator.until""",

@@ -6,6 +6,8 @@ from enum import StrEnum
 from fnmatch import fnmatchcase
 from functools import cached_property
 
+DASHBOARDS = "Nothing is sent to a dashboard until you set logging.wandb or logging.tensorboard."
+
 
 class Status(StrEnum):
     MAPPED = "mapped"

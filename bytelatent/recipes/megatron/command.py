@@ -77,7 +77,7 @@ def _grouped(words: list[str]) -> list[tuple[str, list[str]]]:
 def _flags(words: list[str]) -> tuple[Values, list[str]]:
     """As argparse reads them, where the last one wins; and unknown words that may be flags."""
     flags: dict[str, Any] = {}
-    strays = []
+    strays: list[str] = []
     for name, values in _grouped(words):
         longer = [each for each in TABLE.rules if each.startswith(name)]
         name = longer[0] if len(longer) == 1 else name

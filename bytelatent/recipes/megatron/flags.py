@@ -1,6 +1,6 @@
 """The status of each flag. The converter and docs/converting.md both come from this."""
 
-from bytelatent.recipes.tables import Table
+from bytelatent.recipes.tables import DASHBOARDS, Table
 
 _COPIED = {
     "hidden-size": "model.dim",
@@ -196,12 +196,12 @@ _IDLE = {
         task max-length add-eos-token use-kv-cache history-turns""",
     "It only affects what is logged or profiled.": """profile-ranks profile-export-type
         profile-level profile-data-simplification profile-with-stack profile-with-memory
-        profile-record-shapes profile-with-cpu profile-save-path tensorboard-dir
-        tensorboard-queue-size tensorboard-log-interval log-throughput log-params-norm
-        log-num-zeros-in-grad log-timers-to-tensorboard log-batch-size-to-tensorboard
-        log-validation-ppl-to-tensorboard log-memory-to-tensorboard log-progress timing-log-level
-        wandb-project wandb-exp-name wandb-save-dir moe-per-layer-logging
+        profile-record-shapes profile-with-cpu profile-save-path log-throughput log-params-norm
+        log-num-zeros-in-grad log-progress timing-log-level moe-per-layer-logging
         no-check-for-nan-in-loss-and-grad""",
+    DASHBOARDS: """tensorboard-dir tensorboard-queue-size tensorboard-log-interval
+        log-timers-to-tensorboard log-batch-size-to-tensorboard log-validation-ppl-to-tensorboard
+        log-memory-to-tensorboard wandb-project wandb-exp-name wandb-save-dir""",
 }
 
 _UNSUPPORTED = {

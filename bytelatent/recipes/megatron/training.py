@@ -162,12 +162,10 @@ def _layout(t: Translation) -> None:
 
 
 def _memory(t: Translation) -> None:
-    granularity = t.text("recompute-granularity")
+    granularity, flags = t.text("recompute-granularity"), ("recompute-granularity", *_SELECTIVE)
     if granularity == "full" or t.is_on("checkpoint-activations"):
-        flags = ("recompute-granularity", "checkpoint-activations", *_SELECTIVE)
-        t.put("distributed.full_activation_checkpointing", True, *flags)
+        t.put("distributed.full_activation_checkpointing", True, "checkpoint-activations", *flags)
     elif granularity or any(map(t.is_on, _SELECTIVE)):
-        flags = ("recompute-granularity", *_SELECTIVE)
         t.put("distributed.selective_activation_checkpointing", True, *flags)
 
 
