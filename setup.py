@@ -16,7 +16,7 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["bytelatent*", "apps"]), "bytelatent.conf"],
     package_dir={"bytelatent.conf": "conf"},
-    package_data={"bytelatent": ["py.typed"], "bytelatent.conf": ["**/*.yaml"]},
+    package_data={"bytelatent": ["py.typed", "reporting/*.html"], "bytelatent.conf": ["**/*.yaml"]},
     install_requires=[
         "datasets>=4",
         "filelock>=3.13",
@@ -41,6 +41,7 @@ setup(
         "safetensors>=0.4.3",
         "sentencepiece>=0.2",
         "submitit>=1.5.2",
+        "tensorboard>=2.16",
         "tiktoken>=0.9",
         "tokenizers>=0.20",
         "torch>=2.11",
@@ -49,6 +50,7 @@ setup(
     ],
     extras_require={
         "xformers": ["xformers>=0.0.35,<0.0.36"],
+        "wandb": ["wandb>=0.20"],
         "qlora": ["torchao>=0.18"],
         "float8": ["torchao>=0.18"],
         "dev": [
@@ -57,7 +59,9 @@ setup(
             "build",
             "hypothesis",
             "import-linter",
+            "ipykernel",
             "mypy",
+            "nbclient",
             "pandas-stubs",
             "peft",
             "pytest",
@@ -67,6 +71,7 @@ setup(
             "transformers>=5",
             "trl",
             "types-PyYAML",
+            "wandb",
             "xformers>=0.0.35,<0.0.36",
         ],
     },

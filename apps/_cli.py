@@ -12,7 +12,7 @@ from bytelatent.core.schema import Section
 
 
 def parser_for(
-    name: str, description: str | None, schema: type[Section]
+    name: str, description: str | None, schema: type[Section], arguments: str = "key=value"
 ) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"python -m apps.{name}",
@@ -20,7 +20,7 @@ def parser_for(
         epilog="\n".join(["keys, with their defaults:", *describe_keys(schema)]).replace("%", "%%"),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("overrides", nargs="*", metavar="key=value")
+    parser.add_argument("overrides", nargs="*", metavar=arguments)
     return parser
 
 

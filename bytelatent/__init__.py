@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from bytelatent.api.job import Job
     from bytelatent.api.language_model import LanguageModel, load
     from bytelatent.api.launching import launch
+    from bytelatent.api.report import Report
     from bytelatent.api.trainer import Trainer
     from bytelatent.config.compose import load_config
     from bytelatent.config.schema import RunConfig
@@ -17,16 +18,22 @@ if TYPE_CHECKING:
     from bytelatent.core.batch import Batch
     from bytelatent.core.errors import UserError
     from bytelatent.core.protocols import Objective
+    from bytelatent.models.attention import Attention
+    from bytelatent.models.feed_forward import FeedForward
+    from bytelatent.models.own_parts import register_part
     from bytelatent.reporting.run import Run
     from bytelatent.train.loop import Callback
 
 __version__ = "0.1.0"
 __all__ = [
+    "Attention",
     "Batch",
     "Callback",
+    "FeedForward",
     "Job",
     "LanguageModel",
     "Objective",
+    "Report",
     "Run",
     "RunConfig",
     "Trainer",
@@ -35,14 +42,18 @@ __all__ = [
     "load",
     "load_config",
     "load_sweep",
+    "register_part",
 ]
 
 _HOMES = {
+    "Attention": "models.attention",
     "Batch": "core.batch",
     "Callback": "train.loop",
+    "FeedForward": "models.feed_forward",
     "Job": "api.job",
     "LanguageModel": "api.language_model",
     "Objective": "core.protocols",
+    "Report": "api.report",
     "Run": "reporting.run",
     "RunConfig": "config.schema",
     "Trainer": "api.trainer",
@@ -51,6 +62,7 @@ _HOMES = {
     "load": "api.language_model",
     "load_config": "config.compose",
     "load_sweep": "config.sweeps",
+    "register_part": "models.own_parts",
 }
 
 

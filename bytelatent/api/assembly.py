@@ -12,6 +12,8 @@ from bytelatent.api.clusters import evaluation_cluster
 from bytelatent.api.models import adapted, build_executor, fill_start, find_start, materialize
 from bytelatent.api.post_training import prepare_source
 from bytelatent.api.preflight import Preflight, check_own_tasks
+from bytelatent.api.publishing import evaluate_and_publish
+from bytelatent.api.tracking import Tracking
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.checkpoint.tensors import read_tensors
@@ -24,7 +26,7 @@ from bytelatent.data.loader import PackedText
 from bytelatent.evaluation.job import Evaluation
 from bytelatent.evaluation.validation import TextValidation, Validation
 from bytelatent.models.blt.model import ByteLatent
-from bytelatent.models.decoder import Block, Decoder
+from bytelatent.models.decoder import Decoder
 from bytelatent.models.kernels import check_trainable
 from bytelatent.models.lora import Adapter
 from bytelatent.optim.local_rule import LocalRule
@@ -96,7 +98,8 @@ def build_loop(
         world,
         Watchdog(minutes, run.folder, world.rank),
         config.steps,
-        peak_tokens_per_second=peak / flops_per_token,
+        flops_per_token,
+        peak,
         is_saved=lambda name: lora.save_base or lora.is_trained(name),
         step=run.manifest.step,
         tokens=run.manifest.tokens,
@@ -145,14 +148,12 @@ def build_callbacks(
         yield _compile_cache(run, world)
     if world.is_main:
         yield MetricsLog(config.logging, folder.metrics, console)
+        yield Tracking(config.logging, folder)
         if isinstance(loop.source, Rollouts):
             yield RolloutLog(loop.source, config.logging.freq, folder.rollouts)
     if config.probe_freq:
-        blocks = {
-            name: each for name, each in loop.model.named_modules() if isinstance(each, Block)
-        }
-        yield Probes(config.probe_freq, blocks, folder.probes)
-    if (profiling := config.profiling).run:
+        yield Probes(config.probe_freq, folder.probes)
+    if (profiling := config.profiling).run and world.rank in (profiling.ranks or [world.rank]):
         yield MemoryRecord(profiling.mem_warmup, profiling.mem_steps, folder.profiling)
         yield Trace(profiling.profile_warmup, profiling.profile_steps, folder.profiling)
 
@@ -168,7 +169,8 @@ def build_callbacks(
         yield InlineEvaluations(partial(evaluation.settle, world=world), saver, folder)
     else:
         cluster = evaluation_cluster(config, config.async_eval_gpus) if world.is_main else None
-        yield AsyncEvaluations(evaluation.settle_as_job, saver, folder, cluster)
+        job = partial(evaluate_and_publish, evaluation.settle_as_job, folder)
+        yield AsyncEvaluations(job, saver, folder, cluster)
 
 
 def _compile_cache(run: Preflight, world: World) -> CompileCache:

@@ -3,14 +3,18 @@
 import logging
 import math
 import time
+from contextlib import closing
 from pathlib import Path
 from typing import Protocol
+
+from rich.console import Console
 
 from bytelatent.api.run_status import evaluation_job, has_reached_the_end, is_being_written
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import last_lines
+from bytelatent.core.files import last_lines, read_rows
+from bytelatent.core.progress import bar_for
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.reporting.run import Run
 
@@ -96,17 +100,12 @@ class Job:
 
     def wait(self, timeout: float | None = None) -> Run:
         """Waits for `done`, for at most `timeout` seconds. A job that failed raises its cause."""
-        start = time.monotonic()
-        while not self.done():
-            waited = time.monotonic() - start
-            if waited >= (left := math.inf if timeout is None else timeout):
-                raise TimeoutError(f"{self} has not ended.")
-            time.sleep(min(0.5 + waited / 30, 30, left - waited))  # squeue serves a whole cluster
-        state, failures = self.state, self._folder.failures
+        self._await(math.inf if timeout is None else timeout)
+        state = self.state
         if state == "WRITTEN":
             raise UserError(f"{self.log} has only been written. Submit and follow it with az.")
         if state != "COMPLETED":
-            cause = _first_failure(failures) if failures.exists() else last_lines(self.log)
+            cause = self._folder.first_failure() or last_lines(self.log)
             raise UserError(f"The job ended as {state}. Its log is {self.log}\n{cause}")
         if owed := self._store.awaiting_evaluation():
             logger.error(
@@ -119,8 +118,15 @@ class Job:
         """Stops training for good, after a save if there is time for one."""
         self._handle.cancel()
 
-
-def _first_failure(log: Path) -> str:
-    """Its heading and its end, where a traceback names the error."""
-    heading, *lines = log.read_text().split("\n==== ")[0].strip().split("\n")
-    return "\n".join([heading, *lines[-12:]])
+    def _await(self, timeout: float) -> None:
+        start, name = time.monotonic(), self._folder.path.name
+        with closing(bar_for(Console())) as bar:
+            while True:
+                is_done, rows = self.done(), read_rows(self._folder.metrics)
+                step = rows[-1]["step"] if rows else 0
+                bar.show(step, max(step, self._config.steps), name)
+                if is_done:
+                    return
+                if (waited := time.monotonic() - start) >= timeout:
+                    raise TimeoutError(f"{self} has not ended.")
+                time.sleep(min(0.5 + waited / 30, 30, timeout - waited))  # squeue serves everyone

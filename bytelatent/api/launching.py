@@ -12,6 +12,7 @@ from rich.console import Console
 from bytelatent.api.job import Handle, Job, Unlaunched
 from bytelatent.api.preflight import check_own_tasks, preflight
 from bytelatent.api.process import command_for, train_here, train_locally
+from bytelatent.api.publishing import write_report
 from bytelatent.api.run_status import claiming, is_being_written, is_finished, training_job
 from bytelatent.config.compose import config_errors, to_yaml
 from bytelatent.config.layouts import arrange
@@ -69,6 +70,9 @@ def train(configs: Sequence[RunConfig], hydra_overrides: Sequence[str] = ()) -> 
             _send_away(left)
             for config in _going_to("local", left):
                 train_locally(config)
+            swept = [RunFolder.at(config.dump_dir).path for config in _going_to("local", configs)]
+            if len(swept) > 1 and (page := write_report(*swept)):
+                logger.info("The sweep's report is %s", page)
 
 
 def _going_to(launcher: str, configs: Sequence[RunConfig]) -> list[RunConfig]:

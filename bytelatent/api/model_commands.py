@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from bytelatent.api.publishing import publish
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateCommand
 from bytelatent.config.keys import validate
@@ -71,6 +72,7 @@ def evaluate(command: EvalCommand) -> None:
         finally:
             if world.is_main:
                 print_results(folder, console, step)
+                publish(folder)
 
 
 def _held_out(command: EvalCommand, stored: Pretrained) -> list[Source]:

@@ -1,5 +1,6 @@
 """What can be checked about a run without torch."""
 
+import importlib.util
 import logging
 import math
 from collections.abc import Callable
@@ -23,6 +24,7 @@ from bytelatent.parallel.stages import Pipeline
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import locate, origin_of
 from bytelatent.pretrained.patchers import locate_entropy_model, with_sizes_of
+from bytelatent.reporting.trackers import WRITERS
 from bytelatent.tuning.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -69,6 +71,7 @@ def preflight(
             f"{folder.path} has a config.yaml or metrics.jsonl that is not from a run of ours, "
             "and would be overwritten. Choose another dump_dir."
         )
+    _check_watchers(config, ranks)
     corpus = _find_corpus(config, checkpoint)
     if config.eval.enabled:
         task_folders(config.eval)
@@ -96,6 +99,14 @@ def preflight(
     return Preflight(
         config, layout, pipeline, folder, corpus, manifest, checkpoint, damaged, changes, plan
     )
+
+
+def _check_watchers(config: RunConfig, ranks: int) -> None:
+    for package in WRITERS:
+        if getattr(config.logging, package) and importlib.util.find_spec(package) is None:
+            raise UserError(f"logging.{package} needs its package: pip install {package}")
+    if config.profiling.run and max(config.profiling.ranks or [0]) >= ranks:
+        raise UserError(f"profiling.ranks counts from 0, and the run has {ranks} rank(s).")
 
 
 def _with_examples(config: RunConfig, corpus: Corpus) -> tuple[RunConfig, Plan | None]:

@@ -76,7 +76,9 @@ def train_here(config: RunConfig) -> None:
                     _requeue(RunFolder.at(config.dump_dir))
             exit_now(0)
     if world.is_main:
-        print_results(RunFolder.at(config.dump_dir), console)
+        print_results(folder := RunFolder.at(config.dump_dir), console)
+        if folder.report.exists():
+            console.print(f"The report is {folder.report}", markup=False, soft_wrap=True)
     torch.compiler.reset()  # or a long sweep would reach the limit on recompilations
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -11,7 +12,6 @@ from bytelatent.config.compose import to_yaml
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_file, write_json
 from bytelatent.core.run_folder import RunFolder
-from bytelatent.reporting.environment import describe_environment
 from bytelatent.train.config import ResumeConfig
 
 
@@ -39,11 +39,11 @@ def holding(folder: RunFolder, newest_step: int) -> Iterator[None]:
         lock.release()
 
 
-def record_start(run: Preflight, step: int, device: str, ranks: int) -> None:
+def record_start(run: Preflight, step: int, environment: dict[str, Any]) -> None:
     folder = run.folder
     is_first = step == 0 or not folder.environment.exists()
-    environment = folder.environment if is_first else folder.logs / f"environment-{step}.json"
-    write_json(environment, describe_environment(device, ranks))
+    path = folder.environment if is_first else folder.logs / f"environment-{step}.json"
+    write_json(path, environment)
     # Changes were accepted this once, not for every later start from the file.
     write_file(folder.config, to_yaml(run.config.model_copy(update={"resume": ResumeConfig()})))
     store = CheckpointStore(folder.checkpoints)

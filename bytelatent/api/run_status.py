@@ -6,8 +6,10 @@ from contextlib import ExitStack, contextmanager
 
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
+from bytelatent.core.files import read_rows
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.launchers.slurm import SlurmJob
+from bytelatent.reporting.record import JobState
 
 
 def has_reached_the_end(config: RunConfig) -> bool:
@@ -36,6 +38,40 @@ def evaluation_job(folder: RunFolder, step: int) -> SlurmJob | None:
     return SlurmJob.alive(folder.eval_logs(step))
 
 
+def job_states(folder: RunFolder) -> list[JobState]:
+    """Training's, and that of each evaluation that is done or owed."""
+    owed = CheckpointStore(folder.checkpoints).awaiting_evaluation()
+    training = _training_state(folder)
+    done = sorted({row["step"] for row in read_rows(folder.evals)} - {*owed})
+    states = [JobState("evaluation", "finished", f"steps {', '.join(map(str, done))}")] * bool(done)
+    for step in owed:
+        name, logs = f"evaluation of step {step}", folder.eval_logs(step)
+        if job := evaluation_job(folder, step):
+            states.append(JobState(name, job.state.lower(), f"SLURM job {job.id}"))
+        elif training.state == "running":
+            states.append(JobState(name, "pending"))
+        else:
+            advice = f"The same command tries it again. See {logs}"
+            states.append(JobState(name, "failed" if logs.exists() else "pending", advice))
+    return [training, *states] if folder.config.exists() or not states else states
+
+
+def _training_state(folder: RunFolder) -> JobState:
+    saved = CheckpointStore(folder.checkpoints).steps()
+    detail = f"newest checkpoint: step {saved[-1]}" if saved else "no checkpoint"
+    if saved and saved[-1] == folder.read_config().get("steps"):
+        return JobState("training", "finished", detail)
+    if folder.planned_end.exists():
+        return JobState("training", "stopped", detail)
+    if cause := folder.first_failure():
+        return JobState("training", "failed", cause)
+    if job := training_job(folder):
+        return JobState("training", job.state.lower(), f"SLURM job {job.id}; {detail}")
+    if is_being_written(folder):
+        return JobState("training", "running" if folder.config.exists() else "pending", detail)
+    return JobState("training", "interrupted", detail)
+
+
 @contextmanager
 def claiming(folders: Sequence[RunFolder]) -> Iterator[list[int]]:
     """Marks runs as launched before their trainers start, for as long as these files are open."""
@@ -54,4 +90,6 @@ def is_being_written(folder: RunFolder) -> bool:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
+    except OSError:  # someone else's folder
+        pass
     return False

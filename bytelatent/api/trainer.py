@@ -19,6 +19,7 @@ from bytelatent.api.assembly import build_callbacks, build_loop, check_parts
 from bytelatent.api.entropy_run import entropy_run_of
 from bytelatent.api.patching import with_patcher
 from bytelatent.api.preflight import Preflight, preflight
+from bytelatent.api.publishing import write_report
 from bytelatent.api.run_records import holding, record_start
 from bytelatent.api.run_status import has_reached_the_end
 from bytelatent.checkpoint.store import CheckpointStore
@@ -32,6 +33,7 @@ from bytelatent.models.building import on_meta
 from bytelatent.objectives.config import Online
 from bytelatent.parallel.device import device_name, kernel_settings, one_thread
 from bytelatent.parallel.world import World
+from bytelatent.reporting.environment import describe_environment
 from bytelatent.reporting.logs import keeping_records, logging_to_console, logging_to_file
 from bytelatent.reporting.run import Run
 from bytelatent.train.callbacks.checkpoints import find_damage
@@ -78,6 +80,9 @@ class Trainer:
             self._world = world = world.laid_out(self._run.layout)
             with kernel_settings(config.distributed, world.device), self._noting_failures(False):
                 self._loop = build_loop(self._run, objective, reward, world)
+            self._parameters = sum(
+                p.numel() for p in on_meta(self._run.manifest.model).parameters()
+            )
             self._announce(config)
         _LATEST[self._path] = self
         self._newest_saved = max([self._loop.step, *self._run.damaged])
@@ -98,10 +103,12 @@ class Trainer:
                 "To train on, raise steps and set resume.accept_changes=true."
             )
         with self._working():
-            self._loop.update()
-            row = dict(self._loop.metrics())
+            with signals.postponing_interrupt():
+                self._loop.update()
+                row = dict(self._loop.metrics())
             if self._loop.is_over:
                 self._finish()
+                self._write_report()
         return row
 
     def fit(self) -> Run:
@@ -117,6 +124,7 @@ class Trainer:
                         self._finish()
             finally:
                 self.close()
+                self._write_report()
         return Run(self.config.dump_dir)
 
     def close(self) -> None:
@@ -186,7 +194,8 @@ class Trainer:
             with world.together():
                 if world.is_main:
                     taken.enter_context(holding(self._run.folder, self._newest_saved))
-                    record_start(self._run, loop.step, device_name(world.device), world.size)
+                    facts = device_name(world.device), world.size, self._parameters
+                    record_start(self._run, loop.step, describe_environment(*facts))
             self._held.push(taken.pop_all())
         self._held.callback(loop.source.close)
         self._is_open = True
@@ -210,12 +219,16 @@ class Trainer:
             logger.info("Stopped after step %d. The same command goes on.", self._loop.step)
         self.close()
 
+    def _write_report(self) -> None:
+        if self._world.is_main and self._run.folder.environment.exists():
+            write_report(self._path)
+
     def _announce(self, asked: RunConfig) -> None:
         config, loop = self.config, self._loop
         logger.info(
             "%s: %s parameters, %d x %s%d tokens a step, on %d x %s%s",
             self._run.folder.path,
-            f"{sum(each.numel() for each in on_meta(self._run.manifest.model).parameters()):,}",
+            f"{self._parameters:,}",
             *(config.data.rows_per_update, "up to " * bool(self._run.plan), config.data.seq_len),
             *(self._world.size, device_name(self._world.device)),
             f", as {self._run.layout}" * (self._world.size > 1),

@@ -84,6 +84,13 @@ class ExportCommand(ModelCommand):
     """Compare logits and tokens with transformers', if it is installed and the model fits."""
 
 
+class ReportCommand(Section):
+    out: Name | None = None
+    """The page. Unset, report.html in the folder, or for several folders in the current one."""
+    metric: Name | None = None
+    """Ranks the runs: a metric, or an evaluation such as piqa/acc. Unset, validation's."""
+
+
 class PrepareCommand(PreparationConfig):
     launcher: Annotated[LocalLauncher | SlurmLauncher, Field(discriminator="name")] = (
         LocalLauncher()

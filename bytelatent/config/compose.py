@@ -121,13 +121,15 @@ def config_errors() -> Iterator[None]:
 
 def to_yaml(config: RunConfig) -> str:
     """Loads as an experiment file to the same config."""
-
-    def escaped(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: escaped(inner) for key, inner in value.items()}
-        if isinstance(value, list):
-            return list(map(escaped, value))
-        # Users' text must not turn into an interpolation.
-        return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
-
     return OmegaConf.to_yaml(escaped(config.model_dump()))
+
+
+def escaped(value: Any) -> Any:
+    """Users' text must not turn into an interpolation."""
+    if isinstance(value, dict):
+        return {key: escaped(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(escaped, value))
+    if isinstance(value, int | float | None):
+        return value
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))

@@ -15,16 +15,16 @@ from bytelatent.core.schema import Section
 Schema = TypeVar("Schema", bound=Section)
 
 
-def _sections_in(kind: Any) -> Iterator[type[Section]]:
+def sections_in(kind: Any) -> Iterator[type[Section]]:
     if isinstance(kind, type) and issubclass(kind, Section):
         yield kind
     elif get_origin(kind) not in (list, dict):
         for inner in get_args(kind):
-            yield from _sections_in(inner)
+            yield from sections_in(inner)
 
 
 def _section_of(field: FieldInfo) -> type[Section] | None:
-    return next(_sections_in(field.annotation), None)
+    return next(sections_in(field.annotation), None)
 
 
 @cache
@@ -33,7 +33,7 @@ def all_keys(schema: type[Section]) -> dict[str, FieldInfo]:
     keys = {}
     for name, field in schema.model_fields.items():
         keys[field.alias or name] = field
-        for section in _sections_in(field.annotation):
+        for section in sections_in(field.annotation):
             for key, inner in all_keys(section).items():
                 keys.setdefault(f"{name}.{key}", inner)
     return keys

@@ -1,9 +1,10 @@
 """The run config, and the checks that span its sections."""
 
 from collections.abc import Callable
-from typing import Annotated, NamedTuple, Self
+from typing import Annotated, Any, NamedTuple, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
+from rich.pretty import pretty_repr
 
 from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.core.schema import Section
@@ -36,7 +37,7 @@ class RunConfig(Section):
     init_from: str | None = None
     """A run, checkpoint, Hugging Face folder or hub name: its model and tokenizer start the run."""
     probe_freq: PositiveInt | None = None
-    """Steps between records of activation, weight and gradient sizes in probes.jsonl."""
+    """Steps between statistics of activations, attention, weights and gradients in probes.jsonl."""
     async_eval_gpus: PositiveInt | None = None
     """GPUs of the separate job that evaluates each checkpoint. Unset, training pauses for it."""
     model: ModelConfig = ModelConfig()
@@ -53,6 +54,9 @@ class RunConfig(Section):
     profiling: ProfilingConfig = ProfilingConfig()
     stop: StopConfig = StopConfig()
     resume: ResumeConfig = ResumeConfig()
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(pretty_repr(self, max_width=100))
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:

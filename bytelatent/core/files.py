@@ -88,6 +88,11 @@ def format_figure(value: float | None) -> str:
     return "nan" if value is None else f"{value:.4f}"
 
 
+def figure_name(row: Row) -> str:
+    """Of a row of evals.jsonl."""
+    return "/".join(str(row[key]) for key in ("task", "metric", "filter") if key in row)
+
+
 def printable(text: str) -> str:
     """A model can write anything, the codes that control a terminal included."""
     return "".join(c if c.isprintable() or c.isspace() else "\ufffd" for c in text)

@@ -7,7 +7,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
+from typing import Any
 
+import yaml
 from filelock import FileLock
 
 from bytelatent.core.errors import UserError
@@ -72,6 +74,14 @@ class RunFolder:
         return self.path / "profiling"
 
     @property
+    def tensorboard(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def report(self) -> Path:
+        return self.path / "report.html"
+
+    @property
     def failures(self) -> Path:
         return self.logs / "failures.log"
 
@@ -87,6 +97,20 @@ class RunFolder:
     def planned_end(self) -> Path:
         """Exists if the last start ended at the last step, or at a stop in the config."""
         return self.logs / ".ended"
+
+    @property
+    def is_in_use(self) -> bool:
+        """By a run, by one that waits in a queue, or for the results of apps.eval."""
+        marks = (self.environment, self.evals, self.claim, self.logs / "job.json")
+        return any(mark.exists() for mark in marks)
+
+    def read_config(self) -> dict[str, Any]:
+        """Not validated, so that any release's will do. Empty if there is none."""
+        try:
+            values = yaml.safe_load(self.config.read_bytes()) if self.config.exists() else {}
+        except (OSError, yaml.YAMLError) as error:
+            raise UserError(f"Cannot read {self.config}: {error}") from None
+        return values if isinstance(values, dict) else {}
 
     def forget_last_end(self) -> None:
         for mark in (self.failures, self.planned_end):
@@ -108,6 +132,13 @@ class RunFolder:
         heading = f"==== rank {rank} on {socket.gethostname()}, {time.strftime('%F %T')}"
         with suppress(OSError), self.failures.open("a", errors="backslashreplace") as file:
             file.write(f"{heading}\n{cause.rstrip()}\n\n")
+
+    def first_failure(self) -> str | None:
+        """Its heading and its end, where a traceback names the error."""
+        if not self.failures.exists():
+            return None
+        heading, *lines = self.failures.read_text().split("\n==== ")[0].strip().split("\n")
+        return "\n".join([heading, *lines[-12:]])
 
     def describe_evaluation(self, step: int) -> Iterator[str]:
         """A line for each task."""

@@ -1,6 +1,7 @@
 """The base of every config section."""
 
-from typing import Literal
+from collections.abc import Iterator
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -20,3 +21,8 @@ class Section(BaseModel):
         coerce_numbers_to_str=True,  # YAML reads `name: 7` as a number
         use_attribute_docstrings=True,
     )
+
+    def __repr_args__(self) -> Iterator[tuple[str, Any]]:
+        """Only what differs from the defaults, which a notebook has room for."""
+        fields = type(self).model_fields
+        return ((key, value) for key, value in self if value != fields[key].default)

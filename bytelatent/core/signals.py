@@ -34,6 +34,28 @@ def holding(numbers: Sequence[int]) -> Iterator[None]:
         signal.raise_signal(released[0])
 
 
+@contextmanager
+def postponing_interrupt() -> Iterator[None]:
+    """Ctrl-C acts once the block is over, unless it is pressed twice."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    presses = []
+
+    def note(number: int, frame: FrameType | None) -> None:
+        if presses:
+            raise KeyboardInterrupt
+        presses.append(number)
+
+    handler = signal.signal(signal.SIGINT, note)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    if presses:
+        signal.raise_signal(signal.SIGINT)
+
+
 def _hold(number: int, frame: FrameType | None) -> None:
     if number == signal.SIGINT and number in received:
         raise KeyboardInterrupt

@@ -14,7 +14,9 @@ from bytelatent.models.positions import Rotation
 KeysAndValues = tuple[Tensor, Tensor]
 
 
-class GroupedQueryAttention(nn.Module):
+class Attention(nn.Module):
+    """With grouped queries. `register_part` makes a subclass available to configs."""
+
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         dim, head = config.dim, config.head_width

@@ -12,6 +12,10 @@ if TYPE_CHECKING:
 def check_model(model: "ModelConfig") -> None:
     """Raises a `ValueError`."""
     _check_experts(model)
+    if model.attention_part:
+        _require(model, "model.attention_part", mla=None)
+    if model.feed_forward_part and len(model.expert_layers) == model.n_layers:
+        raise ValueError("model.feed_forward_part replaces dense layers, and this model has none.")
     _check_full_layers(model)
     for kind in {
         bool(model.window_of(n)): model.of_layer(n) for n in range(model.n_layers)

@@ -94,6 +94,8 @@ class ModelConfig(Section):
     """c in c * tanh(score / c)."""
     mla: MlaConfig | None = None
     """Multi-head latent attention, in place of grouped queries."""
+    attention_part: str | None = None
+    """The name under which your own attention is registered."""
     attn_impl: AttentionBackend = "auto"
     """Attention kernel. auto skips what a mask hides, and on a GPU times the others."""
 
@@ -118,6 +120,8 @@ class ModelConfig(Section):
     """Of the feed-forward."""
     ffn_gated: bool = True
     """With silu this makes SwiGLU; with a gelu, GeGLU."""
+    feed_forward_part: str | None = None
+    """The name under which your own dense feed-forward is registered."""
     moe: MoeConfig | None = None
     """Mixtures of experts, in place of dense feed-forwards."""
     routing: RoutingConfig = RoutingConfig()
@@ -273,6 +277,8 @@ class ModelConfig(Section):
         return factor is not None and (layer + 1) % factor == 0 and layer < self.n_layers
 
     def check_tensor_split(self, ranks: int, key: str) -> None:
+        if ranks > 1 and (self.attention_part or self.feed_forward_part):
+            raise UserError(f"{key}={ranks} cannot split a part of your own. Set it to 1.")
         kinds = [self.of_layer(layer) for layer in range(self.n_layers)]
         kinds += map(self.of_stack, self.blt.stacks[:2] if self.blt else ())
         heads = math.gcd(*(kind.kv_heads for kind in kinds))

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import working_copy
 from bytelatent.models import kernels
-from bytelatent.models.attention import GroupedQueryAttention, KeysAndValues, LatentAttention
+from bytelatent.models.attention import Attention, KeysAndValues, LatentAttention
 from bytelatent.models.cache import KVCache
 from bytelatent.models.chunked import LossKernel, Vocabulary, loss_and_gradient
 from bytelatent.models.config import AttentionBackend, ModelConfig
@@ -25,6 +25,7 @@ from bytelatent.models.feed_forward import (
 from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.models.initial_values import Constant, TruncatedNormal
 from bytelatent.models.layers import BareNorm, Embedding, Linear, Norm, Score, optional_norm
+from bytelatent.models.own_parts import build_part
 from bytelatent.models.positions import Rotation
 from bytelatent.models.routing import Load, Traffic
 from bytelatent.models.sight import Sight
@@ -43,8 +44,8 @@ class Block(nn.Module):
             config.depth_multiplier and config.depth_multiplier / config.n_layers**0.5
         )
         self.attention_norm = Norm(config, config.dim)
-        attention = LatentAttention if config.mla else GroupedQueryAttention
-        self.attention = attention(config.of_layer(layer), layer)
+        attention: type[nn.Module] = LatentAttention if config.mla else Attention
+        self.attention = build_part(config.attention_part, attention, config.of_layer(layer), layer)
         self.attention_post_norm = optional_norm(config, config.dim, config.post_norms)
         self.feed_forward_norm, self.feed_forward, self.feed_forward_post_norm = _feed_forward(
             config, layer
@@ -79,7 +80,8 @@ def _feed_forward(config: ModelConfig, layer: int) -> tuple[nn.Module, nn.Module
     moe = config.moe if layer in config.expert_layers else None
     if moe and moe.branch_norms:
         return BareNorm(config), SideBySide(config), BranchNorms(config)
-    inner = MixtureOfExperts(config) if moe else FeedForward(config, config.ffn_width)
+    own, width = config.feed_forward_part, config.ffn_width
+    inner = MixtureOfExperts(config) if moe else build_part(own, FeedForward, config, width)
     return Norm(config, config.dim), inner, optional_norm(config, config.dim, config.post_norms)
 
 

@@ -16,6 +16,8 @@ from bytelatent.models.routing import Load, Router, Traffic
 
 
 class FeedForward(nn.Module):
+    """Returns its output and no routing. `register_part` makes a subclass available to configs."""
+
     def __init__(self, config: ModelConfig, width: int) -> None:
         super().__init__()
         dim, bias = config.dim, config.ffn_bias

@@ -61,6 +61,8 @@ class OptimConfig(Section):
     """Final rate, as a share of the peak."""
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
     """Share of all steps over which wsd decays."""
+    decay_steps: PositiveInt | None = None
+    """The step at which the rate reaches its floor, where it then stays. Unset, the last."""
     muon: MuonConfig = MuonConfig()
     spikes: SpikesConfig = SpikesConfig()
 
@@ -68,4 +70,6 @@ class OptimConfig(Section):
     def _check_use(self) -> Self:
         if self.name != "muon" and self.muon != MuonConfig():
             raise ValueError("The keys of optim.muon need optim.name=muon.")
+        if self.scheduler == "constant" and self.decay_steps:
+            raise ValueError("A constant rate has no use for optim.decay_steps. Set it to null.")
         return self

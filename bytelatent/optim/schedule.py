@@ -9,11 +9,12 @@ def learning_rate(config: OptimConfig, done: int, steps: int) -> float:
     """The rate of the update that follows `done` of `steps` updates."""
     if done < config.warmup:
         return config.lr * done / config.warmup
+    steps = config.decay_steps or steps
     decay_start: float = config.warmup
     if config.scheduler == "wsd":
         decay_start = max(decay_start, steps * (1 - config.decay_fraction))
     if config.scheduler == "constant" or done <= decay_start:
         return config.lr
-    progress = (done - decay_start) / (steps - decay_start)
+    progress = 1.0 if done >= steps else (done - decay_start) / (steps - decay_start)
     left = (1 + math.cos(math.pi * progress)) / 2 if config.scheduler == "cosine" else 1 - progress
     return config.lr * (config.lr_min_ratio + (1 - config.lr_min_ratio) * left)

@@ -120,10 +120,7 @@ def _source(t: Translation) -> None:
     if kind == "HellaSwag":
         t.copy("data.seq_len", "dataset.seq_length", 320)  # more than its longest example
     if kind == "make_squad_dataset":
-        t.notes.append(
-            "SQuAD's records are read once they have the fields context, question and answer. "
-            "They then go through the chat template, and not Automodel's wording of the prompt."
-        )
+        t.notes.append("SQuAD goes through the chat template, and not Automodel's wording.")
 
 
 def _batches(t: Translation) -> None:
@@ -187,7 +184,10 @@ def _schedule(t: Translation) -> None:
     if t.ours["optim.warmup"] and t.number("lr_scheduler.init_lr"):
         t.refuse("The warm-up always starts at 0.", "lr_scheduler.init_lr")
     if t.number("lr_scheduler.lr_decay_steps", steps) != steps:
-        t.refuse("The rate decays until the last step.", "lr_scheduler.lr_decay_steps")
+        if t.ours["optim.scheduler"] == "constant":
+            t.skip("The rate is constant.", "lr_scheduler.lr_decay_steps")
+        else:
+            t.copy("optim.decay_steps", "lr_scheduler.lr_decay_steps")
 
 
 def _lora(t: Translation) -> None:

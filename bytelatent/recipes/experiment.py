@@ -8,7 +8,7 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from bytelatent.config.compose import load_config
+from bytelatent.config.compose import escaped, load_config
 from bytelatent.config.keys import defaults, free_mapping_of, merged
 from bytelatent.config.layouts import arrange
 from bytelatent.config.schema import GROUPS, RunConfig
@@ -61,17 +61,7 @@ def _with(values: Values, key: str, value: Any) -> Values:
 
 def to_text(settings: Values, comments: list[str]) -> str:
     lines = [f"# {line}\n" for comment in comments for line in textwrap.wrap(comment, 98)]
-    return "".join(lines) + OmegaConf.to_yaml(_escaped(settings))
-
-
-def _escaped(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _escaped(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(_escaped, value))
-    if not isinstance(value, str | int | float | None):  # a date, to YAML
-        value = str(value)
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", value) if isinstance(value, str) else value
+    return "".join(lines) + OmegaConf.to_yaml(escaped(settings))
 
 
 def check(settings: Values) -> list[str]:

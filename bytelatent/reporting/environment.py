@@ -11,12 +11,13 @@ from typing import Any
 from bytelatent.core.host import code_revision, usable_cores
 
 
-def describe_environment(device: str, ranks: int) -> dict[str, Any]:
+def describe_environment(device: str, ranks: int, parameters: int) -> dict[str, Any]:
     return {
         "time": datetime.now(UTC).isoformat(timespec="seconds"),
         "command": sys.argv,
         "slurm_job": os.environ.get("SLURM_JOB_ID"),
         "code": code_revision(),
+        "parameters": parameters,
         "hardware": {
             "device": device,
             "ranks": ranks,

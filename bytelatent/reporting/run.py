@@ -1,7 +1,9 @@
 """A run folder, as tables and a plot."""
 
+from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 from rich.table import Table
@@ -28,6 +30,15 @@ class Run:
     def __repr__(self) -> str:
         return f"Run({str(self.path)!r})"
 
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        lines = [repr(self)]
+        for row in read_rows(self._folder.metrics)[-1:]:
+            loss = format_figure(row["loss"])
+            lines.append(f"step {row['step']:,}  loss {loss}  {row['tokens']:,} tokens")
+        for row in read_rows(self._folder.evals)[-1:]:
+            lines += self._folder.describe_evaluation(row["step"])
+        printer.text("\n  ".join(lines))
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Run) and self.path == other.path
 
@@ -44,19 +55,38 @@ class Run:
         """A row for each figure."""
         return to_frame(read_rows(self._folder.evals), ["step", "task", "metric", "value"])
 
+    @property
+    def probes(self) -> "DataFrame":
+        """With `probe_freq`, a row for each block's and each parameter's statistics."""
+        return to_frame(read_rows(self._folder.probes), ["step", "kind", "name", "mean"])
+
+    @property
+    def samples(self) -> "DataFrame":
+        """The continuations of `eval.prompts`."""
+        return to_frame(read_rows(self._folder.samples), ["step", "prompt", "text"])
+
     def plot(self) -> "Figure":
         """Training and validation loss against steps."""
-        from matplotlib import pyplot
+        marked = defaultdict(list)
+        for row in (row for row in read_rows(self._folder.evals) if row["metric"] == "loss"):
+            marked[row["task"]].append({"step": row["step"], "loss": row["value"]})
+        return plot_losses(self.path.name, {"training": read_rows(self._folder.metrics)}, marked)
 
-        figure, axes = pyplot.subplots(layout="constrained")
-        metrics, evals = self.metrics, self.evals
-        axes.plot(metrics["step"], metrics["loss"], label="training")
-        for task, rows in evals[evals["metric"] == "loss"].groupby("task"):
-            axes.plot(rows["step"], rows["value"], "o-", label=str(task).replace("$", r"\$"))
-        axes.set(xlabel="step", ylabel="loss", title=self.path.name.replace("$", r"\$"))
-        axes.legend()
-        pyplot.close(figure)  # or a notebook would show it twice
-        return figure
+
+def plot_losses(
+    title: str, lines: Mapping[str, list[Row]], marked: Mapping[str, list[Row]] = {}
+) -> "Figure":
+    from matplotlib import pyplot
+
+    figure, axes = pyplot.subplots(figsize=(6.4, 3.6), layout="constrained")
+    for style, curves in (("-", lines), ("o-", marked)):
+        for name, rows in curves.items():
+            columns = ([row[key] for row in rows] for key in ("step", "loss"))
+            axes.plot(*columns, style, label=name.replace("$", r"\$"))
+    axes.set(xlabel="step", ylabel="loss", title=title.replace("$", r"\$"))
+    axes.legend()
+    pyplot.close(figure)  # or a notebook would show it twice
+    return figure
 
 
 def to_frame(rows: list[Row], columns_if_empty: list[str]) -> "DataFrame":

@@ -46,8 +46,9 @@ class Loop:
     world: World
     watchdog: Watchdog
     steps: int
-    peak_tokens_per_second: float
-    """The speed at an MFU of 1."""
+    flops_per_token: float
+    peak_flops: float
+    """Of all ranks' devices, in a second."""
     is_saved: Callable[[str], bool] = lambda parameter: True
     callbacks: Sequence[Callback] = ()
     go_back: Callable[["Loop"], bool] | None = None
@@ -88,15 +89,16 @@ class Loop:
     def _train_on_next_batches(self) -> None:
         self._timed_from = self._timed_from or (time.perf_counter(), self.tokens)
         with self.world.together():
-            if not self._batches:  # an interrupted step leaves its own for the next try
-                self._batches = [self.objective.prepare(each) for each in self.source.next_update()]
-        counts, statistics, tokens = self._agree(self._batches)
+            # An interrupted step leaves its own for the next try.
+            self._batches = self._batches or self.source.next_update()
+            batches = [self.objective.prepare(each) for each in self._batches]
+        counts, statistics, tokens = self._agree(batches)
         self.optimizer.zero_grad()
-        terms = self.world.sum_tensors(self.executor.accumulate_gradients(self._batches, counts))
-        figures = self.optimizer.update(self.step)
-
-        self.step, self.tokens, self._batches = self.step + 1, self.tokens + tokens, ()
-        self._figures, self._row = {**terms, **figures, **statistics}, None
+        terms = self.world.sum_tensors(self.executor.accumulate_gradients(batches, counts))
+        with signals.postponing_interrupt():  # half an update could not be tried again
+            figures = self.optimizer.update(self.step)
+            self.step, self.tokens, self._batches = self.step + 1, self.tokens + tokens, ()
+            self._figures, self._row = {**terms, **figures, **statistics}, None
 
     def _agree(self, batches: Sequence[Batch]) -> tuple[dict[str, float], dict[str, float], int]:
         """Sums counts, statistics and tokens over the data ranks."""
@@ -123,8 +125,9 @@ class Loop:
                 "step": self.step,
                 **figures,
                 "tokens": self.tokens,
+                "flops": self.tokens * self.flops_per_token,
                 "tokens_per_second": speed,
-                "mfu": speed / self.peak_tokens_per_second,
+                "mfu": speed * self.flops_per_token / self.peak_flops,
                 "memory_gib": peak_memory_bytes(self.world.device) / 2**30,
             }
         return self._row

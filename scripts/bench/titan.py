@@ -20,8 +20,13 @@ INSTALL = f"pip install --no-deps torchtitan=={VERSION} torchdata tyro docstring
 _THEIR_WORDS = {
     "embedding": "tok_embeddings",
     "feed_forward_norm": "ffn_norm",
-    "query": "wq", "key": "wk", "value": "wv", "out": "wo",
-    "gate": "w1", "down": "w2", "up": "w3",
+    "query": "wq",
+    "key": "wk",
+    "value": "wv",
+    "out": "wo",
+    "gate": "w1",
+    "down": "w2",
+    "up": "w3",
 }
 
 

@@ -1,10 +1,13 @@
 import json
+import signal
+from functools import partial
 
 import psutil
 import pytest
 import torch
 
 import bytelatent as bl
+from bytelatent.optim.optimizer import Optimizer
 from tests.helpers import column, debug_config
 
 
@@ -58,6 +61,21 @@ def test_an_error_in_mid_step_loses_no_rows(tmp_path, finished_run):
     with trainer.model.norm.register_forward_hook(interrupt), pytest.raises(KeyboardInterrupt):
         trainer.step()
     assert trainer.fit().metrics["loss"].tolist() == column(finished_run.path)
+
+
+def test_ctrl_c_in_mid_update_waits_for_its_end(tmp_path, finished_run, monkeypatch):
+    trainer, apply = bl.Trainer(debug_config(tmp_path)), Optimizer._apply_adamw
+    trainer.step()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        press = partial(signal.raise_signal, signal.SIGINT)
+        patch.setattr(Optimizer, "_apply_adamw", lambda *inputs: (apply(*inputs), press()))
+        trainer.step()
+    assert trainer.fit().metrics["loss"].tolist() == column(finished_run.path)
+
+
+def test_a_config_shows_only_what_differs_from_the_defaults():
+    config = bl.load_config(["+experiment=debug", "optim.beta2=0.5"])
+    assert repr(config.optim) == "OptimConfig(lr=0.003, beta2=0.5, warmup=2)"
 
 
 def test_a_users_objective_and_callback_need_no_edit_to_the_library(tmp_path, finished_run):

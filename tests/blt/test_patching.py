@@ -93,7 +93,12 @@ def test_cached_generation_equals_uncached_and_thinks_once_for_each_patch(traine
     model._decoder.latent.register_forward_hook(
         lambda _, x, y: thoughts.append(y.shape[:2].numel())
     )
-    with model._decoder.register_forward_hook(lambda _, x, y: steps.append(y.view(3, -1))):
+
+    def note_and_forbid_the_end(_, inputs, logits):
+        steps.append(logits.view(3, -1))
+        return logits.index_fill(-1, torch.tensor([model._model.tokenizer.eos_id]), -torch.inf)
+
+    with model._decoder.register_forward_hook(note_and_forbid_the_end):
         sampling = Sampling(max_new_tokens=30, temperature=1.0)
         rows = model._model.go_on(list(map(ids_of, prompts)), sampling, [1, 2, 4])
     cached, seen = torch.stack(steps, 1), sum(thoughts)

@@ -29,6 +29,14 @@ def test_schedules_match_transformers(name):
         assert learning_rate(config, done, 100) == pytest.approx(expected)
 
 
+@pytest.mark.parametrize("name", ["cosine", "linear", "wsd"])
+def test_a_decay_may_end_before_the_run_does(name):
+    whole = OptimConfig(scheduler=name, lr=1, warmup=10)
+    early = whole.model_copy(update={"decay_steps": 100})
+    expected = [learning_rate(whole, done, 100) for done in range(100)] + [0.1] * 50
+    assert [learning_rate(early, done, 150) for done in range(150)] == pytest.approx(expected)
+
+
 def test_a_warm_up_may_last_the_whole_run_or_longer():
     assert learning_rate(OptimConfig(lr=1, warmup=10), 9, 10) == 0.9
     assert learning_rate(OptimConfig(lr=1, warmup=20), 9, 10) == 0.45

@@ -96,6 +96,7 @@ def test_absent_flags_get_megatrons_defaults(script):
         ("--lr-warmup-frac 0.1 --clip-grad 0", {"optim.warmup": 20, "optim.clip": None}),
         ("--lr-warmup-samples 80 --seed 1 --seed 2", {"optim.warmup": 10, "seed": 2}),
         ("--data-path 3 /d/a/x 1 /d/b.v2", {"data.sources": {"a/x": 3, "b.v2": 1}}),
+        ("--lr-decay-iters 100", {"steps": 200, "optim.decay_steps": 100}),
         ("--tensorboard-dir $(date) --mtp-num-layers 0", {"steps": 200}),
     ],
 )
@@ -111,7 +112,6 @@ def test_flags_become_our_keys(script, flags, expected):
         ("--mtp-num-layers 1", "--mtp-num-layers: There is no multi-token prediction"),
         ("--swiglo", "--swiglo: It is unknown.*Did you mean swiglu"),
         ("--optimizer sgd", "Only Adam"),
-        ("--lr-decay-iters 100", "until the last step, 200, and there until 100"),
         ("--position-embedding-type none", "There is no none here"),
         ("--spec models.spec.mamba_spec layer_spec", "a family that we lack"),
         ("--hidden-size $(cat width)", r"--hidden-size: Only running.*model\.dim="),

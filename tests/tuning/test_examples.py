@@ -63,6 +63,7 @@ def encoded(record, kind="demonstrations", longest=99, **options):
             CHAT.replace("[ Yes?>]", " Yes?>"),
         ),
         ({"question": "Hi", "answer": "Yes?"}, {}, SINGLE),
+        ({"question": "Hi", "answers": {"text": ["Yes?", "No"]}}, {}, SINGLE),
         ({"prompt": "Hi", "completion": "Yes?"}, {"prompts_as_chat": True}, SINGLE),
         ({"prompt": "Hi", "completion": "Yes?"}, {}, "<Hi[Yes?>]"),
         ({"prompt": "", "completion": '[{"a": 1}]'}, {}, '<[[{"a": 1}]>]'),

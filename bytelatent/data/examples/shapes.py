@@ -32,6 +32,7 @@ READ = {
     *_REPLIES,
     "system",
     "context",
+    "answers",
     "input",
     "chosen",
     "rejected",
@@ -81,6 +82,9 @@ def tidied(record: Fields) -> dict[str, Any]:
                 value = parsed if name in _LISTS or are_turns else value
         if value is not None and value == value:  # NaN is a table's empty cell
             fields[name] = value
+    if isinstance(answers := fields.get("answers"), dict):  # as SQuAD has them
+        texts = answers.get("text")
+        fields.setdefault("answer", texts[0] if isinstance(texts, list) and texts else "")
     return fields
 
 

@@ -81,8 +81,9 @@ def _schedule(t: Translation) -> None:
     style = t.choose("optim.scheduler", "lr-decay-style", styles, "linear")
     decay, flag = _in_steps(t, "lr-decay")
     if decay and style != "constant" and decay not in (steps, t.ours.get("steps")):
-        t.refuse(f"The rate decays until the last step, {steps}, and there until {decay}.", flag)
-    t.credit("steps", flag)
+        t.put("optim.decay_steps", decay, flag)
+    else:
+        t.credit("steps", flag)
     warmup, flag = _in_steps(t, "lr-warmup")
     if warmup is None:
         flag = "lr-warmup-fraction"
@@ -90,7 +91,7 @@ def _schedule(t: Translation) -> None:
     t.put("optim.warmup", warmup, flag)
     if style == "wsd":
         last, flag = _in_steps(t, "lr-wsd-decay")
-        t.put("optim.decay_fraction", (last or 0) / steps, flag)
+        t.put("optim.decay_fraction", (last or 0) / (decay or steps), flag)
         if t.text("lr-wsd-decay-style", "exponential") != "linear":
             t.refuse("wsd decays linearly here.", "lr-wsd-decay-style")
 

@@ -6,9 +6,9 @@ from datetime import timedelta
 from pathlib import Path
 
 from rich.console import Console
-from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from bytelatent.core.files import Row, append_rows
+from bytelatent.core.progress import bar_for
 from bytelatent.train.config import LoggingConfig
 from bytelatent.train.loop import Callback, Loop
 
@@ -28,40 +28,28 @@ class MetricsLog(Callback):
     """For rank 0. A terminal gets a bar in place of the lines, which still reach the log file."""
 
     def __init__(self, config: LoggingConfig, path: Path, console: Console) -> None:
-        self._freq, self._path = config.freq, path
-        self._alarms = dict(_ALARMS)
+        self._config, self._path = config, path
+        self._alarms, self._bar, self._summary = dict(_ALARMS), bar_for(console), "first step"
         self._first: tuple[float, int] | None = None  # time and step, once compiling is over
-        self._bar = Progress(
-            BarColumn(bar_width=None),
-            MofNCompleteColumn(),
-            TextColumn("{task.description}"),
-            console=console,
-            refresh_per_second=2,
-            disable=not (console.is_terminal or console.is_jupyter),
-        )
-        self._task = self._bar.add_task("first step")
 
     def before_step(self, loop: Loop) -> None:
-        if not self._bar.disable and not self._bar.live.is_started:
-            self._bar.update(self._task, total=loop.steps, completed=loop.step)
-            self._bar.start()
+        self._bar.show(loop.step, loop.steps, self._summary)
 
     def after_step(self, loop: Loop) -> None:
-        self._bar.update(self._task, completed=loop.step)
-        if loop.step % self._freq == 0 or loop.step == 1 or loop.is_over:
+        if self._config.is_due(loop.step) or loop.is_over:
             row = loop.metrics()
             append_rows(self._path, [row])
-            summary = self._summarise(row, loop.steps)
-            self._bar.update(self._task, description=summary)
+            self._summary = self._summarise(row, loop.steps)
             logger.info(
                 "step %d/%d  %s  grad_norm %.3f  lr %.2e",
-                *(loop.step, loop.steps, summary, row["grad_norm"], row["lr"]),
+                *(loop.step, loop.steps, self._summary, row["grad_norm"], row["lr"]),
                 extra={"is_progress": True},
             )
             for name in [
                 name for name, (level, _) in self._alarms.items() if row.get(name, 0) > level
             ]:
                 logger.warning("%s", self._alarms.pop(name)[1])
+        self._bar.show(loop.step, loop.steps, self._summary)
         if loop.is_over:
             self.close()
 
@@ -75,5 +63,4 @@ class MetricsLog(Callback):
         return f"{summary}  {timedelta(seconds=round(pace * (steps - row['step'])))} left"
 
     def close(self) -> None:
-        if self._bar.live.is_started:
-            self._bar.stop()
+        self._bar.close()

@@ -1,65 +1,96 @@
-"""Sizes of activations, weights and gradients, read off an ordinary step."""
+"""Statistics of activations, attention, weights and gradients, read off an ordinary step."""
 
-from collections.abc import Mapping
+import math
+from collections import defaultdict
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, cast
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from bytelatent.core.files import append_rows
-from bytelatent.core.shards import local_shard
+from bytelatent.core.files import Row, append_rows
+from bytelatent.core.shards import count_copies, local_shard
+from bytelatent.models.decoder import Block, Decoder
+from bytelatent.models.entropy import attention_entropy
 from bytelatent.train.loop import Callback, Loop
+
+_ENTROPY = "attention_entropy"
+
+
+class _Part(NamedTuple):
+    """Of one tensor on one rank."""
+
+    count: float
+    total: float
+    squares: float = 0.0
+    largest: float = 0.0
 
 
 class Probes(Callback):
-    def __init__(self, freq: int, watched: Mapping[str, nn.Module], path: Path) -> None:
-        self._freq, self._watched, self._path = freq, watched, path
+    def __init__(self, freq: int, path: Path) -> None:
+        self._freq, self._path = freq, path
         self._hooks: list[RemovableHandle] = []
-        # (kind, name) -> for each tensor seen: its sum of squares, size and largest magnitude
-        self._seen: dict[tuple[str, str], list[tuple[float, int, float]]] = {}
+        self._seen: dict[tuple[str, str], list[_Part]] = defaultdict(list)
+        self._visited: set[str] = set()  # in this forward pass
 
     def before_step(self, loop: Loop) -> None:
-        if (loop.step + 1) % self._freq == 0:
-            self._hooks = [
-                module.register_forward_hook(partial(self._see_output, name))
-                for name, module in self._watched.items()
-            ]
+        self.close()  # what an interrupted step left
+        if (loop.step + 1) % self._freq:
+            return
+        model = cast(Decoder, loop.model)
+        self._hooks.append(model.register_forward_pre_hook(lambda *_: self._visited.clear()))
+        for name, block in model.named_modules():
+            if isinstance(block, Block):  # first in line, while FSDP has its weights whole
+                hook = partial(self._see_block, model, name)
+                self._hooks.append(block.register_forward_hook(hook, prepend=True))
 
     def after_step(self, loop: Loop) -> None:
-        if loop.step % self._freq:
-            self.close()  # after a rollback, this is not the step that was awaited
-            return
-        for name, parameter in loop.model.named_parameters():
-            if parameter.is_floating_point():
-                self._see("weight", name, parameter)
-            if parameter.grad is not None:
-                self._see("gradient", name, parameter.grad)
-        by_rank, rows = loop.world.gather(self._seen), []
-        for kind, name in dict.fromkeys(key for seen in by_rank for key in seen):
-            parts = (part for seen in by_rank for part in seen.get((kind, name), ()))
-            squares, sizes, largest = zip(*parts, strict=True)
-            rms = (sum(squares) / sum(sizes)) ** 0.5
-            rows.append(
-                {"step": loop.step, "kind": kind, "name": name, "rms": rms, "max": max(largest)}
-            )
-        if loop.world.is_main:
-            append_rows(self._path, rows)
+        if loop.step % self._freq == 0:  # after a rollback, it may not be the awaited step
+            for name, parameter in loop.model.named_parameters():
+                if parameter.is_floating_point():
+                    self._see("weight", name, parameter)
+                if parameter.grad is not None:
+                    self._see("gradient", name, parameter.grad)
+            merged = defaultdict(list)
+            for key, parts in (
+                each for seen in loop.world.gather(self._seen) for each in seen.items()
+            ):
+                merged[key] += parts
+            if loop.world.is_main:
+                append_rows(self._path, [_row(loop.step, *key, x) for key, x in merged.items()])
         self.close()
 
     def close(self) -> None:
         while self._hooks:
             self._hooks.pop().remove()
-        self._seen = {}
+        self._seen.clear()
 
-    def _see_output(self, name: str, module: nn.Module, inputs: object, outputs: Any) -> None:
+    def _see_block(
+        self, model: Decoder, name: str, block: Block, inputs: Any, outputs: Any
+    ) -> None:
+        """A denoiser comes by again with its canvas, whose keys are not all that it sees."""
+        if not torch.is_grad_enabled() or name in self._visited:
+            return
+        self._visited.add(name)
         self._see("activation", name, outputs[0])
+        total, count = attention_entropy(block, *inputs[:4], model.context)
+        # Dropout scales the weights that it keeps, which lowers the entropy by a known amount.
+        total -= count * math.log(1 - (model.config.attention_dropout or 0))
+        self._seen[_ENTROPY, name].append(_Part(count, total))
 
     @torch.no_grad()
     def _see(self, kind: str, name: str, tensor: Tensor) -> None:
-        values = local_shard(tensor).float()
-        largest = values.abs().max().item() if values.numel() else 0.0
-        part = (values.square().sum().item(), values.numel(), largest)
-        self._seen.setdefault((kind, name), []).append(part)
+        values, copies = local_shard(tensor).float(), count_copies(tensor)
+        if values.numel():
+            sums = (values.numel(), values.sum().item(), values.square().sum().item())
+            part = _Part(*(each / copies for each in sums), values.abs().max().item())
+            self._seen[kind, name].append(part)
+
+
+def _row(step: int, kind: str, name: str, parts: list[_Part]) -> Row:
+    counts, totals, squares, largest = zip(*parts, strict=True)
+    row = {"step": step, "kind": kind, "name": name, "count": round(count := sum(counts))}
+    sizes = {"rms": (sum(squares) / count) ** 0.5, "max": max(largest)}
+    return row | {"mean": sum(totals) / count} | ({} if kind == _ENTROPY else sizes)

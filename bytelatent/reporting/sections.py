@@ -1,0 +1,157 @@
+"""The charts and tables of a report."""
+
+import re
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from bytelatent.core.files import Row, read_json, read_rows
+from bytelatent.reporting.charts import Chart, Point, Series, colour, shade
+from bytelatent.reporting.comparison import Comparison
+from bytelatent.reporting.record import Record
+
+_MOST_EVALUATION_CHARTS = 24
+# Heading -> the metrics below it, and their titles. Other metrics go under their own names.
+_GROUPS = {
+    "Throughput and memory": {
+        "tokens_per_second": "Tokens a second",
+        "mfu": "Share of the peak FLOPs",
+        "memory_gib": "Peak memory, GiB",
+    },
+    "Optimizer": {"lr": "Learning rate", "grad_norm": "Gradient norm"},
+    "Expert load": {
+        "experts/max_load": "Busiest expert, over the mean",
+        "experts/min_load": "Idlest expert, over the mean",
+        "experts/dropped": "Share of choices dropped",
+    },
+}
+_SHOWN_ELSEWHERE = ("step", "loss", "tokens", "flops", "passes")
+_PROBES = {
+    "activation": "Block outputs, RMS",
+    "attention_entropy": "Attention entropy, nats",
+    "weight": "Weights, RMS",
+    "gradient": "Gradients, RMS",
+}
+
+
+class Section(NamedTuple):
+    heading: str
+    charts: list[Chart]
+
+
+def shared_sections(records: Sequence[Record]) -> list[Section]:
+    """Those in which each run is a line."""
+
+    def chart(title: str, key: str, across: str = "step") -> Chart:
+        series = [
+            Series.of(each.name, colour(n), ((r.get(across), r.get(key)) for r in each.metrics))
+            for n, each in enumerate(records)
+        ]
+        is_log = key in ("loss", "grad_norm")
+        label = "FLOPs" if across == "flops" else across
+        return Chart(title, label, series, "xy" if across == "flops" else "y" if is_log else "")
+
+    named = {key for titles in _GROUPS.values() for key in titles}
+    others = dict.fromkeys(key for each in records for key in each.last if key not in named)
+    kept = (key for key in others if key.partition("/")[0] not in _SHOWN_ELSEWHERE)
+    groups = _GROUPS | {
+        "Other metrics": {key: key for key in kept if any(each.last.get(key) for each in records)}
+    }
+    sections = {
+        "Loss": [chart("Training loss", "loss", x) for x in ("step", "tokens", "flops")],
+        "Evaluations": list(_evaluations(records))[:_MOST_EVALUATION_CHARTS],
+        **{name: [chart(t, key) for key, t in titles.items()] for name, titles in groups.items()},
+    }
+    return [Section(name, [*filter(None, each)]) for name, each in sections.items() if any(each)]
+
+
+def _evaluations(records: Sequence[Record]) -> Iterator[Chart]:
+    for name in figure_names(records):
+        yield (chart := Chart(name, "step"))
+        for number, record in enumerate(records):
+            rows = [row for row in record.evals.get(name, ()) if row["value"] is not None]
+            points = [Point(row["step"], row["value"], row.get("stderr") or 0) for row in rows]
+            chart.series.append(Series(record.name, colour(number), points, "marked"))
+
+
+def figure_names(records: Iterable[Record]) -> list[str]:
+    return list(dict.fromkeys(name for record in records for name in record.evals))
+
+
+def scaling_chart(comparison: Comparison) -> Chart:
+    law, points = comparison.scaling_law, comparison.by_scale
+    chart = Chart(comparison.metric, "parameters", logs="xy", has_legend=True)
+    if law is None:
+        return chart
+    low, high = min(points)[0], max(points)[0]
+    sizes = [low * (high / low) ** (n / 40) for n in range(41)]
+    budgets = sorted({tokens for _, tokens in points}) if law.b else [0]
+    for number, budget in enumerate(budgets):
+        name = f"{budget:,} tokens" if budget else "measured"
+        measured = [Point(n, x) for (n, tokens), x in points.items() if budget in (0, tokens)]
+        fitted = [Point(size, law(size, budget or 1)) for size in sizes]
+        chart.series.append(Series(name, colour(number), measured, "marks"))
+        chart.series.append(Series("", colour(number), fitted, "dashed"))
+    return chart
+
+
+def mix_charts(record: Record) -> list[Chart]:
+    sources = [key.removeprefix("tokens/") for key in record.last if key.startswith("tokens/")]
+    shares = Chart("Share of the tokens so far", "step", has_legend=True)
+    passes = Chart("Passes over each source", "step", has_legend=True)
+    totals = [sum(row.get(f"tokens/{name}", 0) for name in sources) for row in record.metrics]
+    for number, name in enumerate(sources):
+        rows = zip(record.metrics, totals, strict=True)
+        pairs = ((row["step"], row.get(f"tokens/{name}", 0) / (n or 1)) for row, n in rows)
+        shares.series.append(Series.of(name, colour(number), pairs))
+        counts = ((row["step"], row.get(f"passes/{name}")) for row in record.metrics)
+        passes.series.append(Series.of(name, colour(number), counts))
+    return [*filter(None, (shares, passes))]
+
+
+def probe_charts(record: Record) -> list[Chart]:
+    """A line for each block, and for each parameter outside the blocks."""
+    rows: dict[tuple[str, str], dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for row in read_rows(record.folder.probes):
+        part = re.match(r".*?\.\d+|[^.]*", row["name"])
+        rows[row["kind"], part[0] if part else ""][row["step"]].append(row)
+    charts = []
+    for kind, title in _PROBES.items():
+        names = [name for own, name in rows if own == kind]
+        blocks = sorted((name for name in names if name[-1:].isdigit()), key=_in_order)
+        colours = {name: shade(number, len(blocks)) for number, name in enumerate(blocks)}
+        series = [
+            Series.of(name, colours.get(name, colour(7)), map(_pooled, rows[kind, name].items()))
+            for name in [*blocks, *(name for name in names if name not in colours)]
+        ]
+        logs = kind != "attention_entropy"
+        charts.append(Chart(title, "step", series, "y" if logs else "", has_legend=True))
+    return [*filter(None, charts)]
+
+
+def _in_order(name: str) -> tuple[str, int]:
+    stack, _, layer = name.rpartition(".")
+    return stack, int(layer) if layer.isdigit() else 0
+
+
+def _pooled(of_step: tuple[int, list[Row]]) -> tuple[int, float | None]:
+    step, rows = of_step
+    values = [row["rms"] if "rms" in row else row["mean"] for row in rows]
+    if None in values:
+        return step, None
+    return step, statistics.fmean([x * x for x in values], [r.get("count", 1) for r in rows]) ** 0.5
+
+
+def profiles(record: Record) -> dict[str, Row]:
+    """Of the first rank that has any."""
+    files = sorted(record.folder.profiling.glob("summary-*.json"))
+    by_name = {file.stem.removeprefix("summary-"): file for file in files}
+    rank = min((name.rpartition("-")[2] for name in by_name), default=None)
+    return {name: read_json(file) for name, file in by_name.items() if name.endswith(f"-{rank}")}
+
+
+def samples(record: Record) -> list[Row]:
+    """The newest evaluation's, and the newest rollouts."""
+    tables = map(read_rows, (record.folder.samples, record.folder.rollouts))
+    return [row for rows in tables for row in rows if row["step"] == rows[-1]["step"]]

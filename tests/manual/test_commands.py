@@ -1,0 +1,119 @@
+"""Runs the commands that the manual shows, page by page and in order, shrunk to this machine."""
+
+import io
+import json
+import re
+import runpy
+import shlex
+import shutil
+import sys
+
+import pandas
+import pytest
+
+import bytelatent as bl
+from bytelatent.config.commands import load_prepare_command
+from bytelatent.data import embedded
+from tests.helpers import run_app, write_jsonl
+from tests.manual.test_pages import PAGES
+
+pytestmark = pytest.mark.slow
+HUB_MODEL = re.compile(r"(?<==)(HuggingFaceTB|Qwen|openai-community)/\S+")
+ELSEWHERE = re.compile(r"launcher(=|\.(nodes|compute|environment|inputs))")
+SHRINKING = ["+scale=tiny", "steps=2", "eval.harness.tasks=[]", "async_eval_gpus=null"]
+LINGUA = (
+    "name: llama\nsteps: 100\nmodel: {dim: 4096, n_layers: 32, n_heads: 32}\n"
+    "data: {root_dir: data, sources: {web: 1.0}, batch_size: 2, seq_len: 4096, "
+    "tokenizer: {name: tiktoken, path: tokenizer.model}}\n"
+)
+
+
+def blocks_of(page, languages):
+    return re.findall(rf"^```(?:{languages})\n(.*?)^```", page.read_text(), re.M | re.S)
+
+
+def commands_of(page):
+    """Each as its ranks, its app and its arguments."""
+    lines = "".join(blocks_of(page, "bash|console")).replace("\\\n", " ").splitlines()
+    for words in (shlex.split(line, comments=True) for line in lines if "-m apps." in line):
+        app = next(word for word in words if word.startswith("apps."))
+        yield 2 * ("torchrun" in words), app[5:], words[words.index(app) + 1 :]
+
+
+@pytest.fixture(scope="module")
+def users_files(tmp_path_factory):
+    """All that the pages take for granted, with a tiny chat model in place of the hub's."""
+    home = tmp_path_factory.mktemp("home")
+    texts = [text[:600] for text in embedded.texts("python_docs", "*.chunk.*")]
+    write_jsonl(home / "my_texts/a.jsonl", texts)
+    (home / "my_text.txt").write_text("\n\n".join(texts))
+    pandas.DataFrame({"text": texts}).to_parquet(home / "more.parquet")
+    turns = [
+        [{"role": "user", "content": t[:9]}, {"role": "assistant", "content": t[9:19]}]
+        for t in texts
+    ]
+    (home / "chats.jsonl").write_text("\n".join(json.dumps({"messages": t}) for t in turns))
+    pairs = ({"prompt": text[:9], "chosen": "yes", "rejected": "no"} for text in texts)
+    (home / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    (home / "my_run.yaml").write_text("defaults: [debug, _self_]\n")
+    (home / "llama_7B.yaml").write_text(LINGUA)
+    for name, settings in [("hub", "+experiment=sft"), ("runs/quickstart", "")]:
+        overrides = [*settings.split(), *SHRINKING, f"dump_dir={home / name}"]
+        bl.Trainer(bl.load_config(overrides)).fit()
+    for name in ("big", "large_lm", "a", "b"):
+        shutil.copytree(home / "runs/quickstart", home / "runs" / name)
+    return home
+
+
+def shrunk(app, arguments):
+    arguments = [HUB_MODEL.sub("hub", each) for each in arguments if not ELSEWHERE.match(each)]
+    arguments = [re.sub(r"_size=8$", "_size=2", each) for each in arguments]
+    if app == "eval":  # whose tasks would be fetched
+        arguments = [re.sub(r"\[piqa.*]", "[python_docs_next_word]", each) for each in arguments]
+        arguments = [each.replace("=commonsense", "=embedded") for each in arguments]
+        return [*arguments, "eval.harness.limit=2", "eval.validation.max_steps=2"]
+    if app == "prepare" and any(each.startswith("entropy_model=") for each in arguments):
+        return [*arguments, "root_dir=patched"]
+    if app != "train" or "--help" in arguments:
+        return arguments
+    given = dict(each.partition("=")[::2] for each in arguments)
+    name = given.get("+experiment", "quickstart").removesuffix(".yaml")
+    keeps_name = "+scale" in given or "name" in given
+    return [
+        *SHRINKING,
+        *[f"name=own/{name}" if name == "large_lm" else f"name={name}"] * (not keeps_name),
+        *arguments,
+    ]
+
+
+def run_here(app, arguments, monkeypatch):
+    """As `python -m` would, without importing torch again."""
+    monkeypatch.setattr(sys, "argv", [app, *arguments])
+    monkeypatch.setattr(sys, "stdin", io.StringIO("Hello\n"))
+    try:
+        runpy.run_module(f"apps.{app}", run_name="__main__")
+    except SystemExit as end:
+        assert not end.code, f"apps.{app} {shlex.join(arguments)}"
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if any(commands_of(p))], ids=lambda p: p.name)
+def test_the_commands_of_a_page_run(page, users_files, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "home"))
+    for ranks, app, arguments in commands_of(page):
+        if app == "train":  # as it stands, with any cluster's keys
+            own = [each.replace("launcher=mine", "launcher=slurm") for each in arguments]
+            run_here(app, [*own, "init_from=null", "--cfg"], monkeypatch)
+        if "sources=[dclm]" in arguments:  # terabytes, from the hub
+            assert load_prepare_command(arguments).launcher.nodes > 1
+        elif ranks:
+            run_app(app, *shrunk(app, arguments), ranks=ranks, cwd=tmp_path / "home")
+        else:
+            run_here(app, shrunk(app, arguments), monkeypatch)
+
+
+def test_the_python_pages_code_runs(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    [page], names = [page for page in PAGES if page.name == "python.md"], {"__name__": "__main__"}
+    for block in blocks_of(page, "python"):
+        exec(block, names)
+    assert len(bl.Report("runs").table) > 3
