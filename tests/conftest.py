@@ -5,6 +5,7 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"
 os.environ["MPLBACKEND"] = "agg"
 os.environ["HF_DATASETS_OFFLINE"] = "1"
+os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
 import signal
 from pathlib import Path

@@ -4,6 +4,7 @@ import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, cycle
 from typing import NamedTuple
 
 from bytelatent.core.files import Row, read_json, read_rows
@@ -27,6 +28,7 @@ _GROUPS = {
     },
 }
 _SHOWN_ELSEWHERE = ("step", "loss", "tokens", "flops", "passes")
+_OUTSIDE_THE_BLOCKS = ("#a9b1bd", "#56606e", "#d6336c")
 _PROBES = {
     "activation": "Block outputs, RMS",
     "attention_entropy": "Attention entropy, nats",
@@ -52,17 +54,16 @@ def shared_sections(records: Sequence[Record]) -> list[Section]:
         label = "FLOPs" if across == "flops" else across
         return Chart(title, label, series, "xy" if across == "flops" else "y" if is_log else "")
 
-    named = {key for titles in _GROUPS.values() for key in titles}
-    others = dict.fromkeys(key for each in records for key in each.last if key not in named)
-    kept = (key for key in others if key.partition("/")[0] not in _SHOWN_ELSEWHERE)
-    groups = _GROUPS | {
-        "Other metrics": {key: key for key in kept if any(each.last.get(key) for each in records)}
-    }
+    logged = dict.fromkeys(k for each in records for row in each.metrics for k in row if row[k])
+    named = {key for titles in _GROUPS.values() for key in titles} | {*_SHOWN_ELSEWHERE}
+    others = {key: key for key in logged if not {key, key.partition("/")[0]} & named}
+    groups = _GROUPS | {"Other metrics": others}
     sections = {
         "Loss": [chart("Training loss", "loss", x) for x in ("step", "tokens", "flops")],
         "Evaluations": list(_evaluations(records))[:_MOST_EVALUATION_CHARTS],
-        **{name: [chart(t, key) for key, t in titles.items()] for name, titles in groups.items()},
     }
+    for name, titles in groups.items():
+        sections[name] = [chart(title, key) for key, title in titles.items() if key in logged]
     return [Section(name, [*filter(None, each)]) for name, each in sections.items() if any(each)]
 
 
@@ -111,19 +112,22 @@ def mix_charts(record: Record) -> list[Chart]:
 
 
 def probe_charts(record: Record) -> list[Chart]:
-    """A line for each block, and for each parameter outside the blocks."""
+    """A line for each block, and for each matrix outside them."""
     rows: dict[tuple[str, str], dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for row in read_rows(record.folder.probes):
         part = re.match(r".*?\.\d+|[^.]*", row["name"])
         rows[row["kind"], part[0] if part else ""][row["step"]].append(row)
     charts = []
     for kind, title in _PROBES.items():
-        names = [name for own, name in rows if own == kind]
+        names = [name for own, name in rows if own == kind and not name.endswith("norm")]
         blocks = sorted((name for name in names if name[-1:].isdigit()), key=_in_order)
-        colours = {name: shade(number, len(blocks)) for number, name in enumerate(blocks)}
+        others = [name for name in names if name not in blocks]
+        colours = [shade(n, len(blocks)) for n in range(len(blocks))]
         series = [
-            Series.of(name, colours.get(name, colour(7)), map(_pooled, rows[kind, name].items()))
-            for name in [*blocks, *(name for name in names if name not in colours)]
+            Series.of(name, paint, map(_pooled, rows[kind, name].items()))
+            for name, paint in zip(
+                blocks + others, chain(colours, cycle(_OUTSIDE_THE_BLOCKS)), strict=False
+            )
         ]
         logs = kind != "attention_entropy"
         charts.append(Chart(title, "step", series, "y" if logs else "", has_legend=True))

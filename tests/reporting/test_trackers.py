@@ -17,9 +17,7 @@ LATE = {"step": 2, "task": "late", "metric": "acc", "value": 0.25}
 
 
 @pytest.fixture(autouse=True)
-def nothing_leaves_the_machine(monkeypatch, tmp_path_factory):
-    monkeypatch.setenv("WANDB_ERROR_REPORTING", "false")
-    monkeypatch.setenv("WANDB_MODE", "offline")
+def own_folders_for_wandb(monkeypatch, tmp_path_factory):
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path_factory.mktemp("wandb")))
     yield

@@ -70,6 +70,7 @@ class Trace(_Recording):
         self._profiler.stop()
         self._profiler.export_chrome_trace(str(self._folder / f"trace-{name}.json.gz"))
         summary = _summarise(self._profiler.key_averages(), seconds, on_gpu)
+        del self._profiler  # which holds every event
         write_json(self._folder / f"summary-{name}.json", summary)
         shares = (f"{kind} {spent / seconds:.0%}" for kind, spent in summary["kinds"].items())
         logger.info("The time of %s: %s", name, ", ".join(shares))
