@@ -1,6 +1,7 @@
 """Writes docs/reference.md from the schema: python -m scripts.config_reference"""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
@@ -13,6 +14,7 @@ from bytelatent.config.keys import sections_in
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.schema import Section
 from bytelatent.planning.config import PlanConfig
+from bytelatent.recipes.conversion import ConvertCommand
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 _OPENING = """# Config reference
@@ -28,6 +30,7 @@ _COMMANDS: dict[str, tuple[type[Section], tuple[str, ...]]] = {
     "export": (commands.ExportCommand, ("data",)),
     "plan": (PlanConfig, ()),
     "prepare": (commands.PrepareCommand, ("launcher",)),
+    "convert": (ConvertCommand, ()),
     "report": (commands.ReportCommand, ()),
 }
 
@@ -60,7 +63,9 @@ def _rows(schema: type[Section]) -> Iterator[tuple[str, str]]:
             meanings[key][default, field.description + listed].append(variant)
     for key, each in meanings.items():
         for (default, text), variants in each.items():
-            which = f"*{', '.join(variants)}:* " if any(variants) else ""
+            is_a_tag = key.endswith((".name", ".rope_type"))
+            which = f"*{', '.join(variants)}:* " if any(variants) and not is_a_tag else ""
+            text = re.sub(r"^(RL|Preferences|[a-z_3]+)(, \w+)*: ", "", text) if which else text
             text = " ".join(text.split()).replace("|", "\\|").replace("<", "&lt;")
             yield key, f"| `{key}` | {default} | {which}{text.replace('*', '&ast;')} |"
 

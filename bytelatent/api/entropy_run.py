@@ -12,7 +12,7 @@ def entropy_run_of(run: Preflight) -> RunConfig | None:
     if has_one or not (blt and blt.patcher.needs_entropies):
         return None
     distributed = changed(config.distributed, {"recompute_layers": None})
-    if patching.entropy_alone:
+    if patching.entropy_on_one_rank:
         distributed = DistributedConfig(model_dtype=distributed.model_dtype)
     steps = patching.entropy_steps
     own = RunConfig(
@@ -29,4 +29,5 @@ def entropy_run_of(run: Preflight) -> RunConfig | None:
         stop=changed(config.stop, {"every_steps": None}),
     )
     schedule = {"optim.lr": patching.entropy_lr, "optim.warmup": steps // 20}
-    return changed(own, schedule | {"eval.enabled": False, "checkpoint.dump.keep": 1})
+    saving = {"checkpoint.dump.keep": 2, "checkpoint.eval.every": None, "eval.enabled": False}
+    return changed(own, schedule | saving)

@@ -12,10 +12,12 @@ from rich.console import Console
 from bytelatent.api.run_status import evaluation_job, has_reached_the_end, is_being_written
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
+from bytelatent.core.display import last_lines
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import last_lines, read_rows
+from bytelatent.core.files import read_rows
 from bytelatent.core.progress import bar_for
 from bytelatent.core.run_folder import RunFolder
+from bytelatent.launchers.local import BackgroundProcess
 from bytelatent.reporting.run import Run
 
 logger = logging.getLogger(__name__)
@@ -80,7 +82,11 @@ class Job:
     @property
     def state(self) -> str:
         """PENDING, RUNNING, COMPLETED, FAILED, CANCELLED, or another of SLURM's words."""
-        if (state := self._handle.state) != "ENDED":
+        state = self._handle.state
+        is_shared = isinstance(self._handle, BackgroundProcess)  # with a sweep's later runs
+        if is_shared and state != "RUNNING" and self._folder.planned_end.exists():
+            return "COMPLETED"
+        if state != "ENDED":
             return state
         # Nothing remembers how, so the folder must tell.
         is_complete = self._folder.planned_end.exists() or has_reached_the_end(self._config)
@@ -124,7 +130,7 @@ class Job:
             while True:
                 is_done, rows = self.done(), read_rows(self._folder.metrics)
                 step = rows[-1]["step"] if rows else 0
-                bar.show(step, max(step, self._config.steps), name)
+                bar.show(step, self._folder.read_config().get("steps", self._config.steps), name)
                 if is_done:
                     return
                 if (waited := time.monotonic() - start) >= timeout:

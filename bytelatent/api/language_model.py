@@ -14,7 +14,6 @@ from bytelatent.config.keys import validate
 from bytelatent.core.errors import UserError
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.config import TokenizerConfig
-from bytelatent.data.tokenizers import ByteTokenizer
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
 from bytelatent.generation.config import GeneratorConfig, Sampling
 from bytelatent.generation.conversation import Conversation
@@ -59,8 +58,7 @@ class LanguageModel:
     def logits(self, token_ids: Tensor | Sequence[Sequence[int]]) -> Tensor:
         """[rows, length] -> [rows, length, vocabulary], in fp32."""
         decoder = self._decoder
-        if decoder.config.heads == "value":
-            raise UserError("This is a reward model, which has no logits. Use its `rewards`.")
+        decoder.config.check_has_logits()
         size, config = decoder.vocab_size, decoder.config
         try:
             tokens = torch.as_tensor(token_ids, device=decoder.device)
@@ -125,7 +123,7 @@ class LanguageModel:
         objective = self._stored.manifest.config["objective"] if self._stored.manifest else {}
         if isinstance(steps, str) or objective.get("name", "prm") != "prm":
             raise UserError("step_rewards takes a list of steps, and a model from +experiment=prm.")
-        self._model.check_has_logits()
+        self._decoder.config.check_has_logits()
         return step_rewards(self._model, validate(PrmConfig, objective), prompt, steps)
 
     def patches(self, text: str | bytes, **patcher: Any) -> Patches:
@@ -136,9 +134,7 @@ class LanguageModel:
         decoder, model = self._decoder, self._model
         if isinstance(decoder, ByteLatent):
             own = decoder.patcher
-        elif (
-            model.tokenizer.encode("é") == ByteTokenizer({}).encode("é") and not decoder.in_lockstep
-        ):
+        elif model.tokenizer.reads_bytes and not decoder.in_lockstep:
             own = Patcher(PatcherConfig(), decoder)
         else:
             raise UserError("patches is for a BLT, or an entropy model that is not sharded.")

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from bytelatent.api.preflight import recipe_of
 from bytelatent.api.publishing import publish
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateCommand
@@ -30,7 +31,6 @@ from bytelatent.reporting.logs import logging_to_console
 from bytelatent.reporting.run import print_results
 from bytelatent.reporting.streams import show_stream
 from bytelatent.tuning.preview import print_preview
-from bytelatent.tuning.recipe import Recipe
 
 if TYPE_CHECKING:
     from bytelatent.evaluation.validation import Validation
@@ -107,7 +107,7 @@ def _validations(
     if stored.manifest is None:
         return list(map(TextValidation, sources))
     run = validate(RunConfig, stored.manifest.config)
-    recipe, found = Recipe.of(run, stored.tokenizer), list[Any]()
+    recipe, found = recipe_of(run, stored.tokenizer), list[Any]()
     for source in sources:
         if run.objective.reads == "text" or _holds_text(source):
             found.append(TextValidation(source))
@@ -148,7 +148,7 @@ def preview(config: RunConfig, count: int) -> None:
         if config.objective.reads == "text":
             raise UserError("--preview shows post-training's examples. Add objective=sft, say.")
         corpus = Corpus.find(config.data, chats=True)
-        recipe = Recipe.of(config, corpus.tokenizer)
+        recipe = recipe_of(config, corpus.tokenizer)
         print_preview(recipe, recipe.plan(corpus.sources), count, console)
 
 
@@ -178,11 +178,11 @@ def generate(command: GenerateCommand) -> None:
         if not command.chat:
             if (prompt := command.prompt) is None:
                 prompt = typed(sys.stdin.read, "Type the prompt, and end it with Ctrl-D.\n")
-            if command.patches:
+            if command.patches_out:
                 model.patches("")  # fails now if it is to fail
             text = show(partial(model.stream, prompt, **sampling), opening=prompt)
-            if command.patches and world.is_main:
-                model.patches(prompt + text).save(command.patches)
+            if command.patches_out and (found := model.patches(prompt + text)) and world.is_main:
+                found.save(command.patches_out)
             return
         chat = model.chat(system=command.system, history_turns=command.history_turns, **sampling)
         lines = filter(str.strip, iter(lambda: typed(sys.stdin.readline, "> "), ""))

@@ -11,6 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bytelatent.api.preflight import complete_model
+from bytelatent.config.keys import flatten
 from bytelatent.config.layouts import (
     Arrangement,
     Changes,
@@ -55,6 +56,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
         "parameters": parts.total,
         "active_parameters": parts.active,
         "steps": config.steps,
+        "epochs": config.epochs,
         "tokens": tokens,
         "tokens_per_step": data.rows_per_update * data.seq_len,
         "flops_per_token": parts.flops_per_token,
@@ -135,13 +137,8 @@ def _tried(config: RunConfig, ranks: int, split: Changes) -> Iterator[tuple[Sett
         with suppress(UserError):
             arrangement = try_to_arrange(changed(config, wanted), ranks)
             if arrangement.config.data.batch_size == size:
-                changes = {key: new for key, new in wanted.items() if new != _value(config, key)}
+                changes = {key: new for key, new in wanted.items() if new != flatten(config)[key]}
                 yield setting_of(arrangement), changes | {"data.global_batch_size": rows}
-
-
-def _value(config: RunConfig, key: str) -> Any:
-    section, _, inner = key.partition(".")
-    return getattr(getattr(config, section), inner)
 
 
 def _show(figures: dict[str, Any], console: Console) -> None:
@@ -149,6 +146,7 @@ def _show(figures: dict[str, Any], console: Console) -> None:
     lines = {
         "Parameters": "{parameters:,}, of which {active_parameters:,} are active for a token",
         "Tokens": "{tokens:,}, {tokens_per_step:,} in each of {steps:,} steps",
+        "Note": "epochs={epochs:g} needs the data, so steps stands in" if figures["epochs"] else "",
         "FLOPs": "{flops:.3g}, {flops_per_token:.4g} for a token",
         "Layout": "{layout}, on {world_size} x {gpu}",
         "Pipeline": "{pipeline}" if figures["pipeline"] else "",

@@ -74,7 +74,7 @@ def _reference_cache(run: Preflight) -> Path:
     facts: list[Any] = [run.manifest.reference.fingerprint, run.plan.fingerprint]
     facts += [run.manifest.model.architecture(), run.config.distributed.model_dtype]
     facts += [run.config.model.init_base_std, run.config.model.init_depth_scaled]
-    facts += [run.config.model.base_dim, run.config.lora.quantize, run.config.lora.block_size]
+    facts += [run.config.model.mup_base_dim, run.config.lora.quantize, run.config.lora.block_size]
     return cache_dir("references") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.npy"
 
 

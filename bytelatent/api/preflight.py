@@ -24,7 +24,6 @@ from bytelatent.parallel.stages import Pipeline
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import locate, origin_of
 from bytelatent.pretrained.patchers import locate_entropy_model, with_sizes_of
-from bytelatent.reporting.trackers import WRITERS
 from bytelatent.tuning.recipe import Recipe
 
 logger = logging.getLogger(__name__)
@@ -53,7 +52,7 @@ class Preflight:
 
     @property
     def recipe(self) -> Recipe:
-        return Recipe.of(self.config, self.corpus.tokenizer)
+        return recipe_of(self.config, self.corpus.tokenizer)
 
 
 def preflight(
@@ -101,8 +100,13 @@ def preflight(
     )
 
 
+def recipe_of(config: RunConfig, tokenizer: Tokenizer) -> Recipe:
+    length = config.model.diffusion.canvas_length if config.model.diffusion else 0
+    return Recipe(config.objective, config.data, tokenizer, config.seed, length)
+
+
 def _check_watchers(config: RunConfig, ranks: int) -> None:
-    for package in WRITERS:
+    for package in ("tensorboard", "wandb"):
         if getattr(config.logging, package) and importlib.util.find_spec(package) is None:
             raise UserError(f"logging.{package} needs its package: pip install {package}")
     if config.profiling.run and max(config.profiling.ranks or [0]) >= ranks:
@@ -114,7 +118,7 @@ def _with_examples(config: RunConfig, corpus: Corpus) -> tuple[RunConfig, Plan |
     objective, rows = config.objective, config.data.rows_per_update
     if objective.reads == "text":
         return config, None
-    plan = Recipe.of(config, corpus.tokenizer).plan(corpus.sources)
+    plan = recipe_of(config, corpus.tokenizer).plan(corpus.sources)
     if rows > len(plan):
         logger.warning(
             "An epoch has only %d row(s), so a batch of %d repeats them.", len(plan), rows

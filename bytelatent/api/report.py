@@ -14,7 +14,7 @@ from bytelatent.core.files import write_file
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.reporting.comparison import Comparison
 from bytelatent.reporting.page import render
-from bytelatent.reporting.record import Record
+from bytelatent.reporting.record import JobState, Record
 from bytelatent.reporting.run import Run, plot_losses, to_frame
 from bytelatent.reporting.scaling import ScalingLaw
 
@@ -38,7 +38,7 @@ class Report:
         given = [each.path if isinstance(each, Run) else RunFolder.at(each).path for each in runs]
         folders = list(dict.fromkeys(found for path in given for found in _runs_at(path)))
         home = Path(os.path.commonpath([folder.path.parent for folder in folders]))
-        records = [Record(str(f.path.relative_to(home)), f, job_states(f)) for f in folders]
+        records = [_read(str(folder.path.relative_to(home)), folder) for folder in folders]
         self._comparison = Comparison(records, metric)
         self._home = given[0] if len(given) == 1 else Path()
         self._title = (given[0] if len(given) == 1 else home).resolve().name
@@ -92,12 +92,20 @@ class Report:
 
     @property
     def scaling_law(self) -> ScalingLaw | None:
-        """A function of parameters and tokens, if there are three sizes and larger is better."""
+        """Of parameters and tokens. It needs three sizes, of which the larger do better."""
         return self._comparison.scaling_law
 
     def plot(self) -> "Figure":
         """Each run's training loss against steps."""
         return plot_losses(self._title, {r.name: r.metrics for r in self._comparison.records})
+
+
+def _read(name: str, folder: RunFolder) -> Record:
+    """One damaged run must not cost a sweep its report."""
+    try:
+        return Record.of(name, folder, job_states(folder))
+    except UserError as error:
+        return Record(name, folder, [JobState("training", "damaged", str(error))])
 
 
 def _runs_at(path: Path) -> list[RunFolder]:

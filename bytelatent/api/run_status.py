@@ -59,10 +59,13 @@ def job_states(folder: RunFolder) -> list[JobState]:
 def _training_state(folder: RunFolder) -> JobState:
     saved = CheckpointStore(folder.checkpoints).steps()
     detail = f"newest checkpoint: step {saved[-1]}" if saved else "no checkpoint"
-    if saved and saved[-1] == folder.read_config().get("steps"):
+    steps, [last] = folder.read_config().get("steps"), read_rows(folder.metrics)[-1:] or [{}]
+    if last.get("loss", 0) is None:
+        return JobState("training", "diverged", f"The loss of step {last['step']} is not finite.")
+    if saved[-1:] == [steps]:
         return JobState("training", "finished", detail)
-    if folder.planned_end.exists():
-        return JobState("training", "stopped", detail)
+    if folder.planned_end.exists():  # its checkpoints may have been deleted since
+        return JobState("training", "finished" if last.get("step") == steps else "stopped", detail)
     if cause := folder.first_failure():
         return JobState("training", "failed", cause)
     if job := training_job(folder):

@@ -17,6 +17,7 @@ from torch import nn
 
 from bytelatent.api.assembly import build_callbacks, build_loop, check_parts
 from bytelatent.api.entropy_run import entropy_run_of
+from bytelatent.api.idle_settings import idle_settings
 from bytelatent.api.patching import with_patcher
 from bytelatent.api.preflight import Preflight, preflight
 from bytelatent.api.publishing import write_report
@@ -149,7 +150,7 @@ class Trainer:
 
     @contextmanager
     def _working(self) -> Iterator[None]:
-        """Whatever is global to the process is set only for the length of a call."""
+        """Logging, and the switches that change results, hold only for the length of a call."""
         if _LATEST.get(self._path) is not self:
             raise UserError(f"A newer Trainer has taken over {self._path}. Use that one.")
         world, folder = self._world, self._run.folder
@@ -240,26 +241,13 @@ class Trainer:
             )
         if (pipeline := self._run.pipeline).ranks > 1:
             logger.info("Pipeline: %s", pipeline)
-        for key in config.distributed.idle_keys:
-            logger.warning("distributed.%s does nothing in this layout.", key)
-        if (moe := config.model.moe) and moe.top_k == 1 and moe.normalize:
-            logger.warning(
-                "One normalised score is always 1, so the loss cannot train the routers. "
-                "Set model.moe.normalize=false."
-            )
-        offloads = config.distributed.offload_activations or config.distributed.offload_optimizer
-        if offloads and self._world.device.type == "cpu":
-            logger.warning("Without a GPU, offloading only makes copies and frees no memory.")
         if config.data.batch_size != asked.data.batch_size:
             logger.warning(
                 "The global batch leaves each rank %d row(s), fewer than data.batch_size=%d.",
                 *(config.data.batch_size, asked.data.batch_size),
             )
-        if config.optim.warmup > config.steps:
-            logger.warning(
-                "optim.warmup=%d is longer than steps=%d, so the rate never reaches optim.lr.",
-                *(config.optim.warmup, config.steps),
-            )
+        for warning in idle_settings(config, self._world.device.type == "cuda"):
+            logger.warning("%s", warning)
         if loop.step == config.steps:
             logger.info("This run has finished. For another, give it a new name.")
         elif loop.step:
@@ -290,7 +278,7 @@ def _after_entropy_run(run: Preflight, world: World) -> Preflight:
     start = time.monotonic()
     logger.info("There is no patching.entropy_model, so one is trained first.")
     with world.together():
-        if not run.config.patching.entropy_alone:
+        if not run.config.patching.entropy_on_one_rank:
             Trainer(config).fit()
         elif world.is_main:
             with one_thread():

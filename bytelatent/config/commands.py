@@ -65,7 +65,7 @@ class GenerateCommand(Sampling, GeneratorConfig, ModelCommand):
     """The chat's system message, taken verbatim."""
     history_turns: NonNegativeInt | None = None
     """Earlier exchanges that the chat remembers. Unset, all that fit the context."""
-    patches: str | None = None
+    patches_out: str | None = None
     """Byte models: a .png, .svg or .pdf file, for a picture of the text's entropies and patches."""
     show_canvas: bool = False
     """Block diffusion: in a terminal, show each canvas converge, with accepted tokens in green."""
@@ -77,11 +77,11 @@ class ExportCommand(ModelCommand):
     dtype: Precision = "fp32"
     """Of the stored weights."""
     shard_gb: PositiveFloat = 5.0
-    """Largest size of a safetensors file."""
+    """Largest size of a whole model's safetensors files."""
     merge: bool = True
     """Add a LoRA run's adapters to the weights. false writes them alone, in PEFT's format."""
     verify: bool = True
-    """Compare logits and tokens with transformers', if it is installed and the model fits."""
+    """Compare a whole model's logits and tokens with transformers', if it is there and they fit."""
 
 
 class ReportCommand(Section):
@@ -132,8 +132,8 @@ def load_generate_command(arguments: Sequence[str]) -> GenerateCommand:
     if not command.chat and (command.system is not None or command.history_turns is not None):
         raise UserError("system and history_turns belong to a chat. Add chat=true.")
 
-    if command.chat and command.patches:
-        raise UserError("patches draws one prompt and its continuation. Leave out chat=true.")
+    if command.chat and command.patches_out:
+        raise UserError("patches_out draws one prompt and its continuation. Leave out chat=true.")
 
     def unescaped(token: int | str) -> int | str:
         return token if isinstance(token, int) else token.replace(r"\n", "\n").replace(r"\t", "\t")

@@ -16,14 +16,13 @@ from omegaconf.errors import OmegaConfBaseException
 
 from bytelatent.config.cases import apply_cases
 from bytelatent.config.init_from import adopt_pretrained
-from bytelatent.config.keys import defaults, validate
+from bytelatent.config.keys import defaults, sections_in, validate
 from bytelatent.config.overrides import given_values, keys_given, rewrite
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError, did_you_mean
-from bytelatent.core.host import conf_dir
+from bytelatent.core.host import HYDRA_VERSION, conf_dir
 from bytelatent.launchers.config import LAUNCHERS
-
-HYDRA_VERSION = "1.3"
+from bytelatent.objectives.config import ObjectiveConfig
 
 
 def load_config(overrides: Sequence[str] = ()) -> RunConfig:
@@ -57,7 +56,8 @@ def _with_the_objectives_parts(values: dict[str, Any], given: Mapping[str, str])
         return values  # which validation refuses
     if objective.get("name") == "block_diffusion" and not model.get("diffusion"):
         values = values | {"model": (model := model | {"diffusion": {}})}
-    heads = {"orm": "value", "ppo": "both"}.get(str(objective.get("name")), "vocabulary")
+    kinds = {each.model_fields["name"].default: each for each in sections_in(ObjectiveConfig)}
+    heads = getattr(kinds.get(str(objective.get("name"))), "heads", "vocabulary")
     if "heads" in keys_given("model", given) or (
         model.get("heads") == "both" and not values.get("init_from")
     ):
@@ -128,7 +128,7 @@ def escaped(value: Any) -> Any:
     """Users' text must not turn into an interpolation."""
     if isinstance(value, dict):
         return {key: escaped(inner) for key, inner in value.items()}
-    if isinstance(value, list):
+    if isinstance(value, list | tuple):
         return list(map(escaped, value))
     if isinstance(value, int | float | None):
         return value

@@ -42,6 +42,8 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         )
     _check_model(origin, stored.model, asked, given)
     settings = {key: asked.get(key) for key in NOT_ARCHITECTURE if key != "family"}
+    if stored.model.ties_head:  # whose logits it scales
+        del settings["mup_base_dim"]
     if stored.model.positions != "learned":
         lengths = [model["max_seqlen"], data.get("seq_len")]
         longest = max((n for n in lengths if isinstance(n, int)), default=None)

@@ -26,7 +26,7 @@ _FREE = (
 _NOT_FREE = (
     *("distributed.model_dtype", "distributed.gradient_dtype", "distributed.float8"),
     "model.blt.patcher.patch_size",
-    *(f"model.{key}" for key in ("init_base_std", "init_depth_scaled", "base_dim", *DROPOUTS)),
+    *(f"model.{key}" for key in ("init_base_std", "init_depth_scaled", "mup_base_dim", *DROPOUTS)),
     *(f"model.routing.{key}" for key in RoutingConfig.model_fields),
 )
 

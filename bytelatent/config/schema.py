@@ -70,15 +70,11 @@ class Rule(NamedTuple):
     message: str
 
 
-def _is_changed(section: Section, *keys: str) -> bool:
-    return any(getattr(section, key) != type(section).model_fields[key].default for key in keys)
-
-
 REFUSED = (
     Rule(
         lambda c: (
             c.objective.reads == "text"
-            and (c.epochs is not None or _is_changed(c.data, *ExamplesConfig.model_fields))
+            and (c.epochs is not None or bool(c.data.changed_keys(ExamplesConfig.model_fields)))
         ),
         "epochs, and the keys of data that are for post-training, do nothing with "
         "objective=next_token. Choose another objective, such as sft.",
@@ -86,7 +82,7 @@ REFUSED = (
     Rule(
         lambda c: (
             c.objective.reads != "text"
-            and _is_changed(c.data, "sources_after", "n_views", "text_field", "text_unit")
+            and bool(c.data.changed_keys({"sources_after", "n_views", "text_field", "text_unit"}))
         ),
         "data.sources_after, n_views, text_field and text_unit are for objective=next_token.",
     ),
@@ -111,7 +107,7 @@ REFUSED = (
         lambda c: (
             bool(c.model.diffusion and not c.model.diffusion.self_conditioning)
             and c.objective.reads == "canvases"
-            and _is_changed(c.objective, "self_conditioning_rate")
+            and "self_conditioning_rate" in c.objective.changed_keys()
         ),
         "objective.self_conditioning_rate needs model.diffusion.self_conditioning=true.",
     ),
@@ -126,7 +122,7 @@ REFUSED = (
         "A BLT, and data.text_unit=bytes, need data.tokenizer.name=bytes.",
     ),
     Rule(
-        lambda c: not c.model.blt and _is_changed(c.patching, *PatchingConfig.model_fields),
+        lambda c: not c.model.blt and bool(c.patching.changed_keys()),
         "The keys of patching are for a BLT. Add model=blt_1b, say.",
     ),
     Rule(
@@ -152,17 +148,8 @@ REFUSED = (
         "Muon trains whole matrices, which LoRA freezes. Set optim.name=adamw.",
     ),
     Rule(
-        lambda c: bool(c.model.base_dim and c.model.init_base_std),
+        lambda c: bool(c.model.mup_base_dim and c.model.init_base_std),
         "muP needs initial weights that follow the width. Set model.init_base_std=null.",
-    ),
-    Rule(
-        lambda c: bool(
-            c.model.base_dim
-            and c.model.weight_tying
-            and abs(c.model.logit_multiplier / c.model.narrowing - 1) > 0.01
-        ),
-        "A tied head learns at the embedding's rate, so under muP, model.logit_multiplier must be "
-        "model.base_dim / model.dim. Set that, or model.weight_tying=false.",
     ),
     Rule(
         lambda c: c.objective.reads != "text" and c.data.ramp_up is not None,

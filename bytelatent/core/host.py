@@ -14,6 +14,7 @@ from pathlib import Path
 
 # The folder from which `bytelatent` is imported: a checkout, or site-packages.
 IMPORT_ROOT = Path(__file__).parents[2]
+HYDRA_VERSION = "1.3"
 REVISION_FILE = "bytelatent/revision.json"
 
 

@@ -12,8 +12,11 @@ from typing import Any
 import yaml
 from filelock import FileLock
 
+from bytelatent.core.display import format_figure
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import Row, format_figure, read_rows, write_rows
+from bytelatent.core.files import Row, read_rows, write_rows
+
+JOB_RECORD = "job.json"  # beside a submitted job's logs
 
 
 @dataclass(frozen=True)
@@ -101,7 +104,7 @@ class RunFolder:
     @property
     def is_in_use(self) -> bool:
         """By a run, by one that waits in a queue, or for the results of apps.eval."""
-        marks = (self.environment, self.evals, self.claim, self.logs / "job.json")
+        marks = (self.environment, self.evals, self.claim, self.logs / JOB_RECORD)
         return any(mark.exists() for mark in marks)
 
     def read_config(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The base of every config section."""
 
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -22,7 +22,19 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        """A key that is declared again, for another default, keeps its help."""
+        for base in (each for each in cls.__bases__ if issubclass(each, Section)):
+            for key, field in base.model_fields.items():
+                own = cls.model_fields[key]
+                own.description = own.description or field.description
+
+    def changed_keys(self, among: Container[str] | None = None) -> list[str]:
+        """Those that differ from their defaults."""
+        changed = (key for key, value in self if value != type(self).model_fields[key].default)
+        return [key for key in changed if among is None or key in among]
+
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
-        """Only what differs from the defaults, which a notebook has room for."""
-        fields = type(self).model_fields
-        return ((key, value) for key, value in self if value != fields[key].default)
+        """No more than a notebook has room for."""
+        return ((key, getattr(self, key)) for key in self.changed_keys())

@@ -40,7 +40,7 @@ def postponing_interrupt() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    presses = []
+    presses: list[int] = []
 
     def note(number: int, frame: FrameType | None) -> None:
         if presses:

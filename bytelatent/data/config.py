@@ -107,7 +107,7 @@ class DataConfig(ExamplesConfig, SourcesConfig):
     batch_size: PositiveInt = 2
     """Rows per rank and forward pass."""
     global_batch_size: PositiveInt | None = None
-    """Rows per update. Unset, batch_size times the ranks with which the run starts."""
+    """Rows per update. Unset, batch_size times the data ranks with which the run starts."""
     ramp_up: RampUpConfig | None = None
     """Starts with smaller updates, as in {rows: 32, steps: 1000}."""
     seq_len: PositiveInt = 2048
@@ -117,13 +117,13 @@ class DataConfig(ExamplesConfig, SourcesConfig):
     add_bos: bool = True
     """Start each text with the tokenizer's BOS."""
     doc_masking: bool = False
-    """Attention, positions and the loss stop at document boundaries."""
+    """Pretraining: attention, positions and the loss stop at documents' edges."""
     load_async: bool = True
-    """Tokenize in background processes."""
+    """Pretraining: tokenize in background processes."""
     num_workers: PositiveInt = 1
-    """Background processes per rank. They never change the order."""
+    """With load_async, the processes per rank. They never change the order."""
     prefetch_size: PositiveInt = 64
-    """Batches that the workers may run ahead. It never changes the order."""
+    """With load_async, batches that they may run ahead. It never changes the order."""
     tokenizer: TokenizerConfig = TokenizerConfig()
 
     @field_validator("sources_after", mode="before")

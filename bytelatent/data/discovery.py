@@ -5,14 +5,17 @@ import os
 import re
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 from bytelatent.core.errors import UserError, did_you_mean
+from bytelatent.core.files import read_json
 from bytelatent.data import embedded, embedded_sums, hub_sets
 from bytelatent.data.formats.reading import EXTENSION, format_of
 
 logger = logging.getLogger(__name__)
 
 SUMMARY = ".prepared.json"  # which apps.prepare leaves in a source's folder
+SUMMARY_VERSION = 1
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|__MACOSX(/|$))")
 _SPLIT = re.compile(r"(^|/)(test|val|valid|validation|dev)[-./]", re.IGNORECASE)
 _NOT_DATA = re.compile(
@@ -121,3 +124,11 @@ def _walk(top: Path) -> Iterator[Path]:
         seen.add(real)
         folders[:] = sorted(folder for folder in folders if not _HIDDEN.match(folder))
         yield from (Path(parent, file) for file in files)
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    """Empty for a folder that apps.prepare did not make."""
+    summary = read_json(folder / SUMMARY) if (folder / SUMMARY).exists() else {}
+    if summary.get("format_version", 1) > SUMMARY_VERSION:
+        raise UserError(f"{folder} was prepared by a later release. Upgrade bytelatent.")
+    return summary

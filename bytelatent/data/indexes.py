@@ -1,6 +1,5 @@
 """Files, read through once so that any document can be read by its number."""
 
-import hashlib
 import os
 import struct
 from abc import ABC, abstractmethod
@@ -13,11 +12,11 @@ from pathlib import Path
 from typing import Any
 
 import xxhash
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import cache_dir, read_json, replacing, write_json
+from bytelatent.core.files import read_json, replacing, write_json
+from bytelatent.data.cache_entries import CacheEntry, stamp_of
 from bytelatent.data.config import ReadingConfig
 from bytelatent.data.formats import megatron
 from bytelatent.data.formats.json_records import parse_line
@@ -61,39 +60,21 @@ class Summary:
 
 
 class Index(ABC):
-    """It lies in the cache under a name that follows its files' sizes and times."""
-
     def __init__(self, paths: Sequence[Path], settings: object) -> None:
-        self.paths = paths
-        try:
-            self._stamps = [_stamp(path.stat()) for path in paths]
-        except OSError as error:
-            raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        self.size = sum(size for size, _ in self._stamps)
-        key = repr((_INDEX_VERSION, [path.resolve() for path in paths], self._stamps, settings))
-        self._stem = cache_dir("indexes") / hashlib.sha256(key.encode()).hexdigest()[:32]
+        self.paths, self._entry = paths, CacheEntry("indexes", paths, (_INDEX_VERSION, settings))
+        self.size = sum(size for size, _ in self._entry.stamps)
 
     @property
     def is_built(self) -> bool:
-        return self._stem.with_suffix(".json").exists()
+        return self._entry.is_built
 
     def build(self) -> None:
         """Checks every record, so that none fails a run later."""
-        try:
-            with FileLock(self._stem.with_suffix(".lock")):
-                if not self.is_built:
-                    for draft in self._stem.parent.glob(f".{self._stem.name}.*"):  # a kill's
-                        draft.unlink()
-                    write_json(self._stem.with_suffix(".json"), asdict(self._scan()))
-        except OSError as error:
-            raise UserError(
-                f"Cannot write the index of {self.paths[0]} into {self._stem.parent}: "
-                f"{error.strerror}. Make room, or set BYTELATENT_CACHE to another folder."
-            ) from None
+        self._entry.build(lambda: write_json(self._entry.file("json"), asdict(self._scan())))
 
     @cached_property
     def summary(self) -> Summary:
-        saved = read_json(self._stem.with_suffix(".json"))
+        saved = read_json(self._entry.file("json"))
         return Summary(
             Contents(**saved["contents"]), Skipped(**saved["skipped"]), saved["id_range"]
         )
@@ -122,7 +103,7 @@ class TextIndex(Index):
 
     def _scan(self) -> Summary:
         summary, spans = Summary(), array("Q")
-        with replacing(self._stem.with_suffix(".spans")) as index, replacing(self._copy) as copy:
+        with replacing(self._entry.file("spans")) as index, replacing(self._copy) as copy:
             for path in self.paths:
                 for text, span in read_texts(path, self._config, summary.skipped):
                     summary.contents.add(content := text.encode(errors="surrogateescape"))
@@ -135,13 +116,17 @@ class TextIndex(Index):
 
     @property
     def _copy(self) -> Path:
-        return self._stem.with_suffix(".texts")
+        return self._entry.file("texts")
 
     @cached_property
     def _files(self) -> tuple[str, str, bool]:
         """The spans, what they lie in, and whether that is the copy."""
         is_copied = self._copy.stat().st_size > 0
-        return f"{self._stem}.spans", str(self._copy if is_copied else self.paths[0]), is_copied
+        return (
+            str(self._entry.file("spans")),
+            str(self._copy if is_copied else self.paths[0]),
+            is_copied,
+        )
 
     def __getitem__(self, number: int) -> str:
         try:
@@ -153,7 +138,7 @@ class TextIndex(Index):
             raise UserError(f"Cannot read {name}: {error.strerror}.") from None
         if is_copied:
             return content.decode(errors="surrogateescape")
-        if stamp != self._stamps[0]:
+        if stamp != self._entry.stamps[0]:
             raise UserError(
                 f"{path} changed while it was being read. "
                 "Run the command again once nothing is writing to it."
@@ -202,10 +187,6 @@ def _read_at(path: str, start: int, size: int) -> tuple[bytes, tuple[int, int]]:
     process may hold, nor mapped, which would make the process grow with the corpus."""
     file = os.open(path, os.O_RDONLY)
     try:
-        return os.pread(file, size, start), _stamp(os.fstat(file))
+        return os.pread(file, size, start), stamp_of(os.fstat(file))
     finally:
         os.close(file)
-
-
-def _stamp(status: os.stat_result) -> tuple[int, int]:
-    return status.st_size, status.st_mtime_ns

@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_json
 from bytelatent.core.host import usable_cores
 from bytelatent.data import hub_sets
 from bytelatent.data.config import SourcesConfig
-from bytelatent.data.discovery import SUMMARY, find_files, locate
+from bytelatent.data.discovery import find_files, locate, read_summary
 from bytelatent.data.formats.reading import Skipped, format_of
 from bytelatent.data.indexes import Contents, Document, Index, indexes_of
 from bytelatent.data.tokenizers import ByteTokenizer
@@ -83,8 +82,7 @@ class Source:
     @cached_property
     def prepared(self) -> dict[str, Any]:
         """What apps.prepare has noted of it."""
-        summary = self.training[0].with_name(SUMMARY)
-        return read_json(summary) if summary.exists() else {}
+        return read_summary(self.training[0].parent)
 
     @property
     def patcher(self) -> dict[str, Any] | None:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 from numpy.typing import NDArray
 
+from bytelatent.core.byte_ids import FIRST_BYTE
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_file
 from bytelatent.core.hub import download, is_hub_name
@@ -121,30 +122,32 @@ class Tokenizer(ABC):
         for name, content in self.files.items():
             write_file(folder / name, content)
 
+    @property
+    def reads_bytes(self) -> bool:
+        """As `ByteTokenizer` does, which an export turns into another kind."""
+        return self.encode("aé") == [byte + FIRST_BYTE for byte in "aé".encode()]
+
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.files,)
 
 
 class ByteTokenizer(Tokenizer):
-    """The Byte Latent Transformer's vocabulary: four special ids, then the 256 bytes."""
-
     name = "bytes"
-    _FIRST_BYTE = 4
-    vocab_size, bos_id, eos_id = _FIRST_BYTE + 256, 1, 2
+    vocab_size, bos_id, eos_id = FIRST_BYTE + 256, 1, 2
 
     @property
     def ranks(self) -> dict[bytes, int]:
-        return {bytes([byte]): byte + self._FIRST_BYTE for byte in range(256)}
+        return {bytes([byte]): byte + FIRST_BYTE for byte in range(256)}
 
     def encode(self, text: str) -> list[int]:
-        return [byte + self._FIRST_BYTE for byte in text.encode(errors="surrogateescape")]
+        return [byte + FIRST_BYTE for byte in text.encode(errors="surrogateescape")]
 
     def encode_to_array(self, text: str) -> NDArray[np.integer[Any]]:
         content = np.frombuffer(text.encode(errors="surrogateescape"), np.uint8)
-        return content.astype(np.int32) + self._FIRST_BYTE
+        return content.astype(np.int32) + FIRST_BYTE
 
     def decode(self, tokens: Sequence[int]) -> str:
-        ordinary = (t - self._FIRST_BYTE for t in tokens if self._FIRST_BYTE <= t < self.vocab_size)
+        ordinary = (t - FIRST_BYTE for t in tokens if FIRST_BYTE <= t < self.vocab_size)
         return bytes(ordinary).decode(errors="replace")
 
 

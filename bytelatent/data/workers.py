@@ -18,6 +18,7 @@ from itertools import count
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.host import python_path
+from bytelatent.core.signals import FROM_A_SCHEDULER
 from bytelatent.data.lanes import Lane, LaneState, Mixture, Packed
 
 # For one update: lane -> its row, and its state after that row.
@@ -80,7 +81,7 @@ class Worker:
 def _serve() -> None:
     parent = os.getppid()
     # A scheduler signals every process of a job, and the trainer needs rows until it has stopped.
-    for number in (signal.SIGTERM, signal.SIGUSR2):
+    for number in FROM_A_SCHEDULER:
         signal.signal(number, signal.SIG_IGN)
     output = os.fdopen(os.dup(sys.stdout.fileno()), "wb")
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a stray print must not enter the pipe

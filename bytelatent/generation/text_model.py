@@ -92,17 +92,13 @@ class TextModel:
         if piece := row.text()[sent:]:
             yield piece
 
-    def check_has_logits(self) -> None:
-        if self.decoder.config.heads == "value":
-            raise UserError("This is a reward model, which has no logits. Use its `rewards`.")
-
     def check_can_score(self, opening: str = "") -> None:
-        self.check_has_logits()
+        self.decoder.config.check_has_logits()
         if self.decoder.config.diffusion:
             raise UserError(opening + CANNOT_SCORE)
 
     def _open(self, encoded: Sequence[list[int]], sampling: Sampling) -> list[Continuation]:
-        self.check_has_logits()
+        self.decoder.config.check_has_logits()
         sampling.check_for(self.decoder.config)
         room, longest = self.room_for_prompt(sampling), self.decoder.config.context_length
         if overlong := sum(len(tokens) > room for tokens in encoded):

@@ -54,7 +54,10 @@ class _FourNetworks(Dialect):
                 "max_position_embeddings": config.context_length,
                 **({} if stack == "latent" else {"vocab_size": config.vocab_size}),
             }
-        local = {"cross_attn_k": blt.vectors, "hidden_size_global": config.of_stack("latent").dim}
+        local = {
+            "cross_attn_k": blt.vectors_per_patch,
+            "hidden_size_global": config.of_stack("latent").dim,
+        }
         theirs["encoder_config"] |= local
         theirs["decoder_config"] |= local | {"cross_attn_all_layers": blt.read_in_every_layer}
         theirs["patcher_config"]["sliding_window"] = blt.entropy.sliding_window
@@ -64,7 +67,7 @@ class _FourNetworks(Dialect):
             "patch_in_forward": patcher.needs_entropies,
             "patching_mode": "entropy" if patcher.rule == "global" else patcher.rule,
             "patching_threshold": patcher.threshold,
-            "max_patch_length": patcher.max_length,
+            "max_patch_length": patcher.max_patch_size,
             "use_cache": False,  # with which transformers' generation fails
         }
         lacking = {"patch_size"} if patcher.rule == "global" else None
@@ -97,7 +100,7 @@ def _patcher(left: Settings) -> Settings:
         raise ValueError(f"its patcher would be unused, with patching_mode={mode}.")
     if not has_model:
         return {"rule": "static", "patch_size": 1}
-    return {"rule": "global", "threshold": threshold, "max_length": longest, **own}
+    return {"rule": "global", "threshold": threshold, "max_patch_size": longest, **own}
 
 
 def _blocks(theirs: str, ours: str, stack: StackName | None) -> Iterator[Link]:
@@ -117,7 +120,7 @@ BLT = Family(
         "vocab_size": ("vocab_size", 260),
         "max_position_embeddings": ("max_seqlen", 4096),
         "local_attention_window_len": ("sliding_window", 512),
-        "cross_attn_k": ("blt.vectors", 2),
+        "cross_attn_k": ("blt.vectors_per_patch", 2),
         "encoder_hash_byte_group_vocab": ("blt.hash_rows", 500_002),
     },
     (

@@ -8,13 +8,22 @@ from bytelatent.hf.dense_families import (
     LLAMA_KEYS,
     QK_NORM_LINKS,
 )
-from bytelatent.hf.family import LAYER, Dialect, Family, Link, Settings, links_in
+from bytelatent.hf.family import (
+    FULL,
+    LAYER,
+    SLIDING,
+    Dialect,
+    Family,
+    Link,
+    Settings,
+    links_in,
+    sliding_layers,
+)
 from bytelatent.models.config import ModelConfig, shortest_pattern
 
-_SLIDING, _FULL = "sliding_attention", "full_attention"
 _ROPE = {
-    _SLIDING: {"rope_type": "default", "rope_theta": 1e4},
-    _FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+    SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+    FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
 }
 # transformers builds no DiffusionGemma without a vision tower, so one from scratch gets the least.
 _NO_VISION = {"model_type": "gemma4_vision", "num_hidden_layers": 0, "patch_size": 1}
@@ -32,20 +41,16 @@ class _Nested(Dialect):
 
     def take(self, left: Settings, ours: Settings) -> Settings:
         layers = range(ours["n_layers"])
-        kinds = left.pop("layer_types", None) or [
-            _SLIDING if (n + 1) % 6 else _FULL for n in layers
-        ]
-        if set(kinds) - {_SLIDING, _FULL} or len(kinds) != len(layers):
-            raise ValueError(f"layer_types must give each layer {_SLIDING} or {_FULL}.")
-        is_sliding = [kind == _SLIDING for kind in kinds[:-1]] + [False]  # as transformers forces
+        kinds = left.pop("layer_types", None) or [SLIDING if (n + 1) % 6 else FULL for n in layers]
+        is_sliding = [*sliding_layers(kinds, len(layers))[:-1], False]  # as transformers forces
         if left.get("use_bidirectional_attention") == "vision":
             del left["use_bidirectional_attention"]
         rope = left.pop("rope_parameters", None) or _ROPE
-        full = _full_layers(left, is_sliding) | _rope(rope[_FULL]) | {"values_from_keys": True}
+        full = _full_layers(left, is_sliding) | _rope(rope[FULL]) | {"values_from_keys": True}
         if not any(is_sliding):
             return full | {"sliding_window": None}
         pattern = {"window_pattern": shortest_pattern(is_sliding)}
-        return pattern | _rope(rope[_SLIDING]) | {f"full_layers.{k}": v for k, v in full.items()}
+        return pattern | _rope(rope[SLIDING]) | {f"full_layers.{k}": v for k, v in full.items()}
 
     def nest(self, theirs: Settings, config: ModelConfig) -> Settings:
         windows = list(map(config.window_of, range(config.n_layers)))
@@ -54,13 +59,13 @@ class _Nested(Dialect):
         theirs["final_logit_softcapping"] = config.logit_softcap or 30.0  # it cannot be off
         theirs |= {
             "sliding_window": config.sliding_window or config.context_length,
-            "layer_types": [_SLIDING if window else _FULL for window in windows],
+            "layer_types": [SLIDING if window else FULL for window in windows],
             "global_head_dim": full.head_width,
             "num_global_key_value_heads": full.kv_heads,
             "rope_parameters": {
                 kind: {"rope_type": "proportional", "rope_theta": own.rope_theta}
-                | {"partial_rotary_factor": own.rope_frequencies}
-                for kind, own in ((_SLIDING, config), (_FULL, full))
+                | {"partial_rotary_factor": own.rope_frequency_share}
+                for kind, own in ((SLIDING, config), (FULL, full))
             },
             "pad_token_id": None,
         }
@@ -104,7 +109,7 @@ def _rope(theirs: Any) -> Settings:
         kind == "proportional" or (kind, share) == ("default", 1)
     ):
         raise ValueError(f"the rope_parameters {theirs} are not supported.")
-    return {"rope_theta": theta, "rope_frequencies": share}
+    return {"rope_theta": theta, "rope_frequency_share": share}
 
 
 def _tensor(theirs: str, *ours: str, **options: Any) -> Link:
@@ -185,7 +190,7 @@ DIFFUSION_GEMMA = Family(
         "post_norms": True,
         "embedding_multiplier": "sqrt_dim",
         "moe.branch_norms": True,
-        "diffusion.entry": "norm",
+        "diffusion.canvas_marker": "norm",
         "diffusion.layer_scales": True,
     },
     only={"tie_word_embeddings": True},

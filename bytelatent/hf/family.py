@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from bytelatent.models.blt.config import StackName
 from bytelatent.models.config import ModelConfig
 
+SLIDING, FULL = "sliding_attention", "full_attention"
 LAYER = "layers.{}."
 Settings = dict[str, Any]
 
@@ -98,3 +99,9 @@ class Family:
     def scoring_architecture(self) -> str:
         """The same with a value head."""
         return re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", self.architecture)
+
+
+def sliding_layers(layer_types: list[str], layers: int) -> list[bool]:
+    if set(layer_types) - {SLIDING, FULL} or len(layer_types) != layers:
+        raise ValueError(f"layer_types must give each layer {SLIDING} or {FULL}.")
+    return [kind == SLIDING for kind in layer_types]

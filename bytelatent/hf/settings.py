@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from bytelatent.core.errors import UserError
 from bytelatent.hf.families import FAMILIES
-from bytelatent.hf.family import Family, Settings
+from bytelatent.hf.family import FULL, SLIDING, Family, Settings, sliding_layers
 from bytelatent.models.config import ModelConfig, dotted, shortest_pattern
 
 _ACTIVATIONS = {
@@ -28,7 +28,6 @@ _UNREAD = re.compile(
     r"|chunk_size_feed_forward|gradient_checkpointing|torchscript|use_bfloat16|is_decoder"
     r"|(max|min|max_sequence)_length|do_sample|temperature|top_[kp]|num_beams|early_stopping"
 )
-_SLIDING, _FULL = "sliding_attention", "full_attention"
 _LAYER_BY_LAYER = ("qwen2", "qwen3", "gemma2", "qwen2_moe")
 _PARTLY_ROTATING = ("phi3", "minimax_m2")
 
@@ -157,9 +156,7 @@ def _take_windows(name: str, left: Settings, ours: Settings) -> Settings:
         if name == "qwen2_moe":
             is_sliding = [layer < first and layer % 2 == 0 for layer in layers]
     if kinds := left.pop("layer_types", None):
-        if set(kinds) - {_SLIDING, _FULL} or len(kinds) != len(layers):
-            raise ValueError(f"layer_types must give each layer {_SLIDING} or {_FULL}.")
-        is_sliding = [kind == _SLIDING for kind in kinds]
+        is_sliding = sliding_layers(kinds, len(layers))
     if not window or not any(is_sliding):
         return {"sliding_window": None}
     return {"sliding_window": window, "window_pattern": shortest_pattern(is_sliding)}
@@ -243,7 +240,7 @@ def _nearest_settings(name: str, config: ModelConfig) -> Settings:
         return family.dialect.nest(theirs, config)
     if name in _LAYER_BY_LAYER:
         windows = map(config.window_of, range(config.n_layers))
-        theirs["layer_types"] = [_SLIDING if window else _FULL for window in windows]
+        theirs["layer_types"] = [SLIDING if window else FULL for window in windows]
         if name == "gemma2":  # which builds a window's mask whether a layer uses it or not
             theirs["sliding_window"] = ours["sliding_window"] or config.context_length
         else:

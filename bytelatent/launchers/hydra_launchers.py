@@ -13,6 +13,7 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig
 
 from bytelatent.core.errors import UserError
+from bytelatent.core.host import HYDRA_VERSION
 from bytelatent.launchers.environment import outside_this_job
 from bytelatent.launchers.slurm import check_installed
 from bytelatent.launchers.snapshot import snapshot
@@ -25,7 +26,7 @@ class HydraLauncher:
     """Those that begin with `hydra`."""
 
     def settings(self) -> DictConfig:
-        with hydra.initialize(None, version_base="1.3"):
+        with hydra.initialize(None, version_base=HYDRA_VERSION):
             return hydra.compose(
                 None, list(self.overrides), return_hydra_config=True
             ).hydra.launcher
@@ -48,7 +49,10 @@ class HydraLauncher:
         variables = dict.fromkeys(("PYTHONSAFEPATH", "SLURM_KILL_BAD_EXIT"), "1")
         variables["PYTHONPATH"] = os.pathsep.join(paths)
         try:
-            with hydra.initialize(None, name, version_base="1.3"), outside_this_job(variables):
+            with (
+                hydra.initialize(None, name, version_base=HYDRA_VERSION),
+                outside_this_job(variables),
+            ):
                 app: Any = GlobalHydra.instance().hydra
                 numbers = f"+number=range({len(functions)})"
                 app.multirun(None, partial(_call_nth, functions), [*overrides, numbers])

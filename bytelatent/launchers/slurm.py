@@ -14,6 +14,7 @@ from typing import Any, Self
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json, write_json
+from bytelatent.core.run_folder import JOB_RECORD
 from bytelatent.launchers.config import SlurmLauncher
 from bytelatent.launchers.environment import IN_BACKGROUND, outside_this_job
 
@@ -22,7 +23,6 @@ _FINAL_STATES = (
     *("OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"),
 )
 _PATIENCE_SECONDS = 20
-_RECORD = "job.json"
 # For a job with nothing to save. submitit always asks for some signal, and this one is harmless.
 NO_WARNING = {"signal": "CONT@0"}
 
@@ -60,13 +60,13 @@ class SlurmJob:
         _call("scancel", self.id)
 
     def record(self, logs: Path) -> None:
-        path = logs / _RECORD
+        path = logs / JOB_RECORD
         write_json(path, {"id": self.id, "log": str(self.log), "at": str(path.resolve())})
 
     @classmethod
     def alive(cls, logs: Path) -> Self | None:
         """The recorded job, if it is queued or running. A copy of a run has no claim on it."""
-        record = logs / _RECORD
+        record = logs / JOB_RECORD
         saved = read_json(record) if record.exists() else {}
         if saved.get("at") != str(record.resolve()):
             return None

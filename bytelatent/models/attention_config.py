@@ -16,7 +16,7 @@ class FullLayersConfig(Section):
     """See head_dim."""
     rope_theta: PositiveFloat | None = None
     """See head_dim."""
-    rope_frequencies: Fraction | None = None
+    rope_frequency_share: Fraction | None = None
     """See head_dim."""
     values_from_keys: bool | None = None
     """See head_dim."""

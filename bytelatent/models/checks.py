@@ -124,12 +124,13 @@ def _check_attention(model: "ModelConfig") -> None:
 
 def _check_positions(model: "ModelConfig") -> None:
     if model.positions != "rope":
-        for key in ("rope_theta", "rope_fraction", "rope_frequencies", "rope_scaling"):
-            if getattr(model, key) != (default := type(model).model_fields[key].default):
-                raise ValueError(
-                    f"model.{key} does nothing with model.positions={model.positions}. "
-                    f"Set it to {'null' if default is None else default}."
-                )
+        rotary = ("rope_theta", "rope_fraction", "rope_frequency_share", "rope_scaling")
+        for key in model.changed_keys(rotary):
+            default = type(model).model_fields[key].default
+            raise ValueError(
+                f"model.{key} does nothing with model.positions={model.positions}. "
+                f"Set it to {'null' if default is None else default}."
+            )
     elif model.rotary_width % 2 or not model.rotary_width:
         raise ValueError(
             f"RoPE rotates pairs, but would get {model.rotary_width} dimensions of each head. "

@@ -43,7 +43,7 @@ NOT_ARCHITECTURE = (
     "attn_impl",
     "init_base_std",
     "init_depth_scaled",
-    "base_dim",
+    "mup_base_dim",
     "routing",
     *DROPOUTS,
 )
@@ -97,7 +97,7 @@ class ModelConfig(Section):
     attention_part: str | None = None
     """The name under which your own attention is registered."""
     attn_impl: AttentionBackend = "auto"
-    """Attention kernel. auto skips what a mask hides, and on a GPU times the others."""
+    """Training's attention kernel. auto skips what a mask hides, and on a GPU times the others."""
 
     positions: Literal["rope", "learned", "alibi"] = "rope"
     """How the model tells the order of tokens. learned has max_seqlen entries."""
@@ -105,7 +105,7 @@ class ModelConfig(Section):
     """Base of the rotary frequencies."""
     rope_fraction: Fraction = 1.0
     """Share of each head that rotates."""
-    rope_frequencies: Fraction = 1.0
+    rope_frequency_share: Fraction = 1.0
     """Of the frequencies of that part, only this share is used: the highest."""
     rope_scaling: RopeScaling | None = None
     """Stretches RoPE. Its rope_type is linear, llama3, yarn or longrope."""
@@ -170,12 +170,17 @@ class ModelConfig(Section):
     """Deviation of the initial matrices. Unset, one over the root of each one's input width."""
     init_depth_scaled: bool = False
     """Divide the deviation of each block's two output matrices by the root of 2 * n_layers."""
-    base_dim: PositiveInt | None = None
+    mup_base_dim: PositiveInt | None = None
     """muP: the dim at which optim.lr was tuned. Rates and initial weights then follow the width."""
 
     @property
     def narrowing(self) -> float:
-        return (self.base_dim or self.dim) / self.dim
+        return (self.mup_base_dim or self.dim) / self.dim
+
+    @property
+    def logit_scale(self) -> float:
+        """A tied head learns at the embedding's rate, so muP scales its logits instead."""
+        return self.logit_multiplier * (self.narrowing if self.ties_head else 1)
 
     @property
     def ties_head(self) -> bool:
@@ -276,6 +281,10 @@ class ModelConfig(Section):
         factor = self.kv_share_factor
         return factor is not None and (layer + 1) % factor == 0 and layer < self.n_layers
 
+    def check_has_logits(self) -> None:
+        if self.heads == "value":
+            raise UserError("This is a reward model, which has no logits. Use its `rewards`.")
+
     def check_tensor_split(self, ranks: int, key: str) -> None:
         if ranks > 1 and (self.attention_part or self.feed_forward_part):
             raise UserError(f"{key}={ranks} cannot split a part of your own. Set it to 1.")
@@ -324,6 +333,7 @@ class ModelConfig(Section):
             "blt": self._blt_in_effect(),
             "attention_scale": float(f"{self.score_scale:.12g}"),
             "embedding_multiplier": self.embedding_scale,
+            "logit_multiplier": self.logit_scale,
             "max_seqlen": self.max_seqlen if self.positions == "learned" else None,
             "sliding_window": self.sliding_window if any(windows) else None,
             "window_pattern": shortest_pattern([bool(window) for window in windows]),

@@ -114,8 +114,8 @@ class Decoder(nn.Module):
         is_untied = has_logits and not config.weight_tying
         has_bias = has_logits and config.logit_bias
         self.output = Linear(config, config.dim, vocab_size, False) if is_untied else None
-        if self.output is not None and config.base_dim:  # as 1 / width, or updates would grow
-            self.output.initial["weight"] = TruncatedNormal(config.base_dim**0.5 / config.dim)
+        if self.output is not None and config.mup_base_dim:  # as 1 / width, or updates would grow
+            self.output.initial["weight"] = TruncatedNormal(config.mup_base_dim**0.5 / config.dim)
         self.logit_bias = nn.Parameter(torch.empty(vocab_size)) if has_bias else None
         self.score = None if config.heads == "vocabulary" else Score(config)
         self.initial, self.cuts = {"logit_bias": Constant(0.0)}, {"logit_bias": 0}
@@ -225,8 +225,8 @@ class Decoder(nn.Module):
     def _hidden(self, x: Tensor) -> Tensor:
         """Whole rows on every rank, so that `read` sees no split. The head shares out its work."""
         config, hidden = self.config, self.norm(x)
-        if config.logit_multiplier != 1 and config.heads != "value":  # cheaper than on the logits
-            hidden = hidden * config.logit_multiplier
+        if config.logit_scale != 1 and config.heads != "value":  # cheaper than on the logits
+            hidden = hidden * config.logit_scale
         return self.context.whole(self.split.enter(hidden))
 
     def _head(self) -> VocabularyHead:
@@ -235,8 +235,8 @@ class Decoder(nn.Module):
         if config.heads == "value":
             return cast(VocabularyHead, values)
         bias: Tensor | None = working_copy(self.logit_bias)
-        if bias is not None and config.logit_multiplier != 1:
-            bias = bias * config.logit_multiplier
+        if bias is not None and config.logit_scale != 1:
+            bias = bias * config.logit_scale
         weight = working_copy((self.output or self.embedding).weight)
         table = working_copy(self.embedding.weight) if config.diffusion else None
         words = Vocabulary(

@@ -36,8 +36,8 @@ class CanvasEntry(nn.Module):
             return nn.Parameter(torch.empty(config.dim)) if is_wanted else None
 
         self.mask = vector(diffusion.corruption == "masked")
-        self.offset = vector(diffusion.entry == "offset")
-        self.norm = BareNorm(config) if diffusion.entry == "norm" else None
+        self.offset = vector(diffusion.canvas_marker == "offset")
+        self.norm = BareNorm(config) if diffusion.canvas_marker == "norm" else None
         self.initial = dict.fromkeys(("mask", "offset"), embedding_start(config))
         self.scale, self.split = config.embedding_scale, TensorSplit()
         self.conditioning: FeedForward | None = None

@@ -7,12 +7,23 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bytelatent.models import products
+
+_FEWEST_ROWS_FOR_ONEDNN, _ROWS_AT_A_TIME = 128, 32
+
 
 @torch.library.custom_op("bytelatent::grouped_linear", mutates_args=())
 def grouped_linear(x: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
     """[n, in] and [groups, out, in] -> [n, out]. Group g has the rows up to `ends[g]`, and rows
     after the last give zeros."""
-    if _has_kernel(x, weight.shape[1]):
+    is_tall = len(x) >= _FEWEST_ROWS_FOR_ONEDNN * len(weight)
+    if is_tall and products.suits_onednn(x, weight, weights=weight[0].numel()):
+        y = x.new_empty(len(x), weight.shape[1])
+        for matrix, span in zip(weight, _spans(ends), strict=True):
+            # Each new shape costs a kernel, so a group runs on into the next, which overwrites it.
+            rows = slice(span.start, span.stop + (span.start - span.stop) % _ROWS_AT_A_TIME)
+            y[rows] = products.linear(x[rows], matrix)
+    elif _has_kernel(x, weight.shape[1]):
         y = F.grouped_mm(x.contiguous(), weight.mT, offs=ends)
     else:
         y = x.new_empty(len(x), weight.shape[1])

@@ -79,7 +79,7 @@ class Score(nn.Module):
 
 
 def embedding_start(config: ModelConfig) -> TruncatedNormal:
-    return TruncatedNormal(config.init_base_std or (config.base_dim or config.dim) ** -0.5)
+    return TruncatedNormal(config.init_base_std or (config.mup_base_dim or config.dim) ** -0.5)
 
 
 class Embedding(nn.Module):

@@ -67,7 +67,7 @@ class LoraConfig(Section):
 
     @model_validator(mode="after")
     def _check_use(self) -> Self:
-        changed = [key for key, value in self if value != LoraConfig.model_fields[key].default]
+        changed = self.changed_keys()
         if changed and self.rank is None:
             raise ValueError(f"lora.{changed[0]} does nothing while LoRA is off. Set lora.rank.")
         for key, switch in (

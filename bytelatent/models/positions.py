@@ -38,8 +38,8 @@ def _frequencies(config: ModelConfig, positions: Tensor) -> Tensor:
     width, theta = config.rotary_width, config.rope_theta
     pairs = torch.arange(width // 2, device=positions.device, dtype=torch.float32)
     plain = 1.0 / theta ** (2 * pairs / width)
-    if config.rope_frequencies < 1:
-        plain = plain * (pairs < config.rope_frequencies * width // 2)
+    if config.rope_frequency_share < 1:
+        plain = plain * (pairs < config.rope_frequency_share * width // 2)
     match scaling := config.rope_scaling:
         case None:
             return plain

@@ -23,7 +23,7 @@ _FEWEST_WEIGHTS, _FEWEST_ROWS = 2**15, 64  # below which a call costs more than 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`F.linear`."""
-    if not _suits_onednn(x, weight, weights=weight.numel()):
+    if not suits_onednn(x, weight, weights=weight.numel()):
         return F.linear(x, weight, bias)
     y = _linear(x, weight)
     return y if bias is None else y + bias
@@ -31,7 +31,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def outer(gradient: Tensor, x: Tensor, total: Tensor | None = None) -> Tensor:
     """[n, out] and [n, in] -> the weight's gradient [out, in] in fp32, added to any `total`."""
-    if _suits_onednn(gradient, x, weights=gradient.shape[1] * x.shape[1]):
+    if suits_onednn(gradient, x, weights=gradient.shape[1] * x.shape[1]):
         product = _outer(gradient, x)
     elif total is not None and x.dtype == total.dtype:
         return total.addmm_(gradient.T, x)
@@ -40,7 +40,7 @@ def outer(gradient: Tensor, x: Tensor, total: Tensor | None = None) -> Tensor:
     return product.float() if total is None else total.add_(product)
 
 
-def _suits_onednn(left: Tensor, right: Tensor, weights: int) -> bool:
+def suits_onednn(left: Tensor, right: Tensor, weights: int) -> bool:
     """By nothing that varies from batch to batch, so it costs no recompilation."""
     is_fp32 = left.dtype == right.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return ONEDNN_IS_FASTER and left.is_cpu and is_fp32 and weights >= _FEWEST_WEIGHTS

@@ -20,6 +20,7 @@ class _Scaling(Section):
 
 class LinearScaling(_Scaling):
     rope_type: Literal["linear"]
+    """One of linear, llama3, yarn or longrope."""
 
 
 class _FromOriginalLength(_Scaling):
@@ -48,7 +49,7 @@ class YarnScaling(_FromOriginalLength):
     mscale_all_dim: float | None = None
     """yarn: see mscale."""
     attention_factor: PositiveFloat | None = None
-    """yarn, longrope: the rotation's amplitude. Unset, it follows from the factor."""
+    """yarn: the rotation's amplitude. Unset, it follows from the factor."""
 
     @property
     def amplitude(self) -> float:
@@ -67,6 +68,7 @@ class LongRopeScaling(_FromOriginalLength):
     long_factor: list[PositiveFloat]
     """longrope: the same for a longer row."""
     attention_factor: PositiveFloat | None = None
+    """longrope: the rotation's amplitude. Unset, it follows from the factor."""
 
     @property
     def amplitude(self) -> float:

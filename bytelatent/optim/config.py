@@ -30,8 +30,8 @@ class MuonConfig(Section):
     """Multiplies optim.lr for its matrices. At 1, an update is about as large as AdamW's."""
     momentum: Beta = 0.95
     """Decay of the gradient's running mean, which is used as Nesterov's."""
-    steps: PositiveInt = 5
-    """Of the Newton-Schulz iteration."""
+    iterations: PositiveInt = 5
+    """Of Newton and Schulz's, which orthogonalise an update."""
 
 
 class OptimConfig(Section):
@@ -58,7 +58,7 @@ class OptimConfig(Section):
     warmup: NonNegativeInt = 2000
     """Updates over which the rate rises from 0."""
     lr_min_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
-    """Final rate, as a share of the peak."""
+    """The rate at which a decay ends, as a share of the peak."""
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
     """Share of all steps over which wsd decays."""
     decay_steps: PositiveInt | None = None

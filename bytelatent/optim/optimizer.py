@@ -92,7 +92,9 @@ class Optimizer:
         self._orthogonalize = None
         if config.name == "muon":
             own = {n: s.parameter for n, s in self._slots.items() if s.treatment.is_orthogonal}
-            self._orthogonalize = Orthogonalizer.of(own, config.muon.steps, self._is_distributed)
+            self._orthogonalize = Orthogonalizer.of(
+                own, config.muon.iterations, self._is_distributed
+            )
 
     def zero_grad(self) -> None:
         for slot in self._slots.values():

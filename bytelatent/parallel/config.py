@@ -77,7 +77,7 @@ class DistributedConfig(Section):
         )
         keys += ["async_tp"] * (self.tp_size == 1)
         keys += ["ulysses_size"] * (self.cp_size == 1)
-        return [key for key in keys if getattr(self, key) != type(self).model_fields[key].default]
+        return self.changed_keys(keys)
 
     def recomputation_of(self, layer: int | None) -> Literal["full", "selective"] | None:
         chosen = self.recompute_layers

@@ -17,7 +17,7 @@ from bytelatent.parallel.config import DistributedConfig
 
 @contextmanager
 def kernel_settings(config: DistributedConfig, device: torch.device) -> Iterator[None]:
-    """Sets torch's global switches for a run, and puts them back afterwards."""
+    """Sets torch's switches for a run, and puts them back. The allocators stay as tuned here."""
     tf32 = torch.backends.cuda.matmul.allow_tf32
     was_deterministic = torch.are_deterministic_algorithms_enabled()
     torch.backends.cuda.matmul.allow_tf32 = config.matmul_allow_tf32
@@ -73,10 +73,16 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
     """The denominator of MFU: the maker's rate where we know it, else the best of a few matmuls."""
     if dtype == torch.bfloat16 and (known := gpu_named(device_name(device))):
         return known.teraflops * 1e12
-    size = 256
-    while (seconds := _matmul_seconds(size, device, dtype)) < 0.003:
-        size += size // 2
-    return 2 * size**3 / min(seconds, _matmul_seconds(size, device, dtype))
+    return measured_flops(device, dtype)
+
+
+def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
+    """Of ever larger matmuls, until one takes long enough to time."""
+    size, seconds, best = 256, 0.0, 0.0
+    while seconds < 0.01:
+        seconds = _matmul_seconds(size, device, dtype)
+        best, size = max(best, 2 * size**3 / seconds), size + size // 2
+    return best
 
 
 def _matmul_seconds(size: int, device: torch.device, dtype: torch.dtype) -> float:

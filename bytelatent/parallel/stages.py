@@ -7,7 +7,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.models.stage import Stage
 from bytelatent.parallel.config import DistributedConfig, Schedule
 
-_ONE_STAGE_EACH = ("gpipe", "1f1b")
+ONE_STAGE_EACH = ("gpipe", "1f1b")
 # Out along the ranks and back again, so that rank 0 has both the embedding and the head.
 _V_SHAPED = ("zero_bubble_v", "dual_pipe_v")
 
@@ -68,7 +68,7 @@ def _stage_sizes(config: DistributedConfig, layers: int) -> list[int]:
                 f"layers, which cannot be rounded {config.round_stages} to a multiple of {ranks}."
             )
         return [layers // count + (n < layers % count) for n in range(count)]
-    count = ranks * (1 if config.pp_schedule in ("auto", *_ONE_STAGE_EACH) else 2)
+    count = ranks * (1 if config.pp_schedule in ("auto", *ONE_STAGE_EACH) else 2)
     if count > layers + 2:
         raise UserError(
             f"{layers} layers, the embedding and the head cannot fill {count} pipeline stages."
@@ -87,7 +87,7 @@ def _balanced(layers: int, count: int) -> list[int]:
 def _check(pipeline: Pipeline) -> None:
     count, ranks, batches = len(pipeline.stages), pipeline.ranks, pipeline.microbatches
     name = f"The pipeline schedule {pipeline.schedule}"
-    each = 1 if pipeline.schedule in _ONE_STAGE_EACH else 2 if pipeline.schedule in _V_SHAPED else 0
+    each = 1 if pipeline.schedule in ONE_STAGE_EACH else 2 if pipeline.schedule in _V_SHAPED else 0
     if count % ranks or (each and count != each * ranks):
         needed = f"{each} stage(s)" if each else "equally many stages"
         raise UserError(f"{name} needs {needed} on each of its {ranks} ranks, but has {count}.")

@@ -58,7 +58,9 @@ def _saved_by_patching(setting: Setting) -> float:
         return 0
     stacks = (_saved_by_stage(s, Stage(range(s.model.n_layers))) for s in setting.other_stacks)
     crossings = 1 + (setting.model.n_layers if blt.read_in_every_layer else 1)
-    streams = 1 if setting.distributed.recomputation_of(None) == "full" else 4 + 2 * blt.vectors
+    streams = (
+        1 if setting.distributed.recomputation_of(None) == "full" else 4 + 2 * blt.vectors_per_patch
+    )
     return sum(stacks) + crossings * streams * setting.stream_bytes
 
 

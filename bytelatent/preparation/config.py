@@ -54,7 +54,7 @@ class PreparationConfig(ReadingConfig):
     add_eos: bool = True
     """megatron: end each document with EOS."""
     processes: PositiveInt | None = None
-    """On each machine. Unset, one for each core."""
+    """On each machine. Unset, up to one for each core; under SLURM, launcher.cpus_per_gpu."""
     buffer_mb: PositiveFloat = 128.0
     """Text that each process holds in memory. It never changes the result."""
 

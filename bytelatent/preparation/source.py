@@ -14,10 +14,10 @@ from typing import Any
 import orjson
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_json, replacing, write_json
+from bytelatent.core.files import replacing, write_json
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.config import ReadingConfig
-from bytelatent.data.discovery import SUMMARY, find_files
+from bytelatent.data.discovery import SUMMARY, SUMMARY_VERSION, find_files, read_summary
 from bytelatent.data.formats.megatron import write_pair
 from bytelatent.data.formats.reading import Skipped, read_texts
 from bytelatent.data.indexes import Index, indexes_of
@@ -30,7 +30,6 @@ from bytelatent.preparation.tasks import share
 
 logger = logging.getLogger(__name__)
 
-FORMAT_VERSION = 1
 _TASK_BYTES, _TASK_FILES, _MOST_SHARDS = 2**26, 4096, 1024
 _SHARD_BYTES = 256e6
 _BYTES_TO_ESTIMATE_TOKENS_FROM = 2e6
@@ -60,7 +59,7 @@ class SourceJob:
             keys |= {"tokenizer", "new_tokenizer", "add_bos", "add_eos"}
         if self.config.patcher:
             keys.add("patcher")
-        facts = (FORMAT_VERSION, self.inputs, self.config.model_dump_json(include=keys))
+        facts = (SUMMARY_VERSION, self.inputs, self.config.model_dump_json(include=keys))
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
     @property
@@ -75,7 +74,7 @@ class SourceJob:
             raise UserError(
                 f"{self.out} exists, and apps.prepare did not make it. Choose another root_dir."
             )
-        summary = read_json(self.out / SUMMARY)
+        summary = read_summary(self.out)
         if summary["plan"] != self.plan:
             raise self._outdated("was not prepared from these files with these settings")
         for name, size in summary["files"].items():
@@ -236,7 +235,7 @@ class SourceJob:
                     path.rename(draft / path.name)
             tokens = sum(s["tokens"] * s["bytes"] / max(1, s["tokenized"]) for s in shards)
             summary = {
-                "format_version": FORMAT_VERSION,
+                "format_version": SUMMARY_VERSION,
                 "plan": self.plan,
                 "documents": sum(shard["documents"] for shard in shards[1:]),
                 "held_out": shards[0]["documents"],

@@ -21,8 +21,7 @@ def locate_entropy_model(path: str) -> Pretrained:
     stored = locate(path)
     if stored.model.blt:
         return entropy_model_in(stored)
-    byte_ids = [byte + 4 for byte in "aé".encode()]
-    if stored.tokenizer_config and stored.tokenizer.encode("aé") != byte_ids:
+    if stored.tokenizer_config and not stored.tokenizer.reads_bytes:
         raise UserError(
             f"{path} does not read bytes. +experiment=blt_entropy trains one that does."
         )

@@ -22,6 +22,7 @@ _DATA_SETS = (
     "make_squad_dataset",
     "ColumnMappedTextInstructionDataset",
 )
+_PATHS = ("path_or_dataset_id", "path_or_dataset", "dataset_name")
 _PRECISIONS = {"bfloat16": "bf16", "bf16": "bf16", "float16": "bf16", "float32": "fp32"}
 _SCHEDULES = {"1f1b": "1f1b", "gpipe": "gpipe", "interleaved1f1b": "interleaved_1f1b"}
 _NAME = "model.pretrained_model_name_or_path"
@@ -35,6 +36,7 @@ def translate(recipe: dict[Any, Any], request: Request) -> Translation:
     t.choose("objective.name", "dllm.mode", {"block_diffusion": "block_diffusion"})
     for part in (_model, _source, _batches, _optimizer, _schedule, _lora, _layout, _launcher):
         part(t)
+    _validation(t)
     return t
 
 
@@ -96,7 +98,7 @@ def _family(t: Translation) -> None:
 
 def _source(t: Translation) -> None:
     kind = t.text("dataset._target_")
-    key = t.first("dataset.path_or_dataset_id", "dataset.path_or_dataset", "dataset.dataset_name")
+    key = t.first(*(f"dataset.{name}" for name in _PATHS))
     if kind not in _DATA_SETS or key not in t:
         reason = f"The data sets that convert are {', '.join(_DATA_SETS)}, each with its path."
         t.need("data.sources", reason, "dataset._target_")
@@ -121,6 +123,20 @@ def _source(t: Translation) -> None:
         t.copy("data.seq_len", "dataset.seq_length", 320)  # more than its longest example
     if kind == "make_squad_dataset":
         t.notes.append("SQuAD goes through the chat template, and not Automodel's wording.")
+
+
+def _validation(t: Translation) -> None:
+    trained, held_out = (
+        " ".join(word for name in (*_PATHS, "name") for word in t.words(f"{section}.{name}"))
+        for section in ("dataset", "validation_dataset")
+    )
+    split = t.text("validation_dataset.split")
+    is_other_split = split and not re.fullmatch(r"(val|test)\w*", split)
+    if (held_out and held_out != trained) or is_other_split:
+        t.notes.append(
+            "Validation uses the held-out split of data.sources, and not the recipe's "
+            f"validation_dataset ({f'{held_out} {split}'.strip()})."
+        )
 
 
 def _batches(t: Translation) -> None:

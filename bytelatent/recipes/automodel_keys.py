@@ -112,6 +112,8 @@ TABLE = Table(
             peft.dropout_position=pre peft.exclude_modules""",
         "Frozen weights are quantized to NF4 only.": """quantization.load_in_8bit=false
             quantization.bnb_4bit_quant_type=nf4""",
+        "Automodel's checkpoints are not read. Give the weights in Hugging Face's format as "
+        "init_from=..., and ignore this key.": "checkpoint.restore_from",
         "There is no AMSGrad.": "optimizer.amsgrad=false",
         "There is no distillation.": "teacher_model.* kd_ratio kd_loss_fn.*",
         "There is no quantization-aware training.": "qat.*",

@@ -13,8 +13,9 @@ from bytelatent.config.commands import load_command
 from bytelatent.config.keys import free_mapping_of
 from bytelatent.config.overrides import given_values, keeping_text, parse, rewrite_value
 from bytelatent.config.schema import GROUPS, Name, RunConfig
-from bytelatent.core.errors import UserError
-from bytelatent.core.files import printable, write_file
+from bytelatent.core.display import printable
+from bytelatent.core.errors import UserError, did_you_mean
+from bytelatent.core.files import write_file
 from bytelatent.core.schema import Section
 from bytelatent.recipes import automodel, azureml, experiment, lingua
 from bytelatent.recipes.megatron import command as megatron
@@ -57,6 +58,10 @@ def convert(recipe: str, arguments: Sequence[str]) -> None:
     }
     overrides = _overrides([each for each in arguments if each not in own])
     t = translate(recipe, Request(overrides, command.ignore, variables))
+    for name in (each.lstrip("-") for each in command.ignore):
+        if name not in t.known:
+            hint = did_you_mean(name, sorted(t.known))
+            raise UserError(f"ignore= names {name}, which the recipe does not have.{hint}")
     print(printable(account(t)))
     refused = {
         k: text for k, (status, text) in t.findings().items() if status is Status.UNSUPPORTED

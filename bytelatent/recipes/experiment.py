@@ -1,6 +1,5 @@
 """Turns a translation into the text of an experiment file, and checks that it loads."""
 
-import re
 import tempfile
 import textwrap
 from pathlib import Path

@@ -13,7 +13,9 @@ from bytelatent.recipes.shell_words import commands_in, pieces_of
 _BREAK = "\0"  # between the words that one word expands to
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?(\+?)=(.*)", re.DOTALL)
 _PARAMETER = re.compile(r"(\w+|[@*])(?:\[([@*]|\d+)\])?(?:(:?[-=+?])(.*))?", re.DOTALL)
+_FUNCTION = re.compile(r"function [\w:.-]+( ?\(\))?|[\w:.-]+ ?\(\)")
 _DECLARING = ("export", "declare", "local", "readonly")
+_CLOSING = ("fi", "done", "esac", "}")
 
 
 def is_unknown(text: str) -> bool:
@@ -37,23 +39,35 @@ class Script:
     def __init__(self, text: str, given: Mapping[str, str]) -> None:
         """`given` variables win over the script's own."""
         self.commands: list[list[str]] = []
-        self._given, self._variables = given, dict[str, list[str]]()
+        self._given, self._variables = dict(given), dict[str, list[str]]()
+        last = max((int(name) for name in given if name.isdecimal()), default=0)
+        self._arguments = [given.get(str(n), _unknown(f"${n}")) for n in range(1, last + 1)]
         self._blocks: list[_Block] = []
         self._read(text)
 
     def _read(self, text: str) -> None:
         outcome: bool | None = True
+        is_a_body = False  # of a function, which runs only if it is called
         for after, words in commands_in(text):
-            words = self._follow_keywords(words, outcome)
-            due: bool | None = True
+            if head := _FUNCTION.match(line := " ".join(words)):
+                words = [w for each in commands_in(line[head.end() :]) for w in each.words]
+                is_a_body = True
+            if not words:
+                continue
+            due: bool | None = None if is_a_body else True
             if after in ("&&", "||"):
                 due = None if outcome is None else outcome == (after == "&&")
+            if words[0] in _CLOSING and self._blocks and self._blocks[-1].runs is None:
+                outcome = None
+            words, is_a_body = self._follow_keywords(words, outcome, due), False
             states = [due, *(block.runs for block in self._blocks)]
             if words and False not in states:
                 result = self._take(words, is_sure=None not in states)
                 outcome = result if due else None
 
-    def _follow_keywords(self, words: list[str], outcome: bool | None) -> list[str]:
+    def _follow_keywords(
+        self, words: list[str], outcome: bool | None, due: bool | None
+    ) -> list[str]:
         """Returns the command that follows them. `outcome` is that of the one before."""
         first, block = words[0], self._blocks[-1] if self._blocks else _Block(True)
         if first in ("for", "while", "until", "case"):
@@ -61,21 +75,18 @@ class Script:
             if first == "for" and len(words) > 1:
                 self._variables[words[1]] = [_unknown(f"${words[1]}")]
             return []
-        if first == "function" or re.fullmatch(r"[\w-]+\(\)\{?", "".join(words[:2])):
-            self._blocks.append(_Block(None))
-            return []
-        if first in ("fi", "done", "esac", "}"):
+        if first in _CLOSING:
             del self._blocks[-1:]
-        elif first == "if":
-            self._blocks.append(_Block(True))
+        elif first in ("if", "{"):
+            self._blocks.append(_Block(due, has_run=None if due is None else not due))
         elif first in ("elif", "else"):
             block.runs = None if block.has_run is None else not block.has_run
         elif first == "then" and block.runs is not False:
             block.runs = outcome and block.runs
             block.has_run = outcome if block.has_run is False else outcome or None
-        elif first not in ("then", "do", "{") and not re.fullmatch(r"[^(]*\)", first):
+        elif first not in ("then", "do") and not re.fullmatch(r"[^(]*\)", first):
             return words
-        return self._follow_keywords(words[1:], outcome) if words[1:] else []
+        return self._follow_keywords(words[1:], outcome, due) if words[1:] else []
 
     def _take(self, words: list[str], is_sure: bool) -> bool | None:
         """Returns whether the command would succeed."""
@@ -98,9 +109,21 @@ class Script:
         elif expanded[:1] in (["let"], ["read"], ["unset"]) or words[0].startswith("(("):
             for name in re.findall(r"[A-Za-z_]\w*", " ".join(words)):
                 self._variables[name] = [_unknown(f"${name}")]
+        elif expanded[:1] == ["shift"]:
+            self._shift("".join(expanded[1:]) or "1", is_sure)
+        elif expanded[:2] == ["set", "--"]:
+            self._arguments = expanded[2:] if is_sure else [_unknown("$@")]
         elif expanded and expanded[0] not in ("echo", "printf"):
             self.commands.append(expanded)
         return None
+
+    def _shift(self, count: str, is_sure: bool) -> None:
+        if is_sure and count.isdecimal():
+            self._arguments = self._arguments[int(count) :]
+            self._given = {k: value for k, value in self._given.items() if not k.isdecimal()}
+            self._given |= {str(n): value for n, value in enumerate(self._arguments, 1)}
+        elif self._arguments:
+            self._arguments = [_unknown("$@, shifted under a condition or in a loop")]
 
     def _test(self, words: list[str]) -> bool | None:
         values = [self._expand(word, splits=False) for word in words]
@@ -147,8 +170,8 @@ class Script:
             return _unknown(piece)
         name, index, sign, other = found.groups("")
         values = [self._given[name]] if name in self._given else self._variables.get(name)
-        if name in ("@", "*"):  # the script is read as if it had no arguments
-            values = []
+        if name in ("@", "*"):
+            values, index = self._arguments, name
         if index in ("@", "*"):
             value = (_BREAK if index == "@" else " ").join(values or [])
         else:

@@ -43,6 +43,8 @@ class Translation:
         self.theirs: Values = {}
         self._recipe, self._findings = recipe, dict[str, Finding]()
         self._around: dict[str, Finding] = {}
+        self.known = set(recipe)
+        """The keys that ignore= may name."""
         ignored = {name.lstrip("-") for name in request.ignore}
         for key, value in recipe.items():
             if key in ignored:
@@ -160,6 +162,7 @@ class Translation:
         """Takes over the account of the job or the launcher that runs this recipe."""
         self.ours |= outer.ours
         self.notes += outer.notes
+        self.known |= outer.known
         self._around |= outer.findings()
 
     def findings(self) -> dict[str, Finding]:

@@ -1,6 +1,5 @@
 """How runs differ, and which is the best."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -9,9 +8,14 @@ from bytelatent.core.errors import UserError, did_you_mean
 from bytelatent.reporting.record import Record
 from bytelatent.reporting.scaling import ScalingLaw, fit_scaling_law
 
-# The first that every run has decides. Bits per byte compare across tokenizers.
+# The first that most runs have decides. Bits per byte compare across tokenizers.
 _MEASURES = ("validation/reward", "validation/bits_per_byte", "validation/loss", "reward", "loss")
-_LOWER_IS_BETTER = "loss|nll|perplexity|bits_per|denoising|encoder|memory"
+# Words in the names of our objectives' terms, of our other metrics and of lm-eval's.
+_LOWER_IS_BETTER = {
+    *("loss", "nll", "denoising", "encoder", "preference", "policy", "value", "kl", "clipped"),
+    *("norm", "memory", "max", "dropped", "overflow", "skipped", "rollbacks"),
+    *("perplexity", "bits", "bpb", "ter", "wer", "brier"),
+}
 
 
 @dataclass(frozen=True)
@@ -45,12 +49,17 @@ class Comparison:
 
     @cached_property
     def metric(self) -> str:
-        everyones = [name for name in _MEASURES if all(name in r.figures for r in self._rivals)]
-        return self.asked or next(iter(everyones), "loss")
+        counts = {name: sum(name in each.figures for each in self._rivals) for name in _MEASURES}
+        usual = (name for name, count in counts.items() if 2 * count > len(self._rivals))
+        return self.asked or next(usual, "loss")
 
     @property
     def lower_is_better(self) -> bool:
-        return bool(re.search(_LOWER_IS_BETTER, self.metric.rpartition("/")[2]))
+        rows = (
+            record.evals[self.metric][0] for record in self.records if self.metric in record.evals
+        )
+        name = next((row["metric"] for row in rows), self.metric.rpartition("/")[2])
+        return not _LOWER_IS_BETTER.isdisjoint(name.split("_"))
 
     @cached_property
     def ranking(self) -> list[Record]:

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import jinja2
 
-from bytelatent.core.files import printable, read_rows
+from bytelatent.core.display import printable
+from bytelatent.core.files import read_rows
 from bytelatent.reporting import charts, sections
 from bytelatent.reporting.comparison import Comparison
 

@@ -3,11 +3,12 @@
 import json
 import statistics
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from bytelatent.core.files import Row, figure_name, read_json, read_rows
+from bytelatent.core.display import figure_name
+from bytelatent.core.files import Row, read_json, read_rows
 from bytelatent.core.run_folder import RunFolder
 
 
@@ -23,11 +24,21 @@ class Record:
     folder: RunFolder
     jobs: list[JobState]
     """Training's comes first."""
+    keys: dict[str, Any] = field(default_factory=dict)
+    """The config, by dotted key."""
+    environment: Row = field(default_factory=dict)
+    metrics: list[Row] = field(default_factory=list)
+    evals: dict[str, list[Row]] = field(default_factory=dict)
+    """By the figure's name, in order of step."""
 
-    @cached_property
-    def keys(self) -> dict[str, Any]:
-        """The config, by dotted key."""
-        return dict(_dotted(self.folder.read_config()))
+    @classmethod
+    def of(cls, name: str, folder: RunFolder, jobs: list[JobState]) -> "Record":
+        evals: dict[str, list[Row]] = {}
+        for row in sorted(read_rows(folder.evals), key=lambda row: row["step"]):
+            evals.setdefault(figure_name(row), []).append(row)
+        environment = read_json(folder.environment) if folder.environment.exists() else {}
+        keys = dict(_dotted(folder.read_config()))
+        return cls(name, folder, jobs, keys, environment, read_rows(folder.metrics), evals)
 
     def shown(self, key: str) -> str:
         """A launcher's variables may hold secrets, and pages get passed on."""
@@ -35,22 +46,6 @@ class Record:
             return "(hidden)"
         value = self.keys.get(key)
         return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-    @cached_property
-    def environment(self) -> Row:
-        return read_json(self.folder.environment) if self.folder.environment.exists() else {}
-
-    @cached_property
-    def metrics(self) -> list[Row]:
-        return read_rows(self.folder.metrics)
-
-    @cached_property
-    def evals(self) -> dict[str, list[Row]]:
-        """By the figure's name, in order of step."""
-        by_name: dict[str, list[Row]] = {}
-        for row in sorted(read_rows(self.folder.evals), key=lambda row: row["step"]):
-            by_name.setdefault(figure_name(row), []).append(row)
-        return by_name
 
     @property
     def state(self) -> str:

@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bytelatent.core.display import format_figure, printable
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import Row, format_figure, printable, read_rows
+from bytelatent.core.files import Row, read_rows
 from bytelatent.core.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -84,7 +85,7 @@ def plot_losses(
             columns = ([row[key] for row in rows] for key in ("step", "loss"))
             axes.plot(*columns, style, label=name.replace("$", r"\$"))
     axes.set(xlabel="step", ylabel="loss", title=title.replace("$", r"\$"))
-    axes.legend()
+    axes.legend(axes.lines, [str(x.get_label()) for x in axes.lines])  # also those named _x
     pyplot.close(figure)  # or a notebook would show it twice
     return figure
 

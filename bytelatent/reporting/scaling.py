@@ -6,6 +6,8 @@ from itertools import product
 
 import numpy as np
 
+from bytelatent.core.errors import UserError
+
 _FEWEST_SIZES = 3
 _LARGEST_EXPONENT, _GRID, _ZOOMS = 1.5, 31, 4
 
@@ -22,8 +24,10 @@ class ScalingLaw:
     error: float
     """The root mean square of what the fit leaves."""
 
-    def __call__(self, parameters: float, tokens: float = 1.0) -> float:
-        return self.floor + self.a / parameters**self.alpha + self.b / tokens**self.beta
+    def __call__(self, parameters: float, tokens: float | None = None) -> float:
+        if self.b and tokens is None:
+            raise UserError("This law has a term for the tokens. Give their number too.")
+        return self.floor + self.a / parameters**self.alpha + self.b / (tokens or 1) ** self.beta
 
     def __str__(self) -> str:
         terms = [f"{self.floor:.3g}"] * bool(self.floor) + [f"{self.a:.3g} / N^{self.alpha:.3f}"]
@@ -38,9 +42,8 @@ def fit_scaling_law(losses: Mapping[tuple[int, int], float]) -> ScalingLaw | Non
     budgets = len({tokens for _, tokens in losses})
     has_tokens = budgets >= _FEWEST_SIZES and len(losses) > max(5, budgets)
     if not has_tokens:  # each size's best
-        losses = dict(
-            {n: ((n, d), x) for (n, d), x in sorted(losses.items(), key=lambda e: -e[1])}.values()
-        )
+        best_last = sorted(losses, key=losses.__getitem__, reverse=True)
+        losses = {point: losses[point] for point in {each[0]: each for each in best_last}.values()}
     scales = np.array(list(losses), dtype=float)[:, : 1 + has_tokens]
     values, units = np.array(list(losses.values())), scales.min(0)
     choices = [True, False] if len(losses) > _FEWEST_SIZES else [False]

@@ -11,6 +11,7 @@ from bytelatent.core.files import Row, read_json, read_rows
 from bytelatent.reporting.charts import Chart, Point, Series, colour, shade
 from bytelatent.reporting.comparison import Comparison
 from bytelatent.reporting.record import Record
+from bytelatent.reporting.scaling import ScalingLaw
 
 _MOST_EVALUATION_CHARTS = 24
 # Heading -> the metrics below it, and their titles. Other metrics go under their own names.
@@ -80,31 +81,29 @@ def figure_names(records: Iterable[Record]) -> list[str]:
     return list(dict.fromkeys(name for record in records for name in record.evals))
 
 
-def scaling_chart(comparison: Comparison) -> Chart:
-    law, points = comparison.scaling_law, comparison.by_scale
+def scaling_chart(comparison: Comparison, law: ScalingLaw) -> Chart:
+    points = comparison.by_scale
     chart = Chart(comparison.metric, "parameters", logs="xy", has_legend=True)
-    if law is None:
-        return chart
     low, high = min(points)[0], max(points)[0]
     sizes = [low * (high / low) ** (n / 40) for n in range(41)]
     budgets = sorted({tokens for _, tokens in points}) if law.b else [0]
     for number, budget in enumerate(budgets):
         name = f"{budget:,} tokens" if budget else "measured"
         measured = [Point(n, x) for (n, tokens), x in points.items() if budget in (0, tokens)]
-        fitted = [Point(size, law(size, budget or 1)) for size in sizes]
+        fitted = [Point(size, law(size, budget)) for size in sizes]
         chart.series.append(Series(name, colour(number), measured, "marks"))
         chart.series.append(Series("", colour(number), fitted, "dashed"))
     return chart
 
 
 def mix_charts(record: Record) -> list[Chart]:
-    sources = [key.removeprefix("tokens/") for key in record.last if key.startswith("tokens/")]
+    sources = [key.removeprefix("passes/") for key in record.last if key.startswith("passes/")]
     shares = Chart("Share of the tokens so far", "step", has_legend=True)
     passes = Chart("Passes over each source", "step", has_legend=True)
     totals = [sum(row.get(f"tokens/{name}", 0) for name in sources) for row in record.metrics]
     for number, name in enumerate(sources):
         rows = zip(record.metrics, totals, strict=True)
-        pairs = ((row["step"], row.get(f"tokens/{name}", 0) / (n or 1)) for row, n in rows)
+        pairs = ((row["step"], row.get(f"tokens/{name}", 0) / n) for row, n in rows if n)
         shares.series.append(Series.of(name, colour(number), pairs))
         counts = ((row["step"], row.get(f"passes/{name}")) for row in record.metrics)
         passes.series.append(Series.of(name, colour(number), counts))
@@ -141,7 +140,7 @@ def _in_order(name: str) -> tuple[str, int]:
 
 def _pooled(of_step: tuple[int, list[Row]]) -> tuple[int, float | None]:
     step, rows = of_step
-    values = [row["rms"] if "rms" in row else row["mean"] for row in rows]
+    values = [row["mean" if row["kind"] == "attention_entropy" else "rms"] for row in rows]
     if None in values:
         return step, None
     return step, statistics.fmean([x * x for x in values], [r.get("count", 1) for r in rows]) ** 0.5
@@ -158,4 +157,11 @@ def profiles(record: Record) -> dict[str, Row]:
 def samples(record: Record) -> list[Row]:
     """The newest evaluation's, and the newest rollouts."""
     tables = map(read_rows, (record.folder.samples, record.folder.rollouts))
-    return [row for rows in tables for row in rows if row["step"] == rows[-1]["step"]]
+    newest = (row for rows in tables for row in rows if row["step"] == rows[-1]["step"])
+    return [row | {"prompt": _as_text(row["prompt"])} for row in newest]
+
+
+def _as_text(prompt: str | list[Row]) -> str:
+    if isinstance(prompt, str):
+        return prompt
+    return "".join(f"{turn['role']}: {turn.get('content')}\n" for turn in prompt)

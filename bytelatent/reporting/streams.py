@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from bytelatent.core.files import printable
+from bytelatent.core.display import printable
 from bytelatent.core.ranks import is_main_process
 from bytelatent.generation.continuation import Draft
 

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple, Protocol
 
 from filelock import FileLock, Timeout
 
-from bytelatent.core.files import Row, figure_name, read_rows, write_file
+from bytelatent.core.display import figure_name
+from bytelatent.core.files import Row, read_rows, write_file
 from bytelatent.core.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from bytelatent.checkpoint.tensors import named_tensors
 from bytelatent.core import signals
 from bytelatent.core.batch import Batch
+from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import BatchSource, Executor, Objective
 from bytelatent.optim.optimizer import Optimizer
@@ -57,7 +58,7 @@ class Loop:
     """Updates done."""
     tokens: int = 0
     stop_requested: bool = False
-    """Any rank may set it. All then stop after the same step."""
+    """Any rank may set it. All then stop after this step, or from `after_step`, the next."""
     is_stopping: bool = False
     _batches: Sequence[Batch] = ()
     _figures: Mapping[str, Tensor | float] = field(default_factory=dict)
@@ -117,7 +118,8 @@ class Loop:
     def metrics(self) -> Row:
         """The last step's row. Asking waits for the device, which an unlogged step never does."""
         if self._row is None:
-            assert self._timed_from is not None, "no step has run yet"
+            if not self._figures or self._timed_from is None:
+                raise UserError("There are no metrics before this trainer's first step.")
             figures = {name: float(value) for name, value in self._figures.items()}
             (since, tokens_then), self._timed_from = self._timed_from, None
             speed = (self.tokens - tokens_then) / (time.perf_counter() - since)

@@ -16,7 +16,7 @@ from bytelatent.core.shards import local_shard
 from bytelatent.models.stage import Stage
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.mesh import Mesh
-from bytelatent.parallel.stages import Pipeline
+from bytelatent.parallel.stages import ONE_STAGE_EACH, Pipeline
 from bytelatent.train.executor import ForwardPass
 
 _SCHEDULES: dict[str, Any] = {
@@ -130,7 +130,7 @@ class PipelineExecutor:
             )
             for index, stage in self._stages.items()
         ]
-        takes_one = self._pipeline.schedule in ("gpipe", "1f1b")
+        takes_one = self._pipeline.schedule in ONE_STAGE_EACH
         return _SCHEDULES[self._pipeline.schedule](
             built[0] if takes_one else built, microbatches, lambda loss, _: loss, scale_grads=False
         )

@@ -5,7 +5,7 @@ from itertools import groupby
 from rich.console import Console
 from rich.text import Text
 
-from bytelatent.core.files import printable
+from bytelatent.core.display import printable
 from bytelatent.data.examples.example import UNSCORED, Example
 from bytelatent.data.examples.plan import Plan
 from bytelatent.data.tokenizers import Tokenizer

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from bytelatent.core.errors import UserError
 from bytelatent.data.config import DataConfig
@@ -13,9 +12,6 @@ from bytelatent.data.sources import Source
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.objectives.config import ObjectiveConfig, Online, PrmConfig
 
-if TYPE_CHECKING:
-    from bytelatent.config.schema import RunConfig
-
 
 @dataclass(frozen=True)
 class Recipe:
@@ -24,11 +20,6 @@ class Recipe:
     tokenizer: Tokenizer
     seed: int
     canvas_length: int = 0
-
-    @classmethod
-    def of(cls, run: "RunConfig", tokenizer: Tokenizer) -> "Recipe":
-        length = run.model.diffusion.canvas_length if run.model.diffusion else 0
-        return cls(run.objective, run.data, tokenizer, run.seed, length)
 
     def plan(self, sources: Mapping[str, Source], held_out: bool = False) -> Plan:
         examples = {

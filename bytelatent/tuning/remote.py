@@ -16,8 +16,9 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from bytelatent.core.display import last_lines
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import last_lines, read_json, write_json
+from bytelatent.core.files import read_json, write_json
 from bytelatent.core.shards import Region, fill
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.text_model import TextModel

@@ -153,5 +153,5 @@ where:
       patching.entropy_model: null
       patching.entropy_steps: 30
       patching.entropy_lr: 1e-2
-      patching.entropy_alone: true
+      patching.entropy_on_one_rank: true
       optim.lr: 3e-3

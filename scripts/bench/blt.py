@@ -25,7 +25,7 @@ from bytelatent.pretrained.export import export
 from bytelatent.pretrained.locate import locate
 from scripts.bench.contest import OURS, Result, print_rates, race, take_turns
 from scripts.bench.peer import our_batches
-from scripts.bench.steps import WARMUP_STEPS, plain_step, run_ours, timed
+from scripts.bench.steps import TUNED, WARMUP_STEPS, plain_step, run_ours, timed, tune_allocator_for
 from scripts.bench.web_text import write_texts
 
 FLOPS, ROW_BYTES = 8e12, 256
@@ -47,7 +47,7 @@ TIMED_BLT = (
     "latent:{dim:512,n_layers:8,n_heads:4},entropy:{dim:192,n_layers:4,n_heads:3}}}"
 )
 LONG_ROWS = "data.seq_len=4096 data.batch_size=1 data.global_batch_size=1 data.doc_masking=false"
-PEERS = ["transformers", "transformers, compiled"]
+PEERS = ["transformers" + TUNED, "transformers, compiled" + TUNED]
 
 
 def misspelt(text: str, rng: random.Random) -> str:
@@ -124,6 +124,7 @@ def contend(folder: Path, name: str, steps: int) -> Result:
             return run_ours(config, steps)
         from transformers import BltForCausalLM
 
+        tune_allocator_for(name)
         model = BltForCausalLM.from_pretrained(folder / "start").train()
         for module in model.modules() if "compiled" in name else ():
             if type(module).__name__ in ("BltTransformerLayer", "BltCrossAttention"):

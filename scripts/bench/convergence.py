@@ -6,6 +6,8 @@ Every run decays its rate to its own end. The first step, which compiles, is not
 """
 
 import argparse
+import statistics
+import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -20,11 +22,11 @@ from bytelatent.data.tokenizers import load_tokenizer
 from bytelatent.models.head import VocabularyHead
 from scripts.bench.contest import OURS, in_own_process
 from scripts.bench.peer import llama_with_our_start, our_batches
-from scripts.bench.steps import plain_step
+from scripts.bench.steps import TUNED, plain_step, tune_allocator_for
 from scripts.bench.web_text import write_texts
 
-STEPS, LENGTH, PEER = 300, 256, "transformers, compiled"
-BUDGETS = (150, 180, 210, 240, 300)
+STEPS, LENGTH, PEER = 300, 256, "transformers, compiled" + TUNED
+BUDGETS, ROUNDS = (150, 180, 210, 240, 300), 3
 SETTINGS = (
     "model={dim:192,n_layers:4,n_heads:3,n_kv_heads:3,ffn_dim:512,weight_tying:false} eval=none "
     f"data.seq_len={LENGTH} data.batch_size=8 distributed=compiled_fp32 logging.freq=100 "
@@ -62,6 +64,7 @@ def train(name: str, rate: float, steps: int, folder: Path, held_out: list[str])
     if name == OURS:
         trainer, positions = bl.Trainer(config), torch.arange(LENGTH).expand(len(rows), -1)
         return outcome(trainer.step, lambda x: trainer.model(x, positions, VocabularyHead.logits))
+    tune_allocator_for(name)
     model = llama_with_our_start(config, torch.device("cpu"))
     step = plain_step(torch.compile(model), config, our_batches(config, steps + 1))
     return outcome(step, lambda x: model(x).logits)
@@ -98,10 +101,15 @@ def main() -> None:
         ours = best_of_sweep(lambda rate: run(OURS, rate, BUDGETS[0]), 8e-3)
         for steps in BUDGETS[1:]:
             ours = ours if ours.loss <= target.loss else run(OURS, ours.rate, steps)
-    verdict = (
-        f"{target.seconds / ours.seconds:.2f}x sooner" if ours.loss <= target.loss else "never"
+        if ours.loss > target.loss:
+            sys.exit(f"bytelatent does not reach a loss of {target.loss:.4f}.")
+        turns = [(target, ours)]
+        turns += [(run(PEER, *target[2:]), run(OURS, *ours[2:])) for _ in range(ROUNDS - 1)]
+    ratios = sorted(theirs.seconds / own.seconds for theirs, own in turns)
+    print(
+        f"\nbytelatent reaches a loss of {target.loss:.4f} {statistics.median(ratios):.2f}x sooner "
+        f"({ratios[0]:.2f}-{ratios[-1]:.2f})."
     )
-    print(f"\nbytelatent reaches a loss of {target.loss:.4f} {verdict}.")
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ from bytelatent.pretrained.starting import random_weights
 from bytelatent.tuning.parts import build_objective
 from scripts.bench.contest import OURS, Result, race
 from scripts.bench.learning import TINY, before_and_after
-from scripts.bench.steps import run_ours, timed
+from scripts.bench.steps import TUNED, run_ours, timed, tune_allocator_for
 
 RECIPE = f"+experiment=diffusion_gemma_gsm8k {TINY} distributed.full_activation_checkpointing=false"
 DIGITS, HELD_OUT = 15, 200
@@ -47,7 +47,7 @@ SPEED = (
     "optim.scheduler=constant distributed.compile=true"
 )
 # "our shortcuts" leaves out the first pass where its result would be zeroed.
-PEERS = ["transformers", "transformers, our shortcuts", "transformers, our shortcuts, compiled"]
+PEERS = ["transformers", "transformers, our shortcuts, compiled" + TUNED]
 
 
 def reversal(data: Path, folder: Path) -> None:
@@ -107,6 +107,7 @@ def their_sums(model: Any, batch: bl.Batch, has_shortcuts: bool) -> tuple[Tensor
 def run_peer(config: bl.RunConfig, steps: int, name: str) -> Result:
     from transformers import DiffusionGemmaForBlockDiffusion
 
+    tune_allocator_for(name)
     run, optim = preflight(config, ranks=1), config.optim
     model = DiffusionGemmaForBlockDiffusion.from_pretrained(config.init_from).train()
 

@@ -19,14 +19,22 @@ from bytelatent.pretrained.export import export
 from bytelatent.pretrained.starting import random_weights
 from scripts.bench.contest import OURS, Result, race
 from scripts.bench.peer import our_batches
-from scripts.bench.steps import STEADY, WARMUP_STEPS, plain_step, run_ours, timed
+from scripts.bench.steps import (
+    STEADY,
+    TUNED,
+    WARMUP_STEPS,
+    plain_step,
+    run_ours,
+    timed,
+    tune_allocator_for,
+)
 
 SHAPE = (
     "model.dim=384 model.n_layers=4 model.n_heads=6 model.moe={n_experts:64,top_k:8,expert_dim:128}"
     " data.seq_len=1024 data.batch_size=2 distributed=compiled_fp32 model.weight_tying=false"
 )
 # Its batched_mm copies a matrix for every token, which does not fit.
-PEERS = ["grouped_mm", "grouped_mm, compiled", "eager"]
+PEERS = ["grouped_mm", "grouped_mm, compiled" + TUNED, "grouped_mm" + TUNED, "eager"]
 BALANCING = (
     "+scale=tiny model=minimax_m2 model.n_layers=2 model.moe={n_experts:64,top_k:8,expert_dim:16} "
     "data.batch_size=16 data.global_batch_size=32 optim.lr=1e-3 steps=300 eval=none "
@@ -37,6 +45,7 @@ BALANCING = (
 def run_peer(config: bl.RunConfig, steps: int, name: str) -> Result:
     from transformers import AutoModelForCausalLM
 
+    tune_allocator_for(name)
     shape, folder = preflight(config, ranks=1).manifest.model, Path(config.dump_dir, "start")
     start = Pretrained("", shape, lambda: random_weights(shape, config.seed), None)
     export(start, folder, "fp32", shard_bytes=2e7, check=False)

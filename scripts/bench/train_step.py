@@ -15,18 +15,25 @@ import torch
 
 import bytelatent as bl
 from bytelatent.core.files import write_rows
-from bytelatent.core.host import keep_freed_memory
 from bytelatent.data import embedded
 from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
 from scripts.bench import titan
 from scripts.bench.contest import OURS, Result, race
 from scripts.bench.peer import llama_with_our_start, our_batches
-from scripts.bench.steps import STEADY, WARMUP_STEPS, plain_step, run_ours, timed
+from scripts.bench.steps import (
+    STEADY,
+    TUNED,
+    WARMUP_STEPS,
+    plain_step,
+    run_ours,
+    timed,
+    tune_allocator_for,
+)
 
 FLOAT8, TITAN = "bytelatent, float8", "torchtitan, compiled"
 EAGER, COMPILED = "transformers", "transformers, compiled"
-TUNED = "transformers, compiled, with our allocator settings"
+ALL_COMPILED = (COMPILED, COMPILED + TUNED, TITAN, TITAN + TUNED)
 SMALL = (
     "model={dim:384,n_layers:6,n_heads:6,ffn_dim:1024,vocab_size:32000,weight_tying:false} "
     "distributed=compiled_fp32"
@@ -41,13 +48,15 @@ class Workload(NamedTuple):
 
 
 SHAPES = {
-    "cpu": Workload(f"{SMALL} data.seq_len=1024 data.batch_size=2", (COMPILED, TUNED, TITAN), 5),
+    "cpu": Workload(f"{SMALL} data.seq_len=1024 data.batch_size=2", ALL_COMPILED, 5),
     "smollm2": Workload(
         "model=smollm2_135m data.seq_len=1024 data.batch_size=1 distributed=compiled_fp32",
-        (COMPILED, TITAN),
+        ALL_COMPILED,
         3,
     ),
-    "packed": Workload(f"{SMALL} {LONG} data.doc_masking=true", (EAGER, COMPILED), 2),
+    "packed": Workload(
+        f"{SMALL} {LONG} data.doc_masking=true", (EAGER + TUNED, COMPILED + TUNED), 2
+    ),
     "vocabulary": Workload(f"{SMALL} {LONG} model.vocab_size=128256", (EAGER,), 1),
     # Two rows rather than four, so that the peer's logits fit in 80 GB.
     "large_lm": Workload(
@@ -81,13 +90,12 @@ def contend(shape: str, name: str, steps: int) -> Result:
 def run_peer(config: bl.RunConfig, steps: int, name: str) -> Result:
     """With SDPA and fused AdamW. If compiled, the model and its loss are one graph."""
     batches = our_batches(config, WARMUP_STEPS + steps)
-    if name == TUNED:
-        keep_freed_memory()
-    if name == TITAN:
+    tune_allocator_for(name)
+    if name.startswith(TITAN):
         step = plain_step(titan.llama_with_our_start(config), config, batches, titan.loss)
     else:
         model = llama_with_our_start(config, World.alone().device)
-        step = plain_step(torch.compile(model, disable=name == EAGER), config, batches)
+        step = plain_step(torch.compile(model, disable="compiled" not in name), config, batches)
     return timed(step, config, steps)
 
 
@@ -101,7 +109,7 @@ def main() -> None:
     names = [OURS, *workload.peers]
     if TITAN in names and not titan.is_installed():
         print(f"torchtitan is left out. To add it: {titan.INSTALL}")
-        names.remove(TITAN)
+        names = [name for name in names if not name.startswith(TITAN)]
     print(f"{device_name(World.alone().device)}; torch {torch.__version__}")
     race(
         partial(contend, arguments.shape),
@@ -109,7 +117,9 @@ def main() -> None:
         arguments.rounds or (1 if on_gpu else 3),
         arguments.steps or workload.steps,
         tolerance=0.1 if "bf16" in workload.settings else 1e-3,
-        compiled=() if on_gpu else [name for name in names if name not in (EAGER, TUNED)],
+        compiled=()
+        if on_gpu
+        else [OURS, *{n.removesuffix(TUNED) for n in names if "compiled" in n}],
     )
 
 

@@ -10,7 +10,7 @@ RULES = {
     "global": "",
     "monotonic": "rule:monotonic",
     "combined": "rule:combined,min_rise:0.01,patch_size:6",
-    "capped": "max_length:5,patch_size:3",
+    "capped": "max_patch_size:5,patch_size:3",
     "space": "rule:space",
     "static": "rule:static,patch_size:3",
 }

@@ -37,7 +37,9 @@ def plain_starts(config, ids, h):
     }
     starts = [0, 1, *(t + 1 for t in range(1, len(ids)) if rules[config.rule](t))]
     spans = pairwise([*starts, len(ids) + 1])
-    return [at for start, stop in spans for at in range(start, stop, config.max_length or 10**6)]
+    return [
+        at for start, stop in spans for at in range(start, stop, config.max_patch_size or 10**6)
+    ]
 
 
 @pytest.mark.parametrize("longest", [None, 1, 4])
@@ -52,7 +54,7 @@ def plain_starts(config, ids, h):
     ],
 )
 def test_each_rule_cuts_each_document_as_stated(settings, longest):
-    config, rng = PatcherConfig(**settings, max_length=longest), random.Random(0)
+    config, rng = PatcherConfig(**settings, max_patch_size=longest), random.Random(0)
     documents = [[*ids_of(CONTENT), 2], ids_of(rng.randbytes(600)), [1]]
     entropies = [[rng.random() for _ in ids] for ids in documents]
     tokens, h = (torch.cat(list(map(torch.tensor, x)))[None] for x in (documents, entropies))

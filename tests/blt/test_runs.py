@@ -28,6 +28,7 @@ def assert_same(actual, expected):
     torch.testing.assert_close(actual[1], expected[1], rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_on_its_own_it_trains_the_same_entropy_model_and_losses_on_one_rank_and_two(tmp_path):
     layouts = ["", "distributed.tp_size=2 distributed.full_activation_checkpointing=true"]
     short = "patching.entropy_steps=10 data.load_async=false"
@@ -55,7 +56,9 @@ def test_other_layouts_train_the_same(tmp_path, entropy_model):
 
 @pytest.mark.slow
 def test_all_ranks_can_train_the_entropy_model(tmp_path):
-    configs = [tiny("blt_1b", tmp_path / x, "patching.entropy_alone=false") for x in ("one", "two")]
+    configs = [
+        tiny("blt_1b", tmp_path / x, "patching.entropy_on_one_rank=false") for x in ("one", "two")
+    ]
     outcomes(configs[:1]), on_ranks(2, outcomes, configs[1:])
     assert column(tmp_path / "two/entropy") == pytest.approx(
         column(tmp_path / "one/entropy"), abs=1e-3
@@ -242,7 +245,7 @@ def test_the_full_size_is_planned():
 def test_the_commands_train_evaluate_generate_and_draw(tmp_path, experiment):
     run_app("train", f"+experiment={experiment}", "+scale=tiny", f"dump_dir={tmp_path}")
     assert {"bits_per_byte", "acc", "exact_match"} <= set(bl.Run(tmp_path).evals["metric"])
-    options = ["prompt=def f(x):", "max_new_tokens=9", f"patches={tmp_path}/patches.png"]
+    options = ["prompt=def f(x):", "max_new_tokens=9", f"patches_out={tmp_path}/patches.png"]
     assert run_app("generate", f"model_path={tmp_path}", *options).stdout.startswith("def f(x):")
     assert (tmp_path / "patches.png").read_bytes().startswith(b"\x89PNG")
     assert locate(tmp_path).manifest.tokenizer == "bytes"

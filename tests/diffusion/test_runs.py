@@ -46,13 +46,14 @@ def assert_layouts_match(folder, ranks, layouts, model=""):
         torch.testing.assert_close(actual[1], gradients, rtol=0, atol=1e-5)
 
 
+@pytest.mark.slow
 def test_fsdp_with_split_experts_trains_and_validates_as_one_process(tmp_path):
     sharded = "eval.generator.ep_size=2 eval.generator.fsdp_type=full_shard"
     assert_layouts_match(tmp_path, 4, [f"distributed.ep_size=2 {sharded}"])
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", ["", "model.diffusion={corruption:masked,entry:offset}"])
+@pytest.mark.parametrize("model", ["", "model.diffusion={corruption:masked,canvas_marker:offset}"])
 def test_other_layouts_do_too(tmp_path, model):
     plain = "distributed.full_activation_checkpointing=false"
     layouts = [plain, "distributed.tp_size=2 eval.generator.tp_size=2", "distributed.ep_size=2"]

@@ -72,10 +72,9 @@ def shrunk(app, arguments):
         arguments = [re.sub(r"\[piqa.*]", "[python_docs_next_word]", each) for each in arguments]
         arguments = [each.replace("=commonsense", "=embedded") for each in arguments]
         return [*arguments, "eval.harness.limit=2", "eval.validation.max_steps=2"]
-    if app == "prepare" and any(each.startswith("entropy_model=") for each in arguments):
-        return [*arguments, "root_dir=patched"]
     if app != "train" or "--help" in arguments:
         return arguments
+    arguments = [each for each in arguments if not each.startswith("epochs=")]
     given = dict(each.partition("=")[::2] for each in arguments)
     name = given.get("+experiment", "quickstart").removesuffix(".yaml")
     keeps_name = "+scale" in given or "name" in given

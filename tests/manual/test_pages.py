@@ -3,6 +3,7 @@ import re
 import pytest
 
 import bytelatent as bl
+from bytelatent.config.keys import all_keys
 from scripts import config_reference
 from tests.helpers import ROOT
 
@@ -11,6 +12,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
 def test_the_config_reference_is_the_schemas():
     assert config_reference.PAGE.read_text(encoding="utf-8") == config_reference.page()
+    sections = {key.rpartition(".")[0] for key in all_keys(bl.RunConfig)}
+    page = config_reference.page()
+    assert [key for key in all_keys(bl.RunConfig).keys() - sections if f"`{key}`" not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

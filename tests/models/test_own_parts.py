@@ -72,6 +72,7 @@ def test_a_part_starts_as_its_constructor_says_and_the_rest_as_ever(file, tmp_pa
         assert trainer.model.layers["2"].feed_forward.scale.grad.abs().max() > 0
 
 
+@pytest.mark.slow
 def test_other_processes_find_the_parts_and_train_alike(file, tmp_path):
     expected = losses_and_gradients(debug_config(tmp_path / "one", *BOTH), 3)
     actual = on_ranks(2, losses_and_gradients, debug_config(tmp_path / "two", *BOTH), 3)

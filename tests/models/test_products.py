@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from bytelatent.models import products
+from bytelatent.models.grouped import grouped_linear
 from tests.helpers import assert_same_training, debug_config, losses_and_gradients
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
@@ -22,6 +23,17 @@ def test_onednn_gives_the_product_and_its_gradients(rows, monkeypatch):
     for linear in (products.linear, torch.nn.functional.linear):
         y = linear(x.transpose(0, 1), weight, bias)
         outcomes.append([y, *torch.autograd.grad(y, (x, weight, bias), incoming)])
+    torch.testing.assert_close(*outcomes, rtol=0, atol=1e-4)
+
+
+def test_onednn_gives_each_group_its_product(monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    x, weight = (torch.randn(s, generator=generator) for s in ((600, 200), (4, 172, 200)))
+    ends, outcomes = torch.tensor([301, 301, 310, 590], dtype=torch.int32), []
+    for is_faster in (True, False):
+        monkeypatch.setattr(products, "ONEDNN_IS_FASTER", is_faster)
+        y = grouped_linear(x.requires_grad_(), weight.requires_grad_(), ends)
+        outcomes.append([y, *torch.autograd.grad(y, (x, weight), y.detach().sign())])
     torch.testing.assert_close(*outcomes, rtol=0, atol=1e-4)
 
 

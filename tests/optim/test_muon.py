@@ -90,6 +90,7 @@ def count_exchanges(config):
     return len(calls)
 
 
+@pytest.mark.slow
 def test_an_update_takes_two_collectives_and_resumes_on_another_layout(tmp_path):
     settings = [*MUON.split(), "steps=4", "eval=none", "data.load_async=false"]
     fit(debug_config(tmp_path / "whole", *settings))
@@ -110,6 +111,15 @@ def test_a_skipped_update_changes_neither_weights_nor_momentum(tmp_path):
         assert all(torch.equal(trainer._loop.tensors()[name], t) for name, t in before.items())
 
 
+def test_a_tied_head_is_scaled_instead_and_keeps_that_in_later_runs(tmp_path):
+    tied = ["model.weight_tying=true", "steps=1", "eval=none"]
+    fit(debug_config(tmp_path / "mup", *tied, "model.mup_base_dim=16"))
+    later = debug_config(tmp_path / "later", f"init_from={tmp_path}/mup", *tied[1:], "optim.lr=0")
+    fit(later)
+    assert later.model.logit_scale == 16 / later.model.dim
+    assert torch.equal(*(bl.load(tmp_path / x).logits([[1, 9]]) for x in ("mup", "later")))
+
+
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_under_mup_updates_move_the_hidden_states_alike_at_any_width(tmp_path, optimizer):
     tokens = torch.tensor(
@@ -120,7 +130,7 @@ def test_under_mup_updates_move_the_hidden_states_alike_at_any_width(tmp_path, o
         return model(tokens, torch.arange(tokens.shape[1])[None], lambda _, x: x.detach())
 
     def movement(dim, base):
-        settings = f"optim.name={optimizer} optim.lr=1e-4 optim.warmup=0 model.base_dim={base} "
+        settings = f"optim.name={optimizer} optim.lr=1e-4 optim.warmup=0 model.mup_base_dim={base} "
         settings += f"model.dim={dim} model.n_heads={dim // 16} model.n_layers=2 eval=none "
         settings += "data.global_batch_size=2 data.load_async=false"
         with bl.Trainer(debug_config(tmp_path / f"{dim}{base}", *settings.split())) as trainer:

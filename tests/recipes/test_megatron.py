@@ -93,6 +93,19 @@ def test_absent_flags_get_megatrons_defaults(script):
             f"{LLAMA} --stage ray_grpo --n-samples-per-prompt 4 --ppo-mini-batch-size 4",
             {"objective.kl_coef": 0.3, "objective.rollout.minibatches": 2, "steps": 400},
         ),
+        (
+            f"{LLAMA} --stage ray_grpo --n-samples-per-prompt 4 --ppo-epochs 3 "
+            "--lr-decay-iters 100 --save-interval 10 --eval-interval 20 --exit-interval 30",
+            {"steps": 600, "optim.decay_steps": 300, "stop.every_steps": 90}
+            | {"checkpoint.dump.every": 30, "checkpoint.eval.every": 60},
+        ),
+        (f"{MOE} --moe-router-score-function sigmoid", {"model.moe.normalize": True}),
+        (
+            f"{MOE} --moe-router-score-function sigmoid --moe-router-topk 1",
+            {"model.moe.normalize": False},
+        ),
+        (f"{LLAMA} --no-position-embedding", {"model.positions": "rope"}),
+        ("--train-tokens 1025", {"steps": 2}),
         ("--lr-warmup-frac 0.1 --clip-grad 0", {"optim.warmup": 20, "optim.clip": None}),
         ("--lr-warmup-samples 80 --seed 1 --seed 2", {"optim.warmup": 10, "seed": 2}),
         ("--data-path 3 /d/a/x 1 /d/b.v2", {"data.sources": {"a/x": 3, "b.v2": 1}}),
@@ -111,6 +124,7 @@ def test_flags_become_our_keys(script, flags, expected):
     [
         ("--mtp-num-layers 1", "--mtp-num-layers: There is no multi-token prediction"),
         ("--swiglo", "--swiglo: It is unknown.*Did you mean swiglu"),
+        ("--no-position-embedding", "--no-position-embedding: It needs rotary"),
         ("--optimizer sgd", "Only Adam"),
         ("--position-embedding-type none", "There is no none here"),
         ("--spec models.spec.mamba_spec layer_spec", "a family that we lack"),
@@ -164,3 +178,46 @@ resources: {{instance_count: 2}}
 def test_tables_name_keys_that_exist(table):
     targets = {rule.text for rule in table.rules.values() if rule.status is Status.MAPPED}
     assert targets <= all_keys(bl.RunConfig).keys()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--lr-warmup-samples 80", {"steps": 175, "optim.warmup": 37}),
+        ("--lr-warmup-fraction 0.2", {"optim.warmup": 66}),
+        (f"--lr-decay-tokens {798 * 128}", {"optim.decay_steps": 150}),
+        (
+            "--lr-decay-style WSD --lr-wsd-decay-style linear --lr-wsd-decay-samples 280",
+            {"optim.decay_fraction": 0.2},
+        ),
+    ],
+)
+def test_samples_are_counted_through_the_ramp_up(script, flags, expected):
+    # The ramp takes 34 updates of 2 rows, 33 of 4 and 33 of 6.
+    ramp = "--rampup-batch-size 2 2 400 --train-samples 1000"
+    assert expected.items() <= script(f"{ramp} {flags}", "ignore=[train-iters]").items()
+
+
+def test_a_scripts_arguments_reach_its_command(script):
+    assert script('"$@"', "variables={1:--swiglu}")["model.ffn_gated"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "rest", "note"),
+    [
+        ("--reset-position-ids", "--reset-attention-mask --eod-mask-loss", "recipe also had"),
+        ("--load a --save b", "--finetune", "starts at step 0"),
+    ],
+)
+def test_what_differs_from_megatron_gets_a_note(script, capsys, flags, rest, note):
+    script(flags)
+    assert note in capsys.readouterr().out
+    script(f"{flags} {rest}")
+    assert note not in capsys.readouterr().out
+
+
+def test_only_what_the_recipe_has_can_be_ignored(script, out):
+    with pytest.raises(bl.UserError, match=r"ignore= names swiglo.*Did you mean swiglu"):
+        script("--swiglu", "ignore=[swiglo]")
+    assert not out.exists()
+    assert script("", "ignore=[nnodes]", launcher="torchrun --nnodes 2")["launcher.nodes"] == 1

@@ -6,7 +6,7 @@ import pytest
 import bytelatent as bl
 from bytelatent.config.keys import flatten
 from bytelatent.recipes.megatron.flags import TABLE
-from bytelatent.recipes.megatron.page import flag_tables
+from scripts.flag_tables import flag_tables
 
 PAGE = Path(__file__).parents[2] / "docs" / "converting.md"
 RECIPES = {
@@ -50,5 +50,5 @@ def test_each_flag_of_mindspeed_has_a_status(real_recipes):
 
 
 def test_the_page_has_the_current_tables():
-    remedy = "End it with the output of python -m bytelatent.recipes.megatron.page"
+    remedy = "End it with the output of python -m scripts.flag_tables"
     assert PAGE.read_text().endswith(flag_tables()), remedy

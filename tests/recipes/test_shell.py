@@ -26,6 +26,9 @@ def last_command(text, **given):
             ["2"],
         ),
         ("A=1\nif [ $A -gt 1 ]\nthen\n if true; then A=5; fi\nelse\n A=6\nfi\nrun $A", ["6"]),
+        ("A=1; if [ a = b ]; then mkdir x || { echo x; exit 1; }; A=5; fi; run $A", ["1"]),
+        ("A=1; [ a = b ] && { B=2; A=2; }; { C=3; }; run $A $C", ["1", "3"]),
+        ("f()\n{\n B=1\n}\nfunction g {\n B=2\n}\nh(){ B=3; }; A=1; run $A", ["1"]),
         ("A=1; [ $A = 2 ] && A=3; run $A", ["1"]),
         ("C=\"run 'a b'\"\necho $C\neval $C", ["a b"]),
     ],
@@ -48,6 +51,9 @@ def test_words_are_those_that_a_shell_would_pass(script, words):
         "A=1; case $1 in\n a) A=2;;\nesac",
         "A=1; f() {\n A=2\n}",
         "A=1; ((A++))",
+        "A=1; f() { A=2; }",
+        "A=1; mkdir x || { echo x; A=2; }",
+        "A=1; mkdir x && { B=2; } || A=2",
     ],
 )
 def test_what_only_running_would_tell_is_unknown_until_it_is_given(script):
@@ -64,3 +70,11 @@ def test_nothing_is_run(tmp_path):
 def test_an_open_quote_is_named_with_its_line():
     with pytest.raises(UserError, match='Line 2: " is never closed'):
         Script('A=1\nB="x\n', {})
+
+
+def test_numbered_variables_are_the_arguments():
+    given = {"2": "b c", "1": "a"}
+    assert last_command('run "$@" "$*" $*', **given) == ["run", "a", "b c", "a b c", "a", "b", "c"]
+    assert last_command('shift; run "$1" "$@"', **given) == ["run", "b c", "b c"]
+    assert is_unknown(last_command('while x; do shift; done; run "$@"', **given)[1])
+    assert is_unknown(last_command('run "$@"', **{"2": "b"})[1])

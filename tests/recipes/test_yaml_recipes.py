@@ -58,6 +58,7 @@ def test_lora_patterns_become_targets(converted):
         (AUTOMODEL.replace("AdamW", "Adam, weight_decay: 0.1"), "adds its decay to the gradient"),
         (AUTOMODEL.replace("ChatDataset", "Mock"), r"give data\.sources="),
         (AUTOMODEL + "peft: {use_dora: true}", "LoRA is plain"),
+        (AUTOMODEL + "checkpoint: {restore_from: old/step_9}", "restore_from: Automodel's"),
         ("a: [", "not valid YAML"),
         ("", "neither Lingua"),
     ],
@@ -105,3 +106,16 @@ def test_a_converted_recipe_trains(converted, out, tmp_path):
     converted(AUTOMODEL + "peft: {dim: 4}")
     overrides = [f"+experiment={out}", "+scale=tiny", f"dump_dir={tmp_path / 'run'}"]
     assert 0 < bl.Trainer(bl.load_config(overrides)).step()["loss"] < 20
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_noted"),
+    [
+        ("path_or_dataset_id: data/other.jsonl", True),
+        ("path_or_dataset_id: data/chats.jsonl, split: 'train[:9]'", True),
+        ("path_or_dataset_id: data/chats.jsonl, split: validation", False),
+    ],
+)
+def test_other_validation_data_gets_a_note(converted, capsys, keys, is_noted):
+    converted(AUTOMODEL + f"validation_dataset: {{_target_: ChatDataset, {keys}}}")
+    assert ("not the recipe's validation_dataset" in capsys.readouterr().out) == is_noted

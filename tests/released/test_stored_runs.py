@@ -1,6 +1,6 @@
 """Each folder here was written by a release, and every later one must open it whole.
 
-Never make one anew. It holds a run stopped at step 3 of 6, its data, and what that release went on to.
+Never make one anew. It holds a run stopped at step 3 of 6, its data, and the losses that follow.
 """
 
 import json

@@ -80,6 +80,24 @@ def test_each_state_of_a_job_is_told(tmp_path):
     assert bl.Report(tmp_path / "live").table["state"].item() == "interrupted"
 
 
+def test_odd_runs_neither_win_nor_spoil_the_comparison(finished_run, tmp_path):
+    for name in ("pruned", "worse", "diverged", "damaged"):
+        shutil.copytree(finished_run.path, tmp_path / name)
+    shutil.rmtree(tmp_path / "pruned/checkpoints")
+    evals, metrics = (read_rows(finished_run.path / f"{x}.jsonl") for x in ("evals", "metrics"))
+    write_rows(tmp_path / "worse/evals.jsonl", [row | {"value": 9.0} for row in evals])
+    write_rows(tmp_path / "worse/metrics.jsonl", [row | {"grad_norm": 9.0} for row in metrics])
+    write_rows(tmp_path / "diverged/evals.jsonl", [row | {"value": None} for row in evals])
+    write_rows(tmp_path / "diverged/metrics.jsonl", [row | {"loss": None} for row in metrics])
+    (tmp_path / "damaged/environment.json").write_text("")
+    report = bl.Report(tmp_path)
+    assert report.table["state"].tolist() == ["damaged", "diverged", "finished", "finished"]
+    assert (report.metric, report.best.path.name) == ("validation/bits_per_byte", "pruned")
+    assert bl.Report(tmp_path, metric="grad_norm").best == report.best
+    assert "Restore the file" in report.html
+
+
+@pytest.mark.slow
 def test_a_sweep_gets_its_differences_its_best_run_and_a_scaling_law(tmp_path):
     swept = "model.dim=16,32,64", "optim.lr=1e-4,1e-2", "steps=6", "data.load_async=false"
     run_app("train", "--multirun", *debug_arguments(tmp_path, *swept, "model.n_layers=1"))

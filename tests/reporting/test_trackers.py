@@ -8,7 +8,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import bytelatent as bl
 from bytelatent.api.publishing import publish, trackers_of
-from bytelatent.core.files import figure_name, read_rows
+from bytelatent.core.display import figure_name
+from bytelatent.core.files import read_rows
 from bytelatent.core.run_folder import RunFolder
 from tests.helpers import debug_config, fit, run_app
 

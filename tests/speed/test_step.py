@@ -1,6 +1,7 @@
 """What makes a step fast, as far as it shows without a clock."""
 
 from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -78,7 +79,7 @@ def fused_operations(config):
     def look(graph):
         copy = torch.fx.Graph(graph.owning_module)
         copy.output(copy.graph_copy(graph, {}))
-        with _symmetric_memory._test_mode():
+        with _symmetric_memory._test_mode(), patch("torch.distributed.is_nccl_available"):
             micro_pipeline_tp_pass(copy)
         found.append([str(node.target) for node in copy.nodes if "symm_mem" in str(node.target)])
 

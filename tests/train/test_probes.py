@@ -36,6 +36,7 @@ def fit_each(configs):
         fit(config)
 
 
+@pytest.mark.slow
 def test_every_layout_gives_the_same_probes(tmp_path):
     layouts = ["", "tp_size=2", "cp_size=2 ulysses_size=1", "pp_size=2", "dp_replicate=1"]
     short = {"probe_freq": 1, "steps": 1}

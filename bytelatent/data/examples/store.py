@@ -1,6 +1,5 @@
 """A source's examples, encoded once into the cache."""
 
-import hashlib
 import logging
 import os
 from array import array
@@ -14,11 +13,11 @@ from typing import Any, BinaryIO
 import numpy as np
 import orjson
 import xxhash
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import cache_dir, read_json, replacing, write_json
+from bytelatent.core.files import read_json, replacing, write_json
+from bytelatent.data.cache_entries import CacheEntry
 from bytelatent.data.chat import Refusal
 from bytelatent.data.examples.encoding import Encoder
 from bytelatent.data.examples.example import CELL, Example
@@ -39,29 +38,17 @@ class Store:
     def __init__(self, paths: Sequence[Path], encoder: Encoder) -> None:
         if tokenized := [path for path in paths if format_of(path.name) == "megatron"]:
             raise UserError(f"{tokenized[0]} has no examples. It is for objective=next_token.")
-        try:
-            stamps = [(path.resolve(), (s := path.stat()).st_size, s.st_mtime_ns) for path in paths]
-        except OSError as error:
-            raise UserError(f"Cannot read {error.filename}: {error.strerror}.") from None
-        key = repr((_VERSION, stamps, encoder.settings, encoder.config.max_record_mb))
+        settings = _VERSION, encoder.settings, encoder.config.max_record_mb
         self._paths, self._encoder = paths, encoder
-        self._stem = cache_dir("examples") / hashlib.sha256(key.encode()).hexdigest()[:32]
-        try:
-            with FileLock(self._file("lock")):
-                if not self._file("json").exists():
-                    self._build()
-        except OSError as error:
-            raise UserError(
-                f"Cannot write the examples of {paths[0]} into {self._stem.parent}: "
-                f"{error.strerror}. Make room, or set BYTELATENT_CACHE to another folder."
-            ) from None
-        self.summary: dict[str, Any] = read_json(self._file("json"))
+        self._entry = CacheEntry("examples", paths, settings)
+        self._entry.build(self._build)
+        self.summary: dict[str, Any] = read_json(self._entry.file("json"))
         Skipped(**self.summary["skipped"]).check(encoder.config)
 
     @cached_property
     def ends(self) -> NDArray[np.int64]:
         """[examples + 1, 2]: where each starts among the cells, and among the notes."""
-        return np.fromfile(self._file("ends"), np.int64).reshape(-1, 2)
+        return np.fromfile(self._entry.file("ends"), np.int64).reshape(-1, 2)
 
     def __len__(self) -> int:
         return len(self.ends) - 1
@@ -69,23 +56,23 @@ class Store:
     def __getitem__(self, number: int) -> Example:
         start, stop = self.ends[number : number + 2, 0]
         offset = int(start) * CELL.itemsize
-        return Example(np.fromfile(self._file("cells"), CELL, stop - start, offset=offset))
+        return Example(np.fromfile(self._entry.file("cells"), CELL, stop - start, offset=offset))
 
     def note(self, number: int) -> dict[str, Any]:
         """Its `place` in the user's files, and of a prompt its whole `record`."""
         start, stop = self.ends[number : number + 2, 1].tolist()
-        with self._file("notes").open("rb") as file:
+        with self._entry.file("notes").open("rb") as file:
             return orjson.loads(os.pread(file.fileno(), stop - start, start))
 
-    def _file(self, kind: str) -> Path:
-        return self._stem.with_suffix(f".{kind}")
-
     def _build(self) -> None:
-        with replacing(self._file("cells")) as cells, replacing(self._file("notes")) as notes:
+        with (
+            replacing(self._entry.file("cells")) as cells,
+            replacing(self._entry.file("notes")) as notes,
+        ):
             ends, summary = self._encode(cells, notes)
-        with replacing(self._file("ends")) as file:
+        with replacing(self._entry.file("ends")) as file:
             file.write(ends)
-        write_json(self._file("json"), summary)
+        write_json(self._entry.file("json"), summary)
 
     def _encode(self, cells: BinaryIO, notes: BinaryIO) -> tuple["array[int]", dict[str, Any]]:
         config, ends, digest = self._encoder.config, array("q", [0, 0]), xxhash.xxh3_64()

@@ -19,7 +19,7 @@ class PatcherConfig(Section):
     """In nats: of the entropy, or for monotonic of its rise. Unset, calibrated to patch_size."""
     min_rise: float = 0.0
     """combined: by how much the entropy must rise as well."""
-    max_length: PositiveInt | None = None
+    max_patch_size: PositiveInt | None = None
     """A longer patch is cut after every so many bytes."""
 
     @property
@@ -39,8 +39,8 @@ class PatcherConfig(Section):
         if self.min_rise and self.rule != "combined":
             raise ValueError("patcher.min_rise needs patcher.rule=combined.")
         is_calibrated = self.needs_entropies and self.threshold is None
-        if is_calibrated and self.patch_size > (self.max_length or math.inf):
-            raise ValueError("patcher.patch_size cannot be reached. Raise patcher.max_length.")
+        if is_calibrated and self.patch_size > (self.max_patch_size or math.inf):
+            raise ValueError("patcher.patch_size cannot be reached. Raise patcher.max_patch_size.")
         return self
 
 
@@ -79,7 +79,7 @@ class BltConfig(Section):
     entropy: EntropyConfig = EntropyConfig()
     """The frozen Llama that the patcher consults. patching.entropy_model brings its own sizes."""
     patcher: PatcherConfig = PatcherConfig()
-    vectors: PositiveInt = 2
+    vectors_per_patch: PositiveInt = 2
     """Of the local width, that a patch is pooled into, and that bytes read it as."""
     read_in_every_layer: bool = True
     """false lets only the local decoder's first layer read the patches."""
@@ -100,10 +100,10 @@ class PatchingConfig(Section):
     """Of that training, if there is one. It has the run's data, batch and layout."""
     entropy_lr: PositiveFloat = 4e-4
     """Its peak learning rate."""
-    entropy_alone: bool = False
+    entropy_on_one_rank: bool = False
     """Train it on the first rank alone, so that every layout gets the same one, bit for bit."""
     calibration_rows: PositiveInt = 256
-    """Rows of training data from which the threshold is found."""
+    """Rows of training data from which the threshold is found, unless it is given."""
     max_patches: PositiveInt | None = None
     """In a row. Later bytes read no patch. Unset, a little more than the mean."""
 

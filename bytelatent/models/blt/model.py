@@ -51,9 +51,9 @@ class ByteLatent(Decoder):
         assert config.blt is not None
         self.blt = blt = config.blt
         encoder, latent = config.of_stack("encoder"), config.of_stack("latent")
-        rows, width = len(blt.hash_lengths) * blt.hash_rows, blt.vectors * config.dim
+        rows, width = len(blt.hash_lengths) * blt.hash_rows, blt.vectors_per_patch * config.dim
         self.hash_embedding = Embedding(config, rows, is_cut=True) if rows else None
-        self.encoder, self.pooling = Stack(encoder), Pooling(encoder, blt.vectors)
+        self.encoder, self.pooling = Stack(encoder), Pooling(encoder, blt.vectors_per_patch)
         widening = Linear(config, width, latent.dim, False, is_cut=False)
         self.into_latent = nn.Identity() if width == latent.dim else widening
         self.latent = Stack(latent)
@@ -184,7 +184,7 @@ class ByteLatent(Decoder):
         states = cache.with_earlier("states", x := self.encoder(x, mask, cache.encoder))
         ended = ends.cumsum(1) - cache.patches[:, None]  # since the last time
         if cache.last_patch is None:
-            cache.last_patch = x.new_zeros(len(x), 1, self.blt.vectors, x.shape[-1])
+            cache.last_patch = x.new_zeros(len(x), 1, self.blt.vectors_per_patch, x.shape[-1])
         patches, counts = cache.last_patch, ended[:, -1]
         if count := max(int(counts.max()), self.in_lockstep):
             ids = ended - ends.long()
@@ -223,7 +223,9 @@ class ByteLatent(Decoder):
         for_vectors = of(
             pooling.query, pooling.out, *(m for r in readings for m in (r.key, r.value))
         )
-        for_patches = of_stack(self.latent, length / size) + self.blt.vectors * for_vectors
+        for_patches = (
+            of_stack(self.latent, length / size) + self.blt.vectors_per_patch * for_vectors
+        )
         return (
             for_bytes
             + (for_patches + of(pooling.projection, self.into_latent, self.from_latent)) / size

@@ -7,11 +7,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bytelatent.core.byte_ids import FIRST_BYTE
 from bytelatent.core.errors import UserError
 from bytelatent.models.blt.config import PatcherConfig
 from bytelatent.models.head import VocabularyHead
 
-_FIRST_BYTE = 4
 _HASH_PRIME = 1_000_000_007
 
 
@@ -34,11 +34,11 @@ def offsets_in(tokens: Tensor, segment_ids: Tensor | None) -> Tensor:
 def patch_ends(config: PatcherConfig, sample: Sample) -> Tensor:
     """[rows, length]: whether the next byte starts a patch. A document's first byte is one."""
     ends = _by_rule(config, sample) | (sample.offsets == 0)
-    if config.max_length is None:
+    if config.max_patch_size is None:
         return ends
     places = torch.arange(ends.shape[1], device=ends.device)
     last_end = (places * ends).cummax(1).values
-    return (places - last_end) % config.max_length == 0
+    return (places - last_end) % config.max_patch_size == 0
 
 
 def _by_rule(config: PatcherConfig, sample: Sample) -> Tensor:
@@ -46,7 +46,7 @@ def _by_rule(config: PatcherConfig, sample: Sample) -> Tensor:
     if config.rule == "static":
         return (offsets + 1) % int(config.patch_size) == 0
     if config.rule == "space":
-        byte, lower = tokens - _FIRST_BYTE, (tokens - _FIRST_BYTE) | 0x20
+        byte, lower = tokens - FIRST_BYTE, (tokens - FIRST_BYTE) | 0x20
         is_word = (byte >= 0x30) & (byte <= 0x39) | (lower >= 0x61) & (lower <= 0x7A)
         is_gap = (byte >= 0) & ~is_word & (byte >> 6 != 0b10)
         return (byte < 0) | is_gap & ~_previous(is_gap)

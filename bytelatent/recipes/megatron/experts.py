@@ -57,7 +57,9 @@ def _choice(t: Translation, router: str) -> None:
     usual = "sigmoid" if router == "noaux_tc" else ""
     scoring = t.choose("model.moe.scoring", "moe-router-score-function", scorings, usual)
     is_softmax_first = t.is_on("moe-router-pre-softmax") or router in _SOFTMAX_FIRST
-    normalizes = t.is_on("norm-topk-prob") or scoring == "sigmoid" or not is_softmax_first
+    normalizes = scoring != "sigmoid" and not is_softmax_first
+    if t.size("model.moe.top_k") > 1:  # a lone expert keeps its score
+        normalizes |= scoring == "sigmoid" or t.is_on("norm-topk-prob")
     t.put("model.moe.normalize", normalizes, "norm-topk-prob", "moe-router-pre-softmax", _BALANCING)
     t.copy("model.moe.scale", t.first("moe-router-topk-scaling-factor", "routed-scaling-factor"))
     groups = t.first("moe-router-num-groups", "n-group")

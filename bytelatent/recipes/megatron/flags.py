@@ -59,7 +59,8 @@ _DERIVED = {
         make-vocab-size-divisible-by""",
     "model.weight_tying": "untie-embeddings-and-output-weights",
     "model.max_seqlen": "max-position-embeddings",
-    "model.positions": "position-embedding-type use-rotary-position-embeddings",
+    "model.positions": """position-embedding-type use-rotary-position-embeddings
+        no-position-embedding""",
     "model.rope_fraction": "use-glm-rope",
     "model.rope_scaling": """rope-scaling-type rope-scaling-factor rope-scaling-mscale
         rope-scaling-mscale-all-dim rope-scaling-original-max-position-embeddings beta-fast
@@ -176,7 +177,7 @@ _IDLE = {
         loss-scale-window hysteresis no-query-key-layer-scaling apply-query-key-layer-scaling""",
     "The loss is always a mean over the tokens of the global batch.": "calculate-per-token-loss",
     "Either pairing of rotary dimensions gives the same models.": "rotary-interleaved",
-    "The other flags decide it.": "no-position-embedding attention-mask-type",
+    "The other flags decide it.": "attention-mask-type",
     "Passing it turns the router's noise off, which is the default here.": "input-jitter",
     "Checkpoints go into the run folder, in one format that opens under any layout.": """
         save ckpt-format use-mp-args-from-checkpoint-args no-save-optim no-save-rng no-load-optim

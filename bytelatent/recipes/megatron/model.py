@@ -128,6 +128,9 @@ def _positions(t: Translation) -> None:
     t.choose("model.positions", "position-embedding-type", _POSITIONS, "learned_absolute")
     if t.is_on("use-rotary-position-embeddings"):
         t.put("model.positions", "rope", "use-rotary-position-embeddings")
+    if t.is_on("no-position-embedding") and t.ours.get("model.positions") == "learned":
+        reason = "It needs rotary or ALiBi positions, as no model here goes without any."
+        t.need("model.positions", reason, "no-position-embedding")
     if t.is_on("use-glm-rope"):
         t.put("model.rope_fraction", 0.5, "use-glm-rope")
     if t.ours.get("model.positions") != "rope":

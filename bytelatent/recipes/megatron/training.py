@@ -2,7 +2,10 @@
 
 import os
 import re
+from bisect import bisect_right
+from itertools import accumulate
 
+from bytelatent.data.config import DataConfig, RampUpConfig
 from bytelatent.recipes.translation import Translation, as_number
 
 _TOKENIZERS = {
@@ -35,7 +38,11 @@ def _batch(t: Translation) -> None:
         case [int(start), int(increment), int(samples)] if start == increment > 0:
             steps = 2 * samples // t.size("data.global_batch_size")
             t.put("data.ramp_up", {"rows": start, "steps": steps}, "rampup-batch-size")
-            t.notes.append("The ramp-up spends as many steps on each size, not as many samples.")
+            t.notes.append(
+                "The ramp-up spends as many steps on each size, not as many samples. Lengths in "
+                "samples or tokens keep their data, so their steps differ from Megatron's. The "
+                "learning rate moves by steps here, and there by samples."
+            )
         case _:
             t.need("data.ramp_up", "A batch grows by the size it starts at.", "rampup-batch-size")
 
@@ -54,17 +61,45 @@ def _optimizer(t: Translation) -> None:
         t.put("optim.moments_dtype", "bf16", "o2-optimizer")
 
 
-def _in_steps(t: Translation, stem: str) -> tuple[int | None, str]:
-    """A length that the recipe may count in updates, samples or tokens; and the flag that does."""
+def _ramp(t: Translation) -> list[int]:
+    """The rows taken after 0, 1, ... updates, up to the end of the ramp-up."""
+    ramp = t.overrides.get("data.ramp_up", t.ours.get("data.ramp_up")) or {}
+    rows, steps = (t.size(f"data.ramp_up.{key}", ramp.get(key, 0)) for key in ("rows", "steps"))
+    data = DataConfig.model_construct(
+        global_batch_size=t.size("data.global_batch_size"),
+        ramp_up=RampUpConfig.model_construct(rows=rows, steps=steps),
+    )
+    return [0, *accumulate(map(data.rows_after, range(steps if rows else 0)))]
+
+
+def _steps_for(t: Translation, rows: float) -> int:
+    """The whole updates that so many rows fill."""
+    taken = _ramp(t)
+    beyond = max(0, rows - taken[-1]) // t.size("data.global_batch_size")
+    return bisect_right(taken, rows) - 1 + int(beyond)
+
+
+def _rows_in(t: Translation, steps: int) -> int:
+    taken = _ramp(t)[: steps + 1]
+    return taken[-1] + (steps + 1 - len(taken)) * t.size("data.global_batch_size")
+
+
+def _in_steps(t: Translation, stem: str, end: int = 0) -> tuple[int | None, str]:
+    """A length that the recipe may count in updates, samples or tokens; and the flag that does.
+
+    It counts from the first update, or back from the update `end`.
+    """
     flag = t.first(f"{stem}-iters", f"{stem}-tokens", f"{stem}-samples")
     if flag not in t:
         return None, flag
     if flag.endswith("iters"):
         return t.number(flag), flag
-    if not (rows := t.size("data.global_batch_size", 0)):
+    if not t.size("data.global_batch_size", 0):
         t.need("data.global_batch_size", "Steps follow from it only with the batch.", flag)
-    unit = (rows or 1) * (t.size("data.seq_len") if flag.endswith("tokens") else 1)
-    return int(t.number(flag) // unit), flag
+    rows = t.number(flag) // (t.size("data.seq_len") if flag.endswith("tokens") else 1)
+    if end:
+        return end - _steps_for(t, max(0, _rows_in(t, end) - rows)), flag
+    return _steps_for(t, rows), flag
 
 
 def _schedule(t: Translation) -> None:
@@ -74,8 +109,8 @@ def _schedule(t: Translation) -> None:
     else:
         t.put("steps", length, flag)
     if flag == "train-iters" and "train-tokens" in t:  # whichever comes first ends the run
-        tokens = t.size("data.global_batch_size") * t.size("data.seq_len")
-        t.put("steps", min(t.count(flag), -(-t.count("train-tokens") // tokens)), "train-tokens")
+        short = _steps_for(t, (t.count("train-tokens") - 1) // t.size("data.seq_len"))
+        t.put("steps", min(t.count(flag), short + 1), "train-tokens")
     steps = t.size("steps")
     styles = {name: name.lower() for name in ("linear", "cosine", "constant", "WSD")}
     style = t.choose("optim.scheduler", "lr-decay-style", styles, "linear")
@@ -88,9 +123,11 @@ def _schedule(t: Translation) -> None:
     if warmup is None:
         flag = "lr-warmup-fraction"
         warmup = round(t.number(flag) * (decay or steps))
+        if len(_ramp(t)) > 1:  # it is a share of the samples
+            warmup = _steps_for(t, t.number(flag) * _rows_in(t, decay or steps))
     t.put("optim.warmup", warmup, flag)
     if style == "wsd":
-        last, flag = _in_steps(t, "lr-wsd-decay")
+        last, flag = _in_steps(t, "lr-wsd-decay", end=decay or steps)
         t.put("optim.decay_fraction", (last or 0) / (decay or steps), flag)
         if t.text("lr-wsd-decay-style", "exponential") != "linear":
             t.refuse("wsd decays linearly here.", "lr-wsd-decay-style")

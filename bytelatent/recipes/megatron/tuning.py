@@ -57,6 +57,9 @@ _MATRICES = {
 }
 _MODULES = {"word_embeddings": "embedding", "embedding": "embedding", "output_layer": "output"}
 _RESETS = ("reset-attention-mask", "reset-position-ids")
+# Theirs count rollouts, and ours updates.
+_LENGTHS = ("steps", "optim.warmup", "optim.decay_steps")
+_INTERVALS = ("checkpoint.dump.every", "checkpoint.eval.every", "stop.every_steps")
 
 
 def translate(t: Translation) -> None:
@@ -83,6 +86,12 @@ def _documents(t: Translation) -> None:
     if t.is_on("eod-mask-loss") and not is_masked:
         reason = "The loss stops at a document's end only where attention does."
         t.need("data.doc_masking", reason, "eod-mask-loss")
+    absent = [f"--{flag}" for flag in (*_RESETS, "eod-mask-loss") if not t.is_on(flag)]
+    if is_masked and absent and "data.doc_masking" not in t.overrides:
+        t.notes.append(
+            "data.doc_masking stops attention, positions and the loss at each document's end, so "
+            f"the run acts as if the recipe also had {' and '.join(absent)}."
+        )
     if t.is_on("no-shuffle"):
         t.refuse("Pretraining always shuffles its documents.", "no-shuffle")
     if t.is_on("is-pairwise-dataset"):
@@ -122,8 +131,8 @@ def _rollouts(t: Translation) -> None:
         t.put("data.global_batch_size", min(rows, whole), "ppo-mini-batch-size")
         t.put("objective.rollout.minibatches", max(1, whole // rows), "ppo-mini-batch-size")
         updates *= max(1, whole // rows)
-    for key in ("steps", "optim.warmup"):  # theirs count rollouts, and ours updates
-        if key in t.ours:
+    for key in (*_LENGTHS, *_INTERVALS):
+        if isinstance(t.ours.get(key), int):
             t.ours[key] *= updates
 
 
@@ -159,6 +168,12 @@ def _origin(t: Translation, is_tuning: bool) -> None:
         t.skip("Running again resumes the run folder.", flag)
     elif flag in t:
         t.put("init_from", t.text(flag), flag, "finetune")
+        if flag == "load" and not t.is_on("finetune"):
+            t.notes.append(
+                "Without --finetune, Megatron goes on from the step, the schedule and the place "
+                "in the data that --load holds, unless it is a release. This run takes only its "
+                "weights, and starts at step 0 with a fresh optimizer."
+            )
     paths = ("init_from", "objective.reference", "objective.reward.model", "lora.load")
     if keys := [key for key in paths if key in t.ours and key not in t.overrides]:
         t.notes.append(

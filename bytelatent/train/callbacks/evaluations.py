@@ -9,7 +9,7 @@ from typing import Protocol
 
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.core import signals
-from bytelatent.core.files import last_lines
+from bytelatent.core.display import last_lines
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.train.loop import Callback, Loop
 

@@ -12,20 +12,18 @@ from torch.utils.hooks import RemovableHandle
 
 from bytelatent.core.files import Row, append_rows
 from bytelatent.core.shards import count_copies, local_shard
+from bytelatent.models.attention_entropy import attention_entropy
 from bytelatent.models.decoder import Block, Decoder
-from bytelatent.models.entropy import attention_entropy
 from bytelatent.train.loop import Callback, Loop
-
-_ENTROPY = "attention_entropy"
 
 
 class _Part(NamedTuple):
     """Of one tensor on one rank."""
 
-    count: float
+    size: float
     total: float
-    squares: float = 0.0
-    largest: float = 0.0
+    squares: float
+    largest: float
 
 
 class Probes(Callback):
@@ -53,7 +51,7 @@ class Probes(Callback):
                     self._see("weight", name, parameter)
                 if parameter.grad is not None:
                     self._see("gradient", name, parameter.grad)
-            merged = defaultdict(list)
+            merged: dict[tuple[str, str], list[_Part]] = defaultdict(list)
             for key, parts in (
                 each for seen in loop.world.gather(self._seen) for each in seen.items()
             ):
@@ -75,22 +73,24 @@ class Probes(Callback):
             return
         self._visited.add(name)
         self._see("activation", name, outputs[0])
-        total, count = attention_entropy(block, *inputs[:4], model.context)
-        # Dropout scales the weights that it keeps, which lowers the entropy by a known amount.
-        total -= count * math.log(1 - (model.config.attention_dropout or 0))
-        self._seen[_ENTROPY, name].append(_Part(count, total))
+        x, rotation, attend, borrowed, _ = inputs
+        entropies = attention_entropy(block, x, rotation, attend, borrowed, model.context)
+        # Dropout scales the weights that it keeps, which lowers the mean by a known amount.
+        kept = 1 - (model.config.attention_dropout or 0)
+        self._see("attention_entropy", name, entropies - math.log(kept))
 
     @torch.no_grad()
     def _see(self, kind: str, name: str, tensor: Tensor) -> None:
         values, copies = local_shard(tensor).float(), count_copies(tensor)
         if values.numel():
-            sums = (values.numel(), values.sum().item(), values.square().sum().item())
-            part = _Part(*(each / copies for each in sums), values.abs().max().item())
+            total, squares = values.sum().item(), values.square().sum().item()
+            largest = values.abs().max().item()
+            part = _Part(values.numel() / copies, total / copies, squares / copies, largest)
             self._seen[kind, name].append(part)
 
 
 def _row(step: int, kind: str, name: str, parts: list[_Part]) -> Row:
     counts, totals, squares, largest = zip(*parts, strict=True)
     row = {"step": step, "kind": kind, "name": name, "count": round(count := sum(counts))}
-    sizes = {"rms": (sum(squares) / count) ** 0.5, "max": max(largest)}
-    return row | {"mean": sum(totals) / count} | ({} if kind == _ENTROPY else sizes)
+    rms = (sum(squares) / count) ** 0.5
+    return row | {"mean": sum(totals) / count, "rms": rms, "max": max(largest)}

@@ -33,7 +33,7 @@ model:
   positions: rope
   rope_theta: 10000.0
   rope_fraction: 1.0
-  rope_frequencies: 1.0
+  rope_frequency_share: 1.0
   rope_scaling: null
   ffn_dim: 16
   ffn_dim_multiplier: null
@@ -71,7 +71,7 @@ model:
   residual_dropout: null
   init_base_std: null
   init_depth_scaled: false
-  base_dim: null
+  mup_base_dim: null
 data:
   text_field: null
   text_unit: file
@@ -123,7 +123,7 @@ optim:
   muon:
     lr_ratio: 1.0
     momentum: 0.95
-    steps: 5
+    iterations: 5
   spikes:
     factor: null
     max_skips: 5
@@ -154,7 +154,7 @@ patching:
   entropy_model: null
   entropy_steps: 10000
   entropy_lr: 0.0004
-  entropy_alone: false
+  entropy_on_one_rank: false
   calibration_rows: 256
   max_patches: null
 distributed:

@@ -1,7 +1,5 @@
 """The entropy of attention, read through whichever kernel and mask a block is given."""
 
-import math
-
 import torch
 from torch import Tensor
 
@@ -18,13 +16,13 @@ def attention_entropy(
     attend: Attend,
     borrowed: tuple[Tensor, Tensor] | None,
     context: ContextSplit,
-) -> tuple[float, float]:
-    """From a block's inputs: this rank's part of a sum of entropies, and of their number."""
+) -> Tensor:
+    """From a block's inputs: in nats, for each of some queries that are this rank's to count."""
     found = []
 
     def measure(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        weights, count = _weights(attend, query, key, value, context)
-        found.append((torch.special.entr(weights.float().clamp(min=0)).sum().item(), count))
+        weights = _weights(attend, query, key, value, context).float().clamp(min=0)
+        found.append(context.group.sum(torch.special.entr(weights).sum(1)).flatten())
         return query.new_zeros(*query.shape[:3], value.shape[3])
 
     devices = [x.device] if x.is_cuda else []
@@ -34,13 +32,13 @@ def attention_entropy(
             block.attention(block.split.enter(block.attention_norm(x)), rotation, measure, borrowed)
         finally:
             block.attention.train()
-    return math.fsum(total for total, _ in found), math.fsum(count for _, count in found)
+    return context.group.own(torch.cat(found)) if found else x.new_empty(0)
 
 
 def _weights(
     attend: Attend, query: Tensor, key: Tensor, value: Tensor, context: ContextSplit
-) -> tuple[Tensor, float]:
-    """[rows, keys, key heads, width]: in each channel, one query's weights. And how many there are.
+) -> Tensor:
+    """[rows, keys, key heads, width]: in each channel, one query's weights.
 
     No fused kernel returns its weights, but they are the gradient of its output by its values. So
     each channel of the output is given one query of one head, evenly spaced over the row.
@@ -54,5 +52,4 @@ def _weights(
         inputs = [each.detach().requires_grad_() for each in (query, key, value)]
         output = attend(*inputs)
     incoming = context.own(chosen).repeat(rows, 1, key_heads, 1).to(output.dtype)
-    [weights] = torch.autograd.grad(output, inputs[2], incoming)
-    return weights, rows * key_heads * width / context.group.size
+    return torch.autograd.grad(output, inputs[2], incoming)[0]

@@ -1,6 +1,6 @@
 """The part of docs/converting.md that gives each flag's status.
 
-`python -m bytelatent.recipes.megatron.page` prints it.
+`python -m scripts.flag_tables` prints it.
 """
 
 from collections import defaultdict

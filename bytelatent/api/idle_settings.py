@@ -1,0 +1,28 @@
+"""Settings that are allowed, but will not do in this run what they seem to."""
+
+from collections.abc import Iterator
+
+from bytelatent.config.schema import RunConfig
+
+
+def idle_settings(config: RunConfig, has_gpu: bool) -> Iterator[str]:
+    """A warning for each."""
+    distributed, model, profiling = config.distributed, config.model, config.profiling
+    for key in distributed.idle_keys:
+        yield f"distributed.{key} does nothing in this layout."
+    if model.moe and model.moe.top_k == 1 and model.moe.normalize:
+        yield (
+            "One normalised score is always 1, so the loss cannot train the routers. "
+            "Set model.moe.normalize=false."
+        )
+    if not has_gpu and (distributed.offload_activations or distributed.offload_optimizer):
+        yield "Without a GPU, offloading only makes copies and frees no memory."
+    if not has_gpu and model.attn_impl in ("cudnn", "flash"):
+        yield f"Without a GPU, model.attn_impl={model.attn_impl} is the same as sdpa."
+    too_long = f"is longer than steps={config.steps}, so"
+    if config.optim.warmup > config.steps:
+        yield f"optim.warmup={config.optim.warmup} {too_long} the rate never reaches optim.lr."
+    if config.data.ramp_up and config.data.ramp_up.steps > config.steps:
+        yield f"data.ramp_up.steps {too_long} the batch never gets whole."
+    if profiling.run and min(profiling.mem_warmup, profiling.profile_warmup) >= config.steps:
+        yield f"Each warm-up in profiling {too_long} nothing is recorded."
