@@ -4,6 +4,7 @@ On AMD's CPUs with AVX-512, torch's BLAS runs at half the speed of oneDNN, which
 The choice is a rule rather than a timing, so that a resume rounds as the run did.
 """
 
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ ONEDNN_IS_FASTER = (
     and "AuthenticAMD" in _CPU_INFO.read_text()
 )
 _FEWEST_WEIGHTS, _FEWEST_ROWS = 2**15, 64  # below which a call costs more than it gains
+_MOST_WEIGHTS, _SLAB = 2**25, 2048  # oneDNN copies its operands, so a larger one goes in slabs
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -31,12 +33,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def outer(gradient: Tensor, x: Tensor, total: Tensor | None = None) -> Tensor:
     """[n, out] and [n, in] -> the weight's gradient [out, in] in fp32, added to any `total`."""
-    if suits_onednn(gradient, x, weights=gradient.shape[1] * x.shape[1]):
-        product = _outer(gradient, x)
-    elif total is not None and x.dtype == total.dtype:
-        return total.addmm_(gradient.T, x)
-    else:
+    shape = torch.Size([gradient.shape[1], x.shape[1]])
+    if not suits_onednn(gradient, x, weights=shape.numel()):
+        if total is not None and x.dtype == total.dtype:
+            return total.addmm_(gradient.T, x)
         product = gradient.T @ x
+    elif shape.numel() > _MOST_WEIGHTS:
+        total = x.new_zeros(shape) if total is None else total
+        for rows, slab in zip(total.split(_SLAB), gradient.split(_SLAB, 1), strict=True):
+            rows += _outer(slab, x)
+        return total
+    else:
+        product = _outer(gradient, x)
     return product.float() if total is None else total.add_(product)
 
 
@@ -50,6 +58,18 @@ def suits_onednn(left: Tensor, right: Tensor, weights: int) -> bool:
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
     if x.shape[:-1].numel() < _FEWEST_ROWS:
         return F.linear(x, weight)
+    if weight.numel() <= _MOST_WEIGHTS:
+        return _product(x, weight)
+    if len(weight) < weight.shape[1]:
+        terms = map(_product, x.split(_SLAB, -1), weight.split(_SLAB, 1))
+        return reduce(Tensor.add_, terms)
+    y = x.new_empty(*x.shape[:-1], len(weight))
+    for columns, slab in zip(y.split(_SLAB, -1), weight.split(_SLAB), strict=True):
+        columns.copy_(_product(x, slab))
+    return y
+
+
+def _product(x: Tensor, weight: Tensor) -> Tensor:
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 

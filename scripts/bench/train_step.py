@@ -81,7 +81,7 @@ def contend(shape: str, name: str, steps: int) -> Result:
         settings = [*SHAPES[shape].settings.split(), *STEADY.split(), f"dump_dir='{folder}/run'"]
         if shape == "packed":
             write_rows(Path(folder, "short.jsonl"), ({"text": each} for each in short_documents()))
-            settings += [f"data.sources={{{folder}/short.jsonl:1}}"]
+            settings += [f"data.root_dir={folder}", "data.sources={short.jsonl:1}"]
             settings += ["data.tokenizer={name:bytes,path:null}"]
         config = bl.load_config(settings + ["distributed.float8=tensorwise"] * (name == FLOAT8))
         return run_ours(config, steps) if name in (OURS, FLOAT8) else run_peer(config, steps, name)

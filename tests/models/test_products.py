@@ -11,9 +11,11 @@ pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason
 WIDE = "model.dim=192 model.n_layers=2 model.vocab_size=300 model.ffn_bias=true eval=none"
 
 
-@pytest.mark.parametrize("rows", [0, 5, 70])
-def test_onednn_gives_the_product_and_its_gradients(rows, monkeypatch):
+@pytest.mark.parametrize(("rows", "most"), [(0, 2**25), (5, 2**25), (70, 2**25), (70, 1)])
+def test_onednn_gives_the_product_and_its_gradients(rows, most, monkeypatch):
     monkeypatch.setattr(products, "ONEDNN_IS_FASTER", True)
+    monkeypatch.setattr(products, "_MOST_WEIGHTS", most)
+    monkeypatch.setattr(products, "_SLAB", 64)
     generator = torch.Generator().manual_seed(0)
     x, weight, bias, incoming = (
         torch.randn(shape, generator=generator).requires_grad_()
@@ -24,6 +26,9 @@ def test_onednn_gives_the_product_and_its_gradients(rows, monkeypatch):
         y = linear(x.transpose(0, 1), weight, bias)
         outcomes.append([y, *torch.autograd.grad(y, (x, weight, bias), incoming)])
     torch.testing.assert_close(*outcomes, rtol=0, atol=1e-4)
+    left, right = (each.detach().flatten(0, 1) for each in (incoming, x.transpose(0, 1)))
+    twice = products.outer(left, right, products.outer(left, right))
+    torch.testing.assert_close(twice, 2 * left.T @ right, rtol=0, atol=1e-4)
 
 
 def test_onednn_gives_each_group_its_product(monkeypatch):
