@@ -14,7 +14,7 @@ from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
 from bytelatent.pretrained.base import Reader
 
-_THEIR_WORDS = {
+THEIR_WORDS = {
     "embedding": "tok_embeddings",
     "feed_forward_norm": "ffn_norm",
     "query": "wq",
@@ -30,7 +30,7 @@ _THEIR_WORDS = {
 def open_weights(path: Path, config: ModelConfig) -> Reader:
     tensors, stored = {}, _load(path)
     for name, shape in parameter_shapes(config).items():
-        theirs = ".".join(_THEIR_WORDS.get(word, word) for word in name.split("."))
+        theirs = ".".join(THEIR_WORDS.get(word, word) for word in name.split("."))
         tensors[name] = tensor = stored.pop(theirs, None)
         if not isinstance(tensor, Tensor) or tensor.shape != shape:
             raise UserError(

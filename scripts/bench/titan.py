@@ -14,20 +14,10 @@ import bytelatent as bl
 from bytelatent.api.preflight import preflight
 from bytelatent.models.building import on_meta
 from bytelatent.models.initial_values import initial_values
+from bytelatent.pretrained.lingua_weights import THEIR_WORDS  # which torchtitan shares
 
 VERSION = "0.2.2"
 INSTALL = f"pip install --no-deps torchtitan=={VERSION} torchdata tyro docstring-parser typeguard"
-_THEIR_WORDS = {
-    "embedding": "tok_embeddings",
-    "feed_forward_norm": "ffn_norm",
-    "query": "wq",
-    "key": "wk",
-    "value": "wv",
-    "out": "wo",
-    "gate": "w1",
-    "down": "w2",
-    "up": "w3",
-}
 
 
 def is_installed() -> bool:
@@ -56,7 +46,7 @@ def llama_with_our_start(config: bl.RunConfig) -> Any:
         weight = source(name, tuple(slice(0, size) for size in parameter.shape))
         if name.endswith(("query.weight", "key.weight")):  # it rotates neighbours, not halves
             weight = weight.unflatten(0, (-1, 2, ours.head_width // 2)).transpose(1, 2)
-        theirs = model.get_parameter(".".join(_THEIR_WORDS.get(w, w) for w in name.split(".")))
+        theirs = model.get_parameter(".".join(THEIR_WORDS.get(w, w) for w in name.split(".")))
         theirs.data.copy_(weight.reshape(theirs.shape))
     if ours.weight_tying:
         model.output.weight = model.tok_embeddings.weight
