@@ -24,6 +24,13 @@ def test_rows_come_at_the_first_the_last_and_every_nth_step(tmp_path, capsys):
     assert not (tmp_path / "evals.jsonl").exists()
 
 
+def test_settings_that_cannot_act_in_so_short_a_run_are_warned_of(tmp_path, capsys):
+    idle = "profiling.run=true", "data.ramp_up={rows:2,steps:9}"
+    bl.Trainer(debug_config(tmp_path, "steps=1", *idle))
+    output = capsys.readouterr().out
+    assert all(x in output for x in ("nothing is recorded", "never gets whole"))
+
+
 def test_a_terminal_gets_a_bar_instead_of_lines(tmp_path, monkeypatch):
     screen = io.StringIO()
     terminal = Console(file=screen, force_terminal=True, width=120)
