@@ -29,6 +29,22 @@ _COSTLY: dict[Operation, list[Any]] = {
         tiles.OPERATION,
     ],
 }
+_RECOMPUTING = {
+    f"ban_recompute_{case}": False
+    for case in ("materialized_backward", "used_far_apart", "long_fusible_chains")
+}
+
+
+def compiled(forward: Forward, **options: Any) -> Forward:
+    """Its backward pass forms norms' and activations' outputs again, in kernels that read their
+    inputs anyway. By default the compiler keeps all that a matmul takes."""
+    function = torch.compile(forward, **options)
+
+    def compiled_forward(*inputs: Any) -> Any:
+        with torch._functorch.config.patch(_RECOMPUTING):
+            return function(*inputs)
+
+    return compiled_forward
 
 
 def recomputed(forward: Forward, **options: Any) -> Forward:

@@ -155,7 +155,9 @@ def _wrap_blocks(
     compiles = config.compile and _can_compile()
     has_breaks = world.layout.ring > 1 or world.layout.expert > 1
     # All blocks share one graph, so the time to compile does not grow with depth.
-    compiled = partial(torch.compile, dynamic=None if shapes_vary else False, disable=not compiles)
+    compiled = partial(
+        memory.compiled, dynamic=None if shapes_vary else False, disable=not compiles
+    )
     if config.async_tp and world.layout.tensor > 1 and world.device.type == "cuda":
         with warnings.catch_warnings(action="ignore"):  # deprecated, but the pass still asks
             enable_symm_mem_for_group(Mesh(world).tensor.get_group().group_name)

@@ -98,12 +98,16 @@ def _saved_by_block(setting: Setting) -> float:
     norm = 1.0 if is_fused or setting.on_gpu or model.norm == "layer" else 8 / value
     norms = (2 + 2 * model.post_norms) * norm
     dropout = 2 * bool(model.residual_dropout) * (1 / value if is_fused or setting.on_gpu else 1)
-    streams = norms + dropout + (2 + setting.copies_of_tokens) * tensor  # which are gathered
+    # What a compiled block's matmuls take is formed again, unless it came from other ranks.
+    is_lean = is_fused and setting.layout.expert == 1
+    normed, copies = 2 * (not is_lean or tensor > 1), setting.copies_of_tokens * (not is_lean)
+    streams = norms + dropout + (normed + copies) * tensor
     heads = 2 * (model.n_heads + model.kv_heads) + (model.n_heads + model.kv_heads) * norm * bool(
         model.qk_norm
     )
     heads += model.n_heads * (setting.layout.ulysses > 1)
-    hidden = ((4 - is_fused if model.ffn_gated else 2) + bool(model.moe)) * setting.hidden_width
+    projections = 1 + model.ffn_gated
+    hidden = (projections if is_lean else 2 * projections + bool(model.moe)) * setting.hidden_width
     branches = setting.tokens * value * (heads * model.head_width + hidden) / tensor
     return streams * setting.stream_bytes + branches + _scores(setting) * (setting.layout.ring == 1)
 

@@ -9,10 +9,13 @@ from torch.distributed import _symmetric_memory
 
 import bytelatent as bl
 from bytelatent.api.attention_choice import fastest_by_window
+from bytelatent.api.planning import setting_of
+from bytelatent.config.layouts import arrange
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models import kernels
 from bytelatent.models.fastest import time_kernels
 from bytelatent.parallel.world import World
+from bytelatent.planning.memory import _saved_by_block
 from tests.helpers import (
     debug_arguments,
     debug_config,
@@ -37,6 +40,35 @@ def test_a_block_is_one_graph_that_no_later_batch_compiles_again(model, tmp_path
             losses += [trainer.step()["loss"] for _ in range(5)]
     torch.compiler.reset()
     assert losses[-1] < losses[0]
+
+
+@pytest.mark.parametrize("moe", ["null", "{n_experts:8,top_k:2,expert_dim:96}"])
+def test_a_compiled_block_keeps_what_the_planner_counts(moe, tmp_path, monkeypatch):
+    backend = "aot_eager_decomp_partition"  # the compiler's choice of what to keep, without kernels
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=backend))
+    model = f"model={{dim:128,n_layers:1,ffn_dim:384,vocab_size:512,moe:{moe}}}"
+    config = debug_config(tmp_path, model, "distributed.compile=true", "data.doc_masking=false")
+    kept = {}
+
+    def keep(x):
+        kept[x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+        return x
+
+    with bl.Trainer(config) as trainer:
+        (block,) = (unit.module for unit in trainer.model.units if not unit.is_table)
+        forward = block.forward
+
+        def watched(*inputs):
+            kept.clear()
+            with torch.autograd.graph.saved_tensors_hooks(keep, lambda x: x):
+                return forward(*inputs)
+
+        block.forward = watched
+        trainer.step()
+        activations = kept.keys() - {each.data_ptr() for each in block.parameters()}
+    torch.compiler.reset()
+    planned = _saved_by_block(setting_of(arrange(config, 1), False))
+    assert sum(kept[address] for address in activations) == pytest.approx(planned, rel=0.08)
 
 
 @pytest.mark.slow
