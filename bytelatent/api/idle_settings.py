@@ -3,11 +3,13 @@
 from collections.abc import Iterator
 
 from bytelatent.config.schema import RunConfig
+from bytelatent.objectives.config import Referenced
 
 
 def idle_settings(config: RunConfig, has_gpu: bool) -> Iterator[str]:
     """A warning for each."""
     distributed, model, profiling = config.distributed, config.model, config.profiling
+    data, objective = config.data, config.objective
     for key in distributed.idle_keys:
         yield f"distributed.{key} does nothing in this layout."
     if model.moe and model.moe.top_k == 1 and model.moe.normalize:
@@ -19,10 +21,14 @@ def idle_settings(config: RunConfig, has_gpu: bool) -> Iterator[str]:
         yield "Without a GPU, offloading only makes copies and frees no memory."
     if not has_gpu and model.attn_impl in ("cudnn", "flash"):
         yield f"Without a GPU, model.attn_impl={model.attn_impl} is the same as sdpa."
+    if data.num_workers > 1 and not (data.load_async and objective.reads == "text"):
+        yield "data.num_workers is only for pretraining with data.load_async=true."
+    if isinstance(objective, Referenced) and objective.reference and not objective.needs_reference:
+        yield "With objective.kl_coef=0, objective.reference is never read."
     too_long = f"is longer than steps={config.steps}, so"
     if config.optim.warmup > config.steps:
         yield f"optim.warmup={config.optim.warmup} {too_long} the rate never reaches optim.lr."
-    if config.data.ramp_up and config.data.ramp_up.steps > config.steps:
+    if data.ramp_up and data.ramp_up.steps > config.steps:
         yield f"data.ramp_up.steps {too_long} the batch never gets whole."
     if profiling.run and min(profiling.mem_warmup, profiling.profile_warmup) >= config.steps:
         yield f"Each warm-up in profiling {too_long} nothing is recorded."

@@ -3,12 +3,12 @@
 import difflib
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
 
 from bytelatent.config.compose import compose, load_config
-from bytelatent.config.keys import all_keys, merged, validate
+from bytelatent.config.keys import all_keys, validate
 from bytelatent.config.overrides import (
     LAYERS,
     given_values,
@@ -19,6 +19,7 @@ from bytelatent.config.overrides import (
 )
 from bytelatent.config.schema import Name, RunConfig
 from bytelatent.core.errors import UserError
+from bytelatent.core.nested import look_up, merged_at, replaced_at
 from bytelatent.core.schema import Precision, Section
 from bytelatent.data.config import SourcesConfig, TokenizerConfig
 from bytelatent.evaluation.config import EvalConfig
@@ -83,6 +84,12 @@ class ExportCommand(ModelCommand):
     verify: bool = True
     """Compare a whole model's logits and tokens with transformers', if it is there and they fit."""
 
+    @model_validator(mode="after")
+    def _check_use(self) -> Self:
+        if not self.merge and (idle := sorted(self.model_fields_set & {"shard_gb", "verify"})):
+            raise ValueError(f"{idle[0]} is for a whole model. Leave it out with merge=false.")
+        return self
+
 
 class ReportCommand(Section):
     out: Name | None = None
@@ -108,15 +115,12 @@ def load_command(
             values[key] = text
             continue
         for override in map(parse, rewrite_value(schema, keeping_text(schema, argument))):
-            *parents, last = override.key_or_group.split(".")
-            section = values
-            for parent in parents:
-                section[parent] = dict(section.get(parent) or {})
-                section = section[parent]
-            if override.is_delete():
-                section.pop(last, None)
-            else:
-                section[last] = merged(section.get(last), override.value())
+            *parents, last = path = override.key_or_group.split(".")
+            if not override.is_delete():
+                values = merged_at(values, path, override.value())
+            elif isinstance(section := look_up(values, parents), dict):
+                others = {name: value for name, value in section.items() if name != last}
+                values = replaced_at(values, parents, others)
     return validate(schema, values)
 
 

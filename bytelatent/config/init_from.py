@@ -4,9 +4,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from bytelatent.checkpoint.store import CheckpointStore
-from bytelatent.config.keys import merged, validate
+from bytelatent.config.keys import validate
 from bytelatent.config.overrides import keys_given
 from bytelatent.core.errors import UserError
+from bytelatent.core.nested import merged
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.corpus import config_tokenizer

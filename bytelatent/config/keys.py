@@ -57,12 +57,6 @@ def defaults(schema: type[Section]) -> dict[str, Any]:
     return values
 
 
-def merged(old: Any, new: Any) -> Any:
-    if not (isinstance(old, dict) and isinstance(new, dict)):
-        return new
-    return old | {key: merged(old.get(key), value) for key, value in new.items()}
-
-
 def flatten(config: Section) -> dict[str, Any]:
     """Dotted key -> value. A mapping whose keys are the user's, such as the mix, is one value."""
     values: dict[str, Any] = {}

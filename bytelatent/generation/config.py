@@ -1,11 +1,12 @@
 """How a model is held for inference, and how its tokens are chosen."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.schema import Precision, Section
+from bytelatent.core.holding import Holding
+from bytelatent.core.schema import Section
 from bytelatent.models.config import ModelConfig
 
 CANNOT_SCORE = (
@@ -14,20 +15,9 @@ CANNOT_SCORE = (
 )
 
 
-class GeneratorConfig(Section):
-    max_tokens: PositiveInt = 16384
-    """Most tokens in a batch or its cache, prompts and continuations together."""
-    dtype: Precision | Literal["auto"] = "auto"
-    """Of the weights and the cache. auto is bf16 on a GPU and fp32 on a CPU."""
-    tp_size: PositiveInt = 1
-    """Ranks that split each matmul and the cache, and work on the same requests."""
-    ep_size: PositiveInt = 1
-    """Ranks that share out each layer's experts, and work on different requests."""
-    fsdp_type: Literal["auto", "full_shard", "no_shard"] = "auto"
-    """full_shard spreads the weights over the other ranks. auto does if a copy would not fit."""
-
+class GeneratorConfig(Holding):
     @staticmethod
-    def among(section: Section) -> "GeneratorConfig":
+    def among(section: Holding) -> "GeneratorConfig":
         """From a section that has these keys and others."""
         return GeneratorConfig(**section.model_dump(include=set(GeneratorConfig.model_fields)))
 

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from bytelatent.core.errors import UserError
+from bytelatent.core.nested import merged_at
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.family import FULL, SLIDING, Family, Settings, sliding_layers
 from bytelatent.models.config import ModelConfig, dotted, shortest_pattern
@@ -126,11 +127,11 @@ def _take_settings(name: str, left: Settings) -> Settings:
 
 
 def _nested(flat: Settings) -> Settings:
-    ours = {key: value for key, value in flat.items() if "." not in key}
-    for key in flat.keys() - ours.keys():
-        section, inner = key.split(".")
-        if flat[key] is not None:
-            ours.setdefault(section, {})[inner] = flat[key]
+    """A section exists only if one of its keys is set."""
+    ours: Settings = {}
+    for key, value in flat.items():
+        if value is not None or "." not in key:
+            ours = merged_at(ours, key.split("."), value)
     return ours
 
 

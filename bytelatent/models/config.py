@@ -1,12 +1,12 @@
 """The `model` group. Its defaults make a Llama."""
 
 import math
-from collections.abc import Container
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from bytelatent.core.errors import UserError
+from bytelatent.core.nested import leaves
 from bytelatent.core.schema import Heads, Section
 from bytelatent.models.attention_config import Fraction, FullLayersConfig, MlaConfig
 from bytelatent.models.blt.config import BltConfig, StackName
@@ -363,15 +363,9 @@ class ModelConfig(Section):
         return self
 
 
-def dotted(settings: dict[str, Any], sections: Container[str] = SECTIONS) -> dict[str, Any]:
+def dotted(settings: dict[str, Any]) -> dict[str, Any]:
     """With the keys of its sections, to any depth, in place of those."""
-    flat: dict[str, Any] = {}
-    for name, value in settings.items():
-        if name in sections and isinstance(value, dict):
-            flat |= {f"{name}.{key}": inner for key, inner in dotted(value, value).items()}
-        else:
-            flat[name] = value
-    return flat
+    return leaves(settings, whole=settings.keys() - SECTIONS)
 
 
 def shortest_pattern(is_sliding: list[bool]) -> str:

@@ -4,7 +4,8 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
-from bytelatent.core.schema import Heads, Precision, RecordKind, Section
+from bytelatent.core.holding import Holding
+from bytelatent.core.schema import Heads, RecordKind, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 
@@ -114,7 +115,9 @@ class RewardConfig(Section):
         return not (self.model or self.function) if self.verifier is None else self.verifier
 
 
-class RolloutConfig(Section):
+class RolloutConfig(Holding):
+    """It holds the sampling replica and a reward model."""
+
     max_new_tokens: PositiveInt = 256
     """RL: most tokens in a completion."""
     temperature: PositiveFloat = 1.0
@@ -125,16 +128,6 @@ class RolloutConfig(Section):
     """RL: times that those are gone through."""
     gpus: PositiveInt | None = None
     """RL: GPUs of a separate job that samples. Unset, the training ranks do."""
-    tp_size: PositiveInt = 1
-    """RL: as eval.generator's, for the sampling replica and a reward model."""
-    ep_size: PositiveInt = 1
-    """RL: the same for experts."""
-    fsdp_type: Literal["auto", "full_shard", "no_shard"] = "auto"
-    """RL: as eval.generator's."""
-    dtype: Precision | Literal["auto"] = "auto"
-    """RL: as eval.generator's."""
-    max_tokens: PositiveInt = 16384
-    """RL: as eval.generator's."""
 
 
 class Online(Referenced):

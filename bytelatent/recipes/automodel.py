@@ -6,11 +6,12 @@ from typing import Any, get_args
 
 from bytelatent.core.files import read_json
 from bytelatent.core.hub import is_hub_name
+from bytelatent.core.nested import leaves
 from bytelatent.data.examples.shapes import READ
 from bytelatent.data.hub_sets import ROOT
 from bytelatent.models.config import Family
 from bytelatent.recipes.automodel_keys import FAMILIES, PRESETS, TABLE
-from bytelatent.recipes.translation import Request, Translation, as_number, leaves
+from bytelatent.recipes.translation import Request, Translation, as_number
 
 _OBJECTIVES = {
     "TrainFinetuneRecipeForNextTokenPrediction": "sft",
@@ -30,7 +31,7 @@ _GPUS_PER_NODE = 8
 
 
 def translate(recipe: dict[Any, Any], request: Request) -> Translation:
-    theirs = {key: _plain(key, value) for key, value in leaves(recipe, whole=[])}
+    theirs = {key: _plain(key, value) for key, value in leaves(recipe).items()}
     t = Translation("an Automodel recipe", TABLE, theirs, request)
     t.choose("objective.name", "recipe", _OBJECTIVES, next(iter(_OBJECTIVES)))
     t.choose("objective.name", "dllm.mode", {"block_diffusion": "block_diffusion"})

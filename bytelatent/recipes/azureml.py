@@ -5,10 +5,11 @@ import shlex
 from pathlib import PurePosixPath
 from typing import Any, get_args
 
+from bytelatent.core.nested import leaves
 from bytelatent.launchers.config import MountedKey
 from bytelatent.recipes.megatron.command import translate as translate_command
 from bytelatent.recipes.tables import Table
-from bytelatent.recipes.translation import Request, Translation, leaves
+from bytelatent.recipes.translation import Request, Translation
 
 TABLE = Table(
     copied={
@@ -32,9 +33,9 @@ _REFERENCE = re.compile(r"\$\{\{\s*((?:inputs|outputs)\.[\w-]+)\s*\}\}")
 
 
 def translate(recipe: dict[Any, Any], request: Request) -> Translation:
-    mounts = [key for key, _ in leaves(recipe, whole=[]) if key.startswith(("inputs.", "outputs."))]
+    mounts = [key for key in leaves(recipe) if key.startswith(("inputs.", "outputs."))]
     whole = ["environment", *(".".join(key.split(".")[:2]) for key in mounts)]
-    job = Translation("an AzureML job", TABLE, dict(leaves(recipe, whole)), request)
+    job = Translation("an AzureML job", TABLE, leaves(recipe, whole), request)
     job.put("launcher.name", "azureml", "command")
     if isinstance(job.theirs.get("environment"), dict):
         job.skip("launcher.environment takes the name of a registered one.", "environment")

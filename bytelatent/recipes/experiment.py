@@ -8,16 +8,17 @@ from typing import Any
 from omegaconf import OmegaConf
 
 from bytelatent.config.compose import escaped, load_config
-from bytelatent.config.keys import defaults, free_mapping_of, merged
+from bytelatent.config.keys import defaults, free_mapping_of
 from bytelatent.config.layouts import arrange
 from bytelatent.config.schema import GROUPS, RunConfig
 from bytelatent.core.errors import UserError
-from bytelatent.recipes.translation import Translation, Values, leaves
+from bytelatent.core.nested import leaves, merged_at, replaced_at
+from bytelatent.recipes.translation import Translation, Values
 
 
 def differences(t: Translation) -> Values:
     """Our values that a file must state, by their dotted keys."""
-    usual = dict(leaves(defaults(RunConfig), whole=[]))
+    usual = leaves(defaults(RunConfig))
     del usual["data.add_bos"]  # init_from decides it, unless the file does
     return {key: value for key, value in t.ours.items() if usual.get(key, ...) != value}
 
@@ -51,11 +52,7 @@ def _with(values: Values, key: str, value: Any) -> Values:
     mapping = free_mapping_of(RunConfig, key)
     path = key.split(".", mapping.count(".") + 1 if mapping else -1)
     # A whole mix replaces the recipe's, as on the command line of apps.train.
-    for inner in (None, value) if key == mapping else (value,):
-        for name in reversed(path):
-            inner = {name: inner}
-        values = merged(values, inner)
-    return values
+    return (replaced_at if key == mapping else merged_at)(values, path, value)
 
 
 def to_text(settings: Values, comments: list[str]) -> str:

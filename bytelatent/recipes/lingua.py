@@ -3,8 +3,9 @@
 from typing import Any
 
 from bytelatent.core.errors import UserError
+from bytelatent.core.nested import leaves
 from bytelatent.recipes.tables import DASHBOARDS, Table
-from bytelatent.recipes.translation import Request, Translation, as_number, leaves
+from bytelatent.recipes.translation import Request, Translation, as_number
 
 _SAME = {
     "": "name dump_dir steps seed probe_freq async_eval_gpus",
@@ -62,7 +63,7 @@ _OF_BLT = ("data.tokenizer_args.", "data.patcher_args.", "entropy_model.", "mode
 
 
 def translate(recipe: dict[Any, Any], request: Request) -> Translation:
-    theirs = dict(leaves(recipe, whole=["data.sources"]))
+    theirs = leaves(recipe, whole=["data.sources"])
     if key := next((key for key in theirs if key.startswith(_OF_BLT)), None):
         raise UserError(
             f"{key} belongs to BLT's trainer, whose recipes are not converted. Start from "

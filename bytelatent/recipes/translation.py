@@ -1,7 +1,7 @@
 """The ledger of one conversion: our values so far, and what became of each key of theirs."""
 
 import math
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -49,7 +49,7 @@ class Translation:
         for key, value in recipe.items():
             if key in ignored:
                 self.skip("Left out by ignore=.", key)
-            elif value is None:
+            elif value in (None, {}):
                 self.skip("It is unset.", key)
             elif value == _LEFT_OPEN or is_unknown(str(value)):
                 self._leave_open(key, value)
@@ -194,13 +194,3 @@ def as_number(value: Any) -> Any:
         with suppress(ValueError):
             return float(value) if math.isfinite(float(value)) else value
     return value
-
-
-def leaves(mapping: Mapping[Any, Any], whole: Collection[str], above: str = "") -> Iterator[Any]:
-    """Dotted keys with their values. The mappings named in `whole` count as one value."""
-    for name, value in mapping.items():
-        key = f"{above}{name}"
-        if isinstance(value, dict) and key not in whole:
-            yield from leaves(value, whole, f"{key}.") if value else [(key, None)]
-        else:
-            yield key, value

@@ -2,13 +2,13 @@
 
 import json
 import statistics
-from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from bytelatent.core.display import figure_name
 from bytelatent.core.files import Row, read_json, read_rows
+from bytelatent.core.nested import leaves
 from bytelatent.core.run_folder import RunFolder
 
 
@@ -37,7 +37,7 @@ class Record:
         for row in sorted(read_rows(folder.evals), key=lambda row: row["step"]):
             evals.setdefault(figure_name(row), []).append(row)
         environment = read_json(folder.environment) if folder.environment.exists() else {}
-        keys = dict(_dotted(folder.read_config()))
+        keys = leaves(folder.read_config())
         return cls(name, folder, jobs, keys, environment, read_rows(folder.metrics), evals)
 
     def shown(self, key: str) -> str:
@@ -75,11 +75,3 @@ class Record:
             for name, each in values.items()
             if isinstance(each[-1], int | float)
         }
-
-
-def _dotted(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in section.items():
-        if isinstance(value, dict) and value:
-            yield from _dotted(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

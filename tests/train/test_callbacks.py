@@ -8,6 +8,7 @@ from rich.console import Console
 
 import bytelatent as bl
 from bytelatent.api import trainer as trainer_module
+from bytelatent.api.idle_settings import idle_settings
 from bytelatent.core.files import read_rows
 from tests.helpers import column, debug_config, fit
 
@@ -29,6 +30,21 @@ def test_settings_that_cannot_act_in_so_short_a_run_are_warned_of(tmp_path, caps
     bl.Trainer(debug_config(tmp_path, "steps=1", *idle))
     output = capsys.readouterr().out
     assert all(x in output for x in ("nothing is recorded", "never gets whole"))
+
+
+@pytest.mark.parametrize(
+    ("settings", "key"),
+    [
+        ("+experiment=debug data.load_async=false data.num_workers=2", "data.num_workers"),
+        ("+experiment=sft data.num_workers=2", "data.num_workers"),
+        ("+experiment=grpo objective.kl_coef=0 objective.reference=old", "objective.reference"),
+    ],
+)
+def test_a_key_that_another_leaves_idle_is_warned_of(settings, key):
+    *others, _ = given = settings.split()
+    for arguments, count in ((others, 0), (given, 1)):
+        warnings = idle_settings(bl.load_config(arguments), has_gpu=False)
+        assert sum(key in each for each in warnings) == count
 
 
 def test_a_terminal_gets_a_bar_instead_of_lines(tmp_path, monkeypatch):

@@ -10,7 +10,8 @@ from torchao.quantization import to_nf4
 
 import bytelatent as bl
 from bytelatent.api.model_commands import export
-from bytelatent.config.commands import ExportCommand
+from bytelatent.config.commands import ExportCommand, load_command
+from bytelatent.core.errors import UserError
 from tests.helpers import column, fit
 from tests.pretrained.families import TOKENS, random_model, reload
 from tests.tuning.runs import first_step, source, tiny
@@ -27,6 +28,11 @@ def stored(case, folder):
 def as_peft(run, folder):
     export(ExportCommand(model_path=str(run), out=f"{folder}/adapter", merge=False))
     return peft.PeftModel.from_pretrained(reload(folder / "base"), folder / "adapter").eval()
+
+
+def test_adapters_alone_refuse_a_check_that_they_would_not_get():
+    with pytest.raises(UserError, match="verify is for a whole model"):
+        load_command(ExportCommand, ["model_path=run", "out=new", "merge=false", "verify=true"])
 
 
 @pytest.mark.parametrize(
