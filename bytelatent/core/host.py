@@ -71,6 +71,14 @@ def peak_resident_bytes() -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
+def forget_resident_peak() -> None:
+    """Where Linux lets it. What earlier work has freed is given back first."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+    with suppress(OSError):
+        Path("/proc/self/clear_refs").write_text("5")
+
+
 def keep_freed_memory() -> None:
     """Stops glibc from unmapping large tensors, whose pages would fault in again at every step."""
     if platform.libc_ver()[0] == "glibc":

@@ -10,7 +10,7 @@ import psutil
 import torch
 
 from bytelatent.core.gpus import gpu_named
-from bytelatent.core.host import keep_freed_memory, peak_resident_bytes
+from bytelatent.core.host import forget_resident_peak, keep_freed_memory, peak_resident_bytes
 from bytelatent.models.products import linear
 from bytelatent.parallel.config import DistributedConfig
 
@@ -58,6 +58,13 @@ def peak_memory_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return peak_resident_bytes()
+
+
+def forget_peak_memory(device: torch.device) -> None:
+    if device.type != "cuda":
+        forget_resident_peak()
+    elif torch.cuda.is_initialized():
+        torch.cuda.reset_peak_memory_stats(device)
 
 
 def free_memory_bytes(device: torch.device) -> int:

@@ -2,6 +2,7 @@ import gzip
 import io
 import json
 import re
+import weakref
 
 import pytest
 from rich.console import Console
@@ -45,6 +46,16 @@ def test_a_key_that_another_leaves_idle_is_warned_of(settings, key):
     for arguments, count in ((others, 0), (given, 1)):
         warnings = idle_settings(bl.load_config(arguments), has_gpu=False)
         assert sum(key in each for each in warnings) == count
+
+
+def test_a_run_neither_holds_nor_reports_the_memory_of_an_earlier_one(tmp_path):
+    large = bl.Trainer(debug_config(tmp_path / "large", "model.dim=768", "eval=none"))
+    peak, weights = large.step()["memory_gib"], list(map(weakref.ref, large.model.parameters()))
+    large.close()
+    del large
+    with bl.Trainer(debug_config(tmp_path / "small", "eval=none")) as small:
+        assert all(each() is None for each in weights)
+        assert small.step()["memory_gib"] < peak - 0.1
 
 
 def test_a_terminal_gets_a_bar_instead_of_lines(tmp_path, monkeypatch):
