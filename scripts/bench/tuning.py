@@ -24,7 +24,8 @@ from scripts.bench.contest import OURS, in_own_process
 
 MODEL, EXAMPLES, PER_UPDATE = "HuggingFaceTB/SmolLM2-135M", 32, 16
 OUR_SETTINGS = {
-    "sft": "data.packing=true data.seq_len=1024 data.batch_size=1 data.global_batch_size=3",
+    "sft": "data.packing=true data.seq_len=512 data.batch_size=1 data.global_batch_size=7 "
+    "distributed.selective_activation_checkpointing=true",
     "dpo": f"data.packing=false data.batch_size=2 data.global_batch_size={PER_UPDATE}",
 }
 BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
@@ -32,6 +33,7 @@ BY_LENGTH = {"train_sampling_strategy": "group_by_length"}
 PEERS: dict[str, dict[str, tuple[int, dict[str, Any]]]] = {
     "sft": {
         "TRL, 1 example": (1, {}),
+        "TRL, 1 example, recomputed": (1, {"gradient_checkpointing": True}),
         "TRL, 2 by length": (2, BY_LENGTH),
         "TRL, 4 by length": (4, BY_LENGTH),
         "TRL, 4 without padding": (4, {"padding_free": True, "max_length": None}),
@@ -86,17 +88,19 @@ def run_ours(method: str, rows: list[dict[str, str]], folder: Path) -> tuple[flo
             return 0, trainer.step()["loss" if method == "sft" else "chosen_nll"]
 
     class Stopwatch(bl.Callback):
-        rate = 0.0
+        examples = seconds = 0.0
 
         def before_step(self, loop: Any) -> None:
             loop.callbacks = [self]  # as TRL, it saves nothing
 
         def after_step(self, loop: Any) -> None:
-            self.rate = loop.metrics()["examples"] / clock.seconds
+            self.examples, self.seconds = loop.metrics()["examples"], clock.seconds
 
     clock, watch = Clock(), Stopwatch()
     bl.Trainer(bl.load_config(settings + OUR_SETTINGS[method].split()), callbacks=[watch]).fit()
-    return watch.rate, 0
+    if watch.examples != len(rows):
+        sys.exit(f"Our updates took {watch.examples} examples, and TRL's take {len(rows)}.")
+    return len(rows) / watch.seconds, 0
 
 
 def run_peer(
@@ -116,8 +120,10 @@ def run_peer(
         model_init_kwargs={"dtype": torch.float32},
         use_cpu=True,
         bf16=False,
-        gradient_checkpointing=False,
-        **{"save_strategy": "no", "report_to": [], "disable_tqdm": True, **options},
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+        **{"gradient_checkpointing": False, **options},
     )
     tokenizer, clock = transformers.AutoTokenizer.from_pretrained(MODEL), Clock()
     trainer = getattr(trl, f"{method.upper()}Trainer")(
