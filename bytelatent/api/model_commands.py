@@ -201,5 +201,7 @@ def export(command: ExportCommand) -> None:
         if command.merge:
             export(stored, out, command.dtype, command.shard_gb * 1e9, command.verify)
         else:
+            for key in sorted(command.model_fields_set & {"shard_gb", "verify"}):
+                logger.warning("With merge=false, %s does nothing.", key)
             export_adapters(stored, out, command.dtype)
         logger.info("Wrote %s", out)

@@ -1,7 +1,6 @@
 """`bl.Trainer`."""
 
 import errno
-import gc
 import logging
 import time
 import traceback
@@ -17,6 +16,7 @@ from rich.console import Console
 from torch import nn
 
 from bytelatent.api.assembly import build_callbacks, build_loop, check_parts
+from bytelatent.api.earlier_runs import EARLIER_RUNS
 from bytelatent.api.entropy_run import entropy_run_of
 from bytelatent.api.idle_settings import idle_settings
 from bytelatent.api.patching import with_patcher
@@ -33,7 +33,7 @@ from bytelatent.core.files import Row
 from bytelatent.core.protocols import Objective
 from bytelatent.models.building import on_meta
 from bytelatent.objectives.config import Online
-from bytelatent.parallel.device import device_name, forget_peak_memory, kernel_settings, one_thread
+from bytelatent.parallel.device import device_name, kernel_settings, one_thread
 from bytelatent.parallel.world import World
 from bytelatent.reporting.environment import describe_environment
 from bytelatent.reporting.logs import keeping_records, logging_to_console, logging_to_file
@@ -46,8 +46,6 @@ logger = logging.getLogger(__name__)
 
 # Running a notebook's cell again makes a second trainer for one folder while the first is alive.
 _LATEST: "weakref.WeakValueDictionary[Path, Trainer]" = weakref.WeakValueDictionary()
-_UNCOLLECTED: list[int] = []  # the parameters of each earlier run
-_FEW_PARAMETERS = 10**7  # whose memory is not worth the pause of a collection
 
 
 class Trainer:
@@ -82,7 +80,7 @@ class Trainer:
             self._run = with_patcher(_after_entropy_run(self._run, world), world)
             self.config = self._run.config
             self._world = world = world.laid_out(self._run.layout)
-            _clear_up_after_earlier_runs(world)
+            EARLIER_RUNS.clear_up(world.device)
             with kernel_settings(config.distributed, world.device), self._noting_failures(False):
                 self._loop = build_loop(self._run, objective, reward, world)
             self._parameters = sum(
@@ -90,7 +88,7 @@ class Trainer:
             )
             self._announce(config)
         _LATEST[self._path] = self
-        _UNCOLLECTED.append(self._parameters)
+        EARLIER_RUNS.add(self._loop.model, self._parameters)
         self._newest_saved = max([self._loop.step, *self._run.damaged])
         self._held = ExitStack()
         self._is_open = False
@@ -269,14 +267,6 @@ class Trainer:
 
 class StoppedBeforeStart(UserError):
     """By a signal or `stop.after_minutes`, with all work saved."""
-
-
-def _clear_up_after_earlier_runs(world: World) -> None:
-    """Of a sweep or a notebook. Their models lie in cycles, which no lack of memory breaks."""
-    if sum(_UNCOLLECTED) > _FEW_PARAMETERS:
-        _UNCOLLECTED.clear()
-        gc.collect()
-    forget_peak_memory(world.device)
 
 
 class _LoneTrainer(Trainer):

@@ -3,9 +3,9 @@
 import difflib
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from bytelatent.config.compose import compose, load_config
 from bytelatent.config.keys import all_keys, validate
@@ -83,12 +83,6 @@ class ExportCommand(ModelCommand):
     """Add a LoRA run's adapters to the weights. false writes them alone, in PEFT's format."""
     verify: bool = True
     """Compare a whole model's logits and tokens with transformers', if it is there and they fit."""
-
-    @model_validator(mode="after")
-    def _check_use(self) -> Self:
-        if not self.merge and (idle := sorted(self.model_fields_set & {"shard_gb", "verify"})):
-            raise ValueError(f"{idle[0]} is for a whole model. Leave it out with merge=false.")
-        return self
 
 
 class ReportCommand(Section):

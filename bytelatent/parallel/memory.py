@@ -12,7 +12,7 @@ from bytelatent.core.shards import local_shard
 from bytelatent.models import grouped, products, tiles
 from bytelatent.parallel.config import Operation
 
-Forward = Callable[..., Any]
+Forward = Callable[..., Any]  # takes its block first
 
 _aten = torch.ops.aten
 _COSTLY: dict[Operation, list[Any]] = {
@@ -35,14 +35,17 @@ _RECOMPUTING = {
 }
 
 
-def compiled(forward: Forward, **options: Any) -> Forward:
+def compiled(forward: Forward, *, disable: bool, **options: Any) -> Forward:
     """Its backward pass forms norms' and activations' outputs again, in kernels that read their
     inputs anyway. By default the compiler keeps all that a matmul takes."""
+    if disable:
+        return forward
     function = torch.compile(forward, **options)
+    recomputing = torch._functorch.config.patch(_RECOMPUTING)  # torch never frees one
 
-    def compiled_forward(*inputs: Any) -> Any:
-        with torch._functorch.config.patch(_RECOMPUTING):
-            return function(*inputs)
+    def compiled_forward(*inputs: Any, **named: Any) -> Any:
+        with recomputing:
+            return function(*inputs, **named)
 
     return compiled_forward
 
@@ -59,10 +62,10 @@ def selectively_recomputed(forward: Forward, also: Collection[Operation]) -> For
     return recomputed(forward, context_fn=partial(create_selective_checkpoint_contexts, kept))
 
 
-def offloaded(forward: Forward, block: nn.Module) -> Forward:
+def offloaded(forward: Forward) -> Forward:
     """Whole storages move, so views share one copy and keep the strides that kernels expect."""
 
-    def offloaded_forward(*inputs: Any) -> Any:
+    def offloaded_forward(block: nn.Module, *inputs: Any) -> Any:
         # The original is held too, or a later tensor could be given its address.
         copies: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -81,7 +84,7 @@ def offloaded(forward: Forward, block: nn.Module) -> Forward:
 
         try:
             with torch.autograd.graph.saved_tensors_hooks(to_host, lambda fetch: fetch()):
-                return forward(*inputs)
+                return forward(block, *inputs)
         finally:
             copies.clear()
 

@@ -167,8 +167,9 @@ def _wrap_blocks(
         limits = torch._dynamo.config
         limits.recompile_limit = max(limits.recompile_limit, _MOST_GRAPHS)
     for block, layer, _ in (unit for unit in model.units if not unit.is_table):
+        forward: memory.Forward = type(block).forward
         # A break in the graph inside recomputation would leave the whole block uncompiled.
-        forward: memory.Forward = compiled(block.forward) if has_breaks else block.forward
+        forward = compiled(forward) if has_breaks else forward
         learns = any(parameter.requires_grad for parameter in block.parameters())
         recomputation = config.recomputation_of(layer) if learns else None
         if recomputation == "full":
@@ -177,8 +178,8 @@ def _wrap_blocks(
             forward = memory.selectively_recomputed(forward, config.recompute_operations)
         forward = forward if has_breaks else compiled(forward)
         if config.offload_activations:
-            forward = memory.offloaded(forward, block)
-        block.forward = forward
+            forward = memory.offloaded(forward)
+        block.forward = partial(forward, block)  # so a deep copy runs its own blocks
     if world.device.type == "cuda":  # a CPU's own softmax is as fast, and works in place
         model.loss_kernel = torch.compile(model.loss_kernel, disable=not compiles)
 

@@ -1,6 +1,9 @@
 """The options that save memory."""
 
+import contextvars
+import copy
 import weakref
+from functools import partial
 
 import pytest
 import torch
@@ -38,9 +41,31 @@ def test_an_offloading_block_lets_go_of_its_activations(is_offloaded):
     module.down.register_forward_pre_hook(
         lambda _, inputs: storages.append(weakref.ref(inputs[0].untyped_storage()))
     )
-    output, _ = (offloaded(module, module) if is_offloaded else module)(torch.randn(2, 5, 32))
+    forward = type(module).forward
+    output, _ = (offloaded(forward) if is_offloaded else forward)(module, torch.randn(2, 5, 32))
     assert (storages[0]() is None) == is_offloaded
     output.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "layout", ["", "compile=true full_activation_checkpointing=true offload_activations=true"]
+)
+def test_wrapped_blocks_can_be_copied_and_leave_nothing_behind(layout, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="eager"))
+    tokens = torch.arange(8)[None]
+
+    def logits(model):
+        return model(tokens, tokens, lambda head, hidden: head.logits(hidden)).detach()
+
+    with bl.Trainer(debug_config(tmp_path, "eval=none", *spelt(layout))) as trainer:
+        trainer.step()
+        snapshot = copy.deepcopy(trainer.model)
+        before, variables = logits(snapshot), len(contextvars.copy_context())
+        trainer.step()
+        assert len(contextvars.copy_context()) == variables
+        assert torch.equal(logits(snapshot), before)
+        assert not torch.equal(logits(trainer.model), before)
+    torch.compiler.reset()
 
 
 def kept_dtypes(config):

@@ -52,6 +52,7 @@ def test_a_run_neither_holds_nor_reports_the_memory_of_an_earlier_one(tmp_path):
     large = bl.Trainer(debug_config(tmp_path / "large", "model.dim=768", "eval=none"))
     peak, weights = large.step()["memory_gib"], list(map(weakref.ref, large.model.parameters()))
     large.close()
+    bl.Trainer(debug_config(tmp_path / "while_it_is_held", "eval=none"))
     del large
     with bl.Trainer(debug_config(tmp_path / "small", "eval=none")) as small:
         assert all(each() is None for each in weights)

@@ -10,8 +10,7 @@ from torchao.quantization import to_nf4
 
 import bytelatent as bl
 from bytelatent.api.model_commands import export
-from bytelatent.config.commands import ExportCommand, load_command
-from bytelatent.core.errors import UserError
+from bytelatent.config.commands import ExportCommand
 from tests.helpers import column, fit
 from tests.pretrained.families import TOKENS, random_model, reload
 from tests.tuning.runs import first_step, source, tiny
@@ -30,9 +29,14 @@ def as_peft(run, folder):
     return peft.PeftModel.from_pretrained(reload(folder / "base"), folder / "adapter").eval()
 
 
-def test_adapters_alone_refuse_a_check_that_they_would_not_get():
-    with pytest.raises(UserError, match="verify is for a whole model"):
-        load_command(ExportCommand, ["model_path=run", "out=new", "merge=false", "verify=true"])
+def test_adapters_alone_are_written_with_a_warning_of_the_check_that_they_do_not_get(
+    tmp_path, capsys
+):
+    fit(tiny("sft", tmp_path / "run", stored("llama", tmp_path), "lora.rank=2", "steps=1"))
+    out = tmp_path / "adapter"
+    export(ExportCommand(model_path=f"{tmp_path}/run", out=str(out), merge=False, verify=True))
+    assert "verify does nothing" in capsys.readouterr().out
+    assert (out / "adapter_config.json").exists()
 
 
 @pytest.mark.parametrize(
