@@ -40,7 +40,7 @@ def export(
         logger.info("The critic's head is left out.")
         stored = replace(stored, model=stored.model.model_copy(update={"heads": "vocabulary"}))
     settings = write_settings(stored.model)
-    if OWN_PATCHER in settings:
+    if "rule" in settings.get(OWN_PATCHER, {}):
         logger.warning("transformers lacks this patching rule: give it patch_lengths yourself.")
     is_qwen2 = settings["model_type"] in QWEN2
     if is_qwen2 and stored.tokenizer_config and not splits_like_qwen(stored.tokenizer):

@@ -61,9 +61,10 @@ def test_an_import_and_its_export_patch_and_predict_as_transformers(tmp_path, se
 
 
 @torch.no_grad()
-def test_a_trained_model_exports_with_any_rule(trained, tmp_path):
+def test_a_trained_model_exports_with_any_rule(trained, tmp_path, caplog):
     export(locate(trained), tmp_path / "out", "fp32", 1e9, check=False)
     ours = bl.load(trained)
+    assert ("lacks this" in caplog.text) == (ours._decoder.config.blt.patcher.rule != "global")
     patcher = ours._decoder.patcher
     ends = torch.stack([patcher.ends(patcher.of_row(row[None])) for row in TOKENS])
     expected = reload(tmp_path / "out")(TOKENS, patch_lengths=patch_lengths(ends)).logits
