@@ -25,7 +25,15 @@ from bytelatent.pretrained.export import export
 from bytelatent.pretrained.locate import locate
 from scripts.bench.contest import OURS, Result, print_rates, race, take_turns
 from scripts.bench.peer import our_batches
-from scripts.bench.steps import TUNED, WARMUP_STEPS, plain_step, run_ours, timed, tune_allocator_for
+from scripts.bench.steps import (
+    STEADY,
+    TUNED,
+    WARMUP_STEPS,
+    plain_step,
+    run_ours,
+    timed,
+    tune_allocator_for,
+)
 from scripts.bench.web_text import write_texts
 
 FLOPS, ROW_BYTES = 8e12, 256
@@ -47,6 +55,7 @@ TIMED_BLT = (
     "latent:{dim:512,n_layers:8,n_heads:4},entropy:{dim:192,n_layers:4,n_heads:3}}}"
 )
 LONG_ROWS = "data.seq_len=4096 data.batch_size=1 data.global_batch_size=1 data.doc_masking=false"
+TIMED = f"{QUIET} {LONG_ROWS} {STEADY} optim.lr=1e-4 distributed.compile=true"
 PEERS = ["transformers" + TUNED, "transformers, compiled" + TUNED]
 
 
@@ -63,7 +72,8 @@ def misspelt(text: str, rng: random.Random) -> str:
 
 
 def config_of(settings: str, folder: Path, name: str, *more: str) -> bl.RunConfig:
-    places = [f"data.sources={{{folder}/web.jsonl:1}}", f"dump_dir='{folder}/{name}'"]
+    # A source's name seeds its order, so the scratch folder stays out of it.
+    places = [f"data.root_dir={folder}", "data.sources={web.jsonl:1}", f"dump_dir={folder}/{name}"]
     return bl.load_config([*settings.split(), *places, *more])
 
 
@@ -115,11 +125,18 @@ def write_start(data: Path, folder: Path) -> None:
         export(locate(folder / "untrained"), folder / "start", "fp32", 1e9, check=False)
 
 
-def contend(folder: Path, name: str, steps: int) -> Result:
-    settings = f"{QUIET} {LONG_ROWS} optim.scheduler=constant optim.warmup=0 optim.lr=1e-4"
+def most_patches(folder: Path, steps: int) -> int:
+    """Of a timed row. With less room, we would leave out patches that transformers computes."""
+    config = config_of(TIMED, folder, "rows", f"init_from={folder}/start")
+    model: Any = bl.load(folder / "start")._decoder
+    rows = (batch.tokens for batch in our_batches(config, WARMUP_STEPS + steps))
+    return 1 + max(int(model.patcher.ends(model.patcher.of_row(row)).sum()) for row in rows)
+
+
+def contend(folder: Path, room: int, name: str, steps: int) -> Result:
     with tempfile.TemporaryDirectory(dir=folder) as run:
-        own = [f"init_from={folder}/start", "distributed.compile=true"]
-        config = config_of(settings, folder, Path(run).name, *own)
+        own = [f"init_from={folder}/start", f"patching.max_patches={room}"]
+        config = config_of(TIMED, folder, Path(run).name, *own)
         if name == OURS:
             return run_ours(config, steps)
         from transformers import BltForCausalLM
@@ -133,9 +150,11 @@ def contend(folder: Path, name: str, steps: int) -> Result:
         return timed(plain_step(model, config, batches), config, steps)
 
 
-def training(data: Path, folder: Path) -> None:
+def training(data: Path, folder: Path, steps: int = 3) -> None:
     write_start(data, folder)
-    race(partial(contend, folder), [OURS, *PEERS], 2, 3, 1e-3, "bytes/s", [OURS, PEERS[-1]])
+    print(f"Our rows have room for {(room := most_patches(folder, steps))} patches.")
+    contender = partial(contend, folder, room)
+    race(contender, [OURS, *PEERS], 2, steps, 1e-3, "bytes/s", [OURS, PEERS[-1]])
 
 
 def generation(data: Path, folder: Path, new: int = 96) -> None:

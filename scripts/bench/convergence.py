@@ -43,7 +43,8 @@ class Outcome(NamedTuple):
 
 def train(name: str, rate: float, steps: int, folder: Path, held_out: list[str]) -> Outcome:
     own = f"optim.lr={rate} steps={steps + 1} dump_dir={tempfile.mkdtemp(dir=folder)}"
-    own += f" data.sources={{{folder}/web.jsonl:1}} data.tokenizer.path={folder}/bpe.tiktoken"
+    own += f" data.root_dir={folder} data.sources={{web.jsonl:1}}"
+    own += f" data.tokenizer.path={folder}/bpe.tiktoken"
     config = bl.load_config(
         [*SETTINGS.split(), *own.split(), *["optim.name=muon"] * (name == OURS)]
     )

@@ -46,6 +46,7 @@ SPEED = (
     "data.batch_size=1 data.global_batch_size=4 optim.lr=1e-5 optim.warmup=0 steps=100 "
     "optim.scheduler=constant distributed.compile=true"
 )
+WARMUP = 5  # steps, by which each kind of pass has met rows of two lengths and is compiled
 # "our shortcuts" leaves out the first pass where its result would be zeroed.
 PEERS = ["transformers", "transformers, our shortcuts, compiled" + TUNED]
 
@@ -139,7 +140,7 @@ def run_peer(config: bl.RunConfig, steps: int, name: str) -> Result:
         optimizer.zero_grad()
         return total
 
-    return timed(step, config, steps)
+    return timed(step, config, steps, WARMUP)
 
 
 def write_start(config: bl.RunConfig, folder: Path) -> None:
@@ -159,7 +160,7 @@ def contend(data: Path, scratch: Path, name: str, steps: int) -> Result:
     settings = f"{SPEED} data.sources={{{data}/gsm8k/train.jsonl:1}} dump_dir={folder}/run"
     write_start(bl.load_config(settings.split()), folder / "start")
     config = bl.load_config([*settings.split(), f"init_from={folder}/start"])
-    result = run_ours(config, steps) if name == OURS else run_peer(config, steps, name)
+    result = run_ours(config, steps, WARMUP) if name == OURS else run_peer(config, steps, name)
     result.speed *= config.data.rows_per_update / config.data.seq_len
     result.matmul_limit = None
     return result
@@ -168,7 +169,7 @@ def contend(data: Path, scratch: Path, name: str, steps: int) -> Result:
 def speed(data: Path, folder: Path) -> None:
     """A router's near tie may fall either way, hence the tolerance."""
     compiled = [OURS, PEERS[-1]]
-    race(partial(contend, data, folder), [OURS, *PEERS], 2, 3, 1e-2, "examples/s", compiled)
+    race(partial(contend, data, folder), [OURS, *PEERS], 3, 4, 1e-2, "examples/s", compiled)
 
 
 def main() -> None:

@@ -27,8 +27,10 @@ def tune_allocator_for(peer: str) -> None:
         keep_freed_memory()
 
 
-def timed(step: Callable[[], float], config: bl.RunConfig, steps: int) -> Result:
-    losses = [step() for _ in range(WARMUP_STEPS)]
+def timed(
+    step: Callable[[], float], config: bl.RunConfig, steps: int, warmup: int = WARMUP_STEPS
+) -> Result:
+    losses = [step() for _ in range(warmup)]
     start = time.perf_counter()
     losses += [step() for _ in range(steps)]
     tokens = steps * config.data.batch_size * config.data.seq_len
@@ -36,12 +38,12 @@ def timed(step: Callable[[], float], config: bl.RunConfig, steps: int) -> Result
     return Result(losses, speed, peak_memory_bytes(World.alone().device))
 
 
-def run_ours(config: bl.RunConfig, steps: int) -> Result:
+def run_ours(config: bl.RunConfig, steps: int, warmup: int = WARMUP_STEPS) -> Result:
     """With its loader, logging and clipping. On a GPU it goes through FSDP and NCCL."""
     if torch.cuda.is_available():
         os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
     with bl.Trainer(config) as trainer:
-        result = timed(lambda: trainer.step()["loss"], config, steps)
+        result = timed(lambda: trainer.step()["loss"], config, steps, warmup)
         model: Any = trainer.model
         if model.device.type == "cpu":
             workers = [p for p in psutil.Process().children() if "workers" in p.cmdline()[-1]]
