@@ -30,6 +30,7 @@ from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.context import ContextParallel
 from bytelatent.parallel.float8 import use_float8
 from bytelatent.parallel.mesh import Mesh
+from bytelatent.parallel.offloading import offloaded
 from bytelatent.parallel.world import World
 
 logger = logging.getLogger(__name__)
@@ -178,7 +179,7 @@ def _wrap_blocks(
             forward = memory.selectively_recomputed(forward, config.recompute_operations)
         forward = forward if has_breaks else compiled(forward)
         if config.offload_activations:
-            forward = memory.offloaded(forward)
+            forward = offloaded(forward)
         block.forward = partial(forward, block)  # so a deep copy runs its own blocks
     if world.device.type == "cuda":  # a CPU's own softmax is as fast, and works in place
         model.loss_kernel = torch.compile(model.loss_kernel, disable=not compiles)

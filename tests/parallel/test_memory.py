@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.parallel.memory import offloaded
+from bytelatent.parallel.offloading import offloaded
 from tests.helpers import column, debug_config, fit, on_ranks, random_decoder
 from tests.parallel.layouts import spelt
 
