@@ -19,14 +19,16 @@ class Guard:
 
     def refuses(self, norm: Tensor) -> Tensor:
         """A boolean: whether the gradient of this norm is not finite, or is an outlier."""
-        refused, counts = ~norm.isfinite(), self.counts
+        counts = self.counts
+        refused = ~(norm < torch.inf)  # NaN fails the comparison too. `isfinite` takes 4 launches.
         if factor := self._config.factor:
             # Outliers that last are the new level, as after a change of the mix.
             has_lasted = counts["in_a_row"] >= self._config.max_skips
             self._norms.masked_fill_(has_lasted, torch.nan)
             can_judge = self._norms[-_FEWEST_TO_JUDGE_BY].isfinite()
             refused |= can_judge & (norm > factor * self._norms.nanquantile(0.5))
-        self._norms.copy_(self._norms.where(refused, torch.cat([self._norms[1:], norm[None]])))
+        with_this_norm = torch.cat([self._norms[1:], norm[None]])
+        torch.where(refused, self._norms, with_this_norm, out=self._norms)
         counts["skipped"] += refused
         counts["in_a_row"].add_(1).mul_(refused)
         counts["most_in_a_row"].clamp_(min=counts["in_a_row"])

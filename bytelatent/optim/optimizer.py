@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import reduce
 from typing import Protocol
 
 import torch
@@ -107,14 +108,16 @@ class Optimizer:
         """Applies the update that follows `done` others. Returns its figures for the log."""
         slots = [slot for slot in self._slots.values() if slot.parameter.grad is not None]
         norm = self._norm(slots)
-        if self._config.clip is not None and slots:
-            factor = (self._config.clip / (norm + 1e-6)).clamp(max=1.0)
-            torch._foreach_mul_([slot.gradient for slot in slots], factor)
         rate = learning_rate(self._config, done, self._steps)
         is_refused = self.guard.refuses(norm).float()
+        divisor = self._clipping_divisor(norm)
+        if divisor is not None:
+            _divide([slot.gradient for slot in slots if not self._adamw_clips(slot)], divisor)
         for together in self._batches([s for s in slots if not s.treatment.is_orthogonal]):
-            self._apply_adamw(together, rate, is_refused)
-        self._apply_muon(rate, is_refused)
+            grad_scale = divisor if self._adamw_clips(together[0]) else None
+            self._apply_adamw(together, rate, is_refused, grad_scale)
+        if self._orthogonalize is not None:
+            self._apply_muon(self._orthogonalize, rate, is_refused)
         figures = {name: self.guard.counts[name].clone() for name in ("skipped", "rollbacks")}
         for rule in self._rules:
             figures |= rule.update(is_refused)
@@ -134,14 +137,34 @@ class Optimizer:
 
     def _norm(self, slots: list[_Slot]) -> Tensor:
         """Of the whole model's gradient. Every rank gets the same bits, and so decides the same."""
-        square = torch.zeros((), device=self._device)
+        squares = []
         for share in sorted({slot.share for slot in slots} - {0.0}):
             gradients = [slot.gradient for slot in slots if slot.share == share]
             norms = torch._foreach_norm(gradients, 2, dtype=torch.float32)
-            square += share * torch.stack(norms).square().sum()
+            square = torch.stack(norms).square().sum()
+            squares.append(square if share == 1 else share * square)
+        total = reduce(torch.add, squares) if squares else torch.zeros((), device=self._device)
         if self._is_distributed:
-            dist.all_reduce(square)
-        return square.sqrt()
+            dist.all_reduce(total)
+        return total.sqrt()
+
+    def _clipping_divisor(self, norm: Tensor) -> Tensor | None:
+        """Dividing the gradients by it brings their norm down to `optim.clip`."""
+        if self._config.clip is None:
+            return None
+        return ((norm + 1e-6) / self._config.clip).clamp(min=1.0)
+
+    def _adamw_clips(self, slot: _Slot) -> bool:
+        """Whether the fused kernel clips this gradient as it reads it, which saves a pass.
+
+        Callbacks are promised clipped gradients, and the kernel does write them back. But it sees
+        only a copy of a bf16 gradient, and it touches nothing when an outlier is refused.
+        """
+        return (
+            not slot.treatment.is_orthogonal
+            and slot.gradient.dtype == torch.float32
+            and self._config.spikes.factor is None
+        )
 
     def _batches(self, slots: list[_Slot]) -> Iterator[list[_Slot]]:
         """What needs an fp32 copy on the device goes alone, so that the copy stays small."""
@@ -165,7 +188,9 @@ class Optimizer:
             if updated is not moment:
                 moment.copy_(updated.to(moment.dtype), non_blocking=True)
 
-    def _apply_adamw(self, slots: list[_Slot], rate: float, is_refused: Tensor) -> None:
+    def _apply_adamw(
+        self, slots: list[_Slot], rate: float, is_refused: Tensor, grad_scale: Tensor | None
+    ) -> None:
         config, treatment = self._config, slots[0].treatment
         with self._moments_of(slots) as moments:
             adamw(
@@ -176,6 +201,7 @@ class Optimizer:
                 max_exp_avg_sqs=[],
                 state_steps=[slot.step for slot in slots],
                 fused=True,
+                grad_scale=grad_scale,
                 found_inf=is_refused,  # the switch for loss scaling, which leaves all as it is
                 amsgrad=False,
                 beta1=config.beta1,
@@ -186,7 +212,7 @@ class Optimizer:
                 maximize=False,
             )
 
-    def _apply_muon(self, rate: float, is_refused: Tensor) -> None:
+    def _apply_muon(self, orthogonalize: Orthogonalizer, rate: float, is_refused: Tensor) -> None:
         config, momentum, refused = self._config, self._config.muon.momentum, is_refused.bool()
 
         def direction_of(name: str) -> Tensor:
@@ -194,7 +220,7 @@ class Optimizer:
                 gradient = mean.where(refused, slot.gradient.float())  # which leaves it as it is
                 return gradient.lerp_(mean.lerp_(gradient, 1 - momentum), momentum)
 
-        updates = self._orthogonalize(direction_of, self._device) if self._orthogonalize else ()
+        updates = orthogonalize(direction_of, self._device)
         step = rate * (1 - is_refused)
         kept = 1 - step * config.weight_decay
         for name, update in updates:
@@ -202,3 +228,11 @@ class Optimizer:
             local_shard(slot.parameter).mul_(kept).addcmul_(
                 update, step, value=-slot.treatment.rate
             )
+
+
+def _divide(gradients: list[Tensor], divisor: Tensor) -> None:
+    for dtype in {gradient.dtype for gradient in gradients}:
+        alike = [gradient for gradient in gradients if gradient.dtype == dtype]
+        # A GPU rounds the divisor in any case, and takes a whole list in one launch only if all
+        # have its dtype.
+        torch._foreach_div_(alike, divisor.to(dtype) if divisor.is_cuda else divisor)
