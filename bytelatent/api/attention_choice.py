@@ -6,15 +6,19 @@ from collections.abc import Sequence
 import torch
 
 from bytelatent.config.schema import RunConfig
+from bytelatent.core.files import read_json, write_json
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.precision import DTYPES
+from bytelatent.core.run_folder import RunFolder
 from bytelatent.models.config import AttentionBackend, ModelConfig
-from bytelatent.models.fastest import time_kernels
+from bytelatent.models.fastest import choose_kernel, time_kernels
+from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
 
 logger = logging.getLogger(__name__)
 
 _TYPICAL_DOCUMENT = 1024
+_WIDEST_CUDNN_HEAD = 128
 
 
 def choose_attention(
@@ -28,29 +32,73 @@ def choose_attention(
     )
     if not (world.device.type == "cuda" and is_free and is_timed and has_plain_scores):
         return {}
-    # xformers' masks are objects that would have a compiled block compiled anew for each batch.
-    others: list[AttentionBackend] = [] if config.distributed.compile else ["xformers"]
-    names: list[AttentionBackend] = ["flex_attention", "cudnn", "flash", *others]
-    return world.gather(fastest_by_window(config, model, world, names))[0]
+    # Every rank times, so that none waits long for another, and all take the first one's choice.
+    with world.together():
+        chosen = fastest_by_window(config, model, world)
+    return world.gather(chosen)[0]
 
 
 def fastest_by_window(
-    config: RunConfig, model: ModelConfig, world: World, names: Sequence[AttentionBackend]
+    config: RunConfig,
+    model: ModelConfig,
+    world: World,
+    names: Sequence[AttentionBackend] | None = None,
 ) -> dict[int | None, AttentionBackend]:
-    data, ranks, chosen = config.data, world.layout.tensor, {}
+    """Among `names`, in their order of preference, or else among all that suit each mask.
+
+    The run folder remembers each choice with all that it depends on. A resume that changes none of
+    that takes the same kernel without timing, and so rounds as the run did.
+    """
+    data, dtype = config.data, DTYPES[config.distributed.model_dtype]
     places = torch.arange(data.seq_len, device=world.device).repeat(data.batch_size, 1)
     segments = places // _TYPICAL_DOCUMENT if data.doc_masking else None
-    for window, own in {
-        model.window_of(n): model.of_layer(n) for n in range(model.n_layers)
-    }.items():
-        heads = {"n_heads": own.n_heads // ranks, "n_kv_heads": own.kv_heads // ranks}
-        own = own.model_copy(update=heads | {"head_dim": own.head_width})
-        mask, dtype = (
-            MaskSpec(places, segments, window=window),
-            DTYPES[config.distributed.model_dtype],
+    record = RunFolder.at(config.dump_dir).attention if config.dump_dir else None
+    known = read_json(record) if record and record.exists() else {}
+    layers = {model.window_of(layer): model.of_layer(layer) for layer in range(model.n_layers)}
+
+    chosen: dict[int | None, AttentionBackend] = {}
+    for window, layer in layers.items():
+        own = _with_own_heads(layer, world.layout.tensor)
+        mask = MaskSpec(places, segments, window=window)
+        rivals = names or _candidates(mask, own, config)
+        case = (
+            f"{device_name(world.device)}, torch {torch.__version__}, {dtype}, "
+            f"{data.batch_size} rows of {data.seq_len}, "
+            f"{own.n_heads}/{own.kv_heads} heads of {own.head_width}, "
+            f"window {window}, doc_masking {data.doc_masking}"
         )
-        if seconds := time_kernels(own, mask, dtype, names):
-            chosen[window] = min(seconds, key=seconds.__getitem__)
+        if known.get(case) in rivals:
+            logger.info("Attention with window %s uses %s, as before.", window, known[case])
+        elif seconds := time_kernels(own, mask, dtype, rivals):
+            known[case] = choose_kernel(seconds)
             timings = ", ".join(f"{name} {1e3 * each:.2f} ms" for name, each in seconds.items())
-            logger.info("Attention with window %s uses %s (%s).", window, chosen[window], timings)
+            logger.info("Attention with window %s uses %s (%s).", window, known[case], timings)
+        else:
+            continue
+        chosen[window] = known[case]
+    if record and record.parent.is_dir() and world.is_main:
+        write_json(record, known)
     return chosen
+
+
+def _with_own_heads(layer: ModelConfig, tensor_ranks: int) -> ModelConfig:
+    return layer.model_copy(
+        update={
+            "n_heads": layer.n_heads // tensor_ranks,
+            "n_kv_heads": layer.kv_heads // tensor_ranks,
+            "head_dim": layer.head_width,
+        }
+    )
+
+
+def _candidates(mask: MaskSpec, layer: ModelConfig, config: RunConfig) -> list[AttentionBackend]:
+    """In the order of preference."""
+    # xformers would split each compiled block in two, a cost that timing it alone does not show.
+    xformers: list[AttentionBackend] = [] if config.distributed.compile else ["xformers"]
+    if not mask.is_plain_causal:
+        # These skip the blocks that a mask hides, while SDPA computes every score under one.
+        return ["flex_attention", *xformers, "cudnn", "flash"]
+    if config.distributed.model_dtype == "bf16" and layer.head_width <= _WIDEST_CUDNN_HEAD:
+        # The hand-written kernels are made for this case, so FlexAttention is not worth compiling.
+        return ["cudnn", "flash", *xformers]
+    return ["cudnn", "flash", *xformers, "flex_attention"]

@@ -36,6 +36,11 @@ class RunFolder:
         return self.path / "environment.json"
 
     @property
+    def attention(self) -> Path:
+        """The kernels that `model.attn_impl=auto` has chosen."""
+        return self.path / "attention.json"
+
+    @property
     def metrics(self) -> Path:
         return self.path / "metrics.jsonl"
 
