@@ -16,7 +16,10 @@ setup(
     python_requires=">=3.11",
     packages=[*find_packages(include=["bytelatent*", "apps"]), "bytelatent.conf"],
     package_dir={"bytelatent.conf": "conf"},
-    package_data={"bytelatent": ["py.typed", "reporting/*.html"], "bytelatent.conf": ["**/*.yaml"]},
+    package_data={
+        "bytelatent": ["py.typed", "reporting/*.html", "emulation/stub/*"],
+        "bytelatent.conf": ["**/*.yaml"],
+    },
     install_requires=[
         "datasets>=4",
         "filelock>=3.13",

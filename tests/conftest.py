@@ -14,12 +14,15 @@ import pytest
 import torch
 
 import bytelatent as bl
+from bytelatent.core.gpus import is_emulated
 from tests.helpers import debug_config
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("emulated") and not is_emulated():
+        pytest.skip("runs under scripts/test_emulated")
     # Never on a cluster that other people use.
     if item.get_closest_marker("slurm") and "BYTELATENT_SLURM_LAB" not in os.environ:
         pytest.skip("runs under scripts/slurm_lab")
@@ -29,7 +32,7 @@ def pytest_configure(config):
     # A shell's background jobs ignore Ctrl-C, and the commands under test would inherit that.
     signal.signal(signal.SIGINT, signal.default_int_handler)
     # The other tests check CPU arithmetic, on more ranks than a machine may have GPUs.
-    if config.option.markexpr != "gpu":
+    if config.option.markexpr != "gpu" and not is_emulated():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 

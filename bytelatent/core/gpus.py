@@ -1,7 +1,11 @@
 """The makers' figures for common GPUs."""
 
+import os
 import re
 from typing import NamedTuple
+
+# Names the card that `bytelatent.emulation` poses as, in a process that runs on it.
+EMULATED_GPU = "BYTELATENT_EMULATED_GPU"
 
 
 class Gpu(NamedTuple):
@@ -29,3 +33,8 @@ def gpu_named(device_name: str) -> Gpu | None:
     words = set(re.split(r"[\s_-]", device_name.lower()))
     fitting = (key for key in GPUS if words.issuperset(key.lower().split("-")))
     return GPUS.get(next(fitting, ""))
+
+
+def is_emulated() -> bool:
+    """Whether this process's GPU is the emulated one, which gives neither values nor timings."""
+    return EMULATED_GPU in os.environ

@@ -14,6 +14,9 @@ from bytelatent.core.host import forget_resident_peak, keep_freed_memory, peak_r
 from bytelatent.models.products import linear
 from bytelatent.parallel.config import DistributedConfig
 
+# Any real device is at its full speed by this size, and on the emulated one no size takes time.
+_LARGEST_TIMED_MATMUL = 16_384
+
 
 @contextmanager
 def kernel_settings(config: DistributedConfig, device: torch.device) -> Iterator[None]:
@@ -86,7 +89,7 @@ def peak_flops(device: torch.device, dtype: torch.dtype) -> float:
 def measured_flops(device: torch.device, dtype: torch.dtype) -> float:
     """Of ever larger matmuls, until one takes long enough to time."""
     size, seconds, best = 256, 0.0, 0.0
-    while seconds < 0.01:
+    while seconds < 0.01 and size <= _LARGEST_TIMED_MATMUL:
         seconds = _matmul_seconds(size, device, dtype)
         best, size = max(best, 2 * size**3 / seconds), size + size // 2
     return best
