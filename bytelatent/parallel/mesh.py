@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import cache
 
+import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
@@ -39,6 +40,12 @@ class Mesh:
     @property
     def pipeline(self) -> dist.ProcessGroup:
         return self._weights.get_group("pipeline")
+
+    def pipeline_copy(self, number: int) -> dist.ProcessGroup:
+        """A further group of the pipeline's ranks, with a stream of its own. Collective."""
+        group = _copy_of_pipeline(self.pipeline, self.world.device, number)
+        self._set_timeout(group)
+        return group
 
     @property
     def context(self) -> dist.ProcessGroup:
@@ -77,10 +84,14 @@ class Mesh:
 
     def _view(self, **sizes: int) -> DeviceMesh:
         mesh = _device_mesh(dist.group.WORLD, self.world.device.type, tuple(sizes.items()))
-        for group in mesh.get_all_groups():  # which start with the back end's default
-            if dist.get_backend(group) != "fake":
-                dist.distributed_c10d._set_pg_timeout(self.world.timeout, group)
+        for group in mesh.get_all_groups():
+            self._set_timeout(group)
         return mesh
+
+    def _set_timeout(self, group: dist.ProcessGroup) -> None:
+        """A new group starts with its back end's default, and not with the world's."""
+        if dist.get_backend(group) != "fake":
+            group.set_timeout(self.world.timeout)
 
 
 @cache
@@ -90,3 +101,22 @@ def _device_mesh(
     """Made once, however many runs and evaluations a process has."""
     names, shape = zip(*sizes, strict=True)
     return init_device_mesh(device, shape, mesh_dim_names=names)
+
+
+@cache
+def _copy_of_pipeline(
+    pipeline: dist.ProcessGroup, device: torch.device, number: int
+) -> dist.ProcessGroup:
+    """Made once for each `number`."""
+    if pipeline.bound_device_id is not None:
+        # A split involves this pipeline's ranks only, where a new group would involve all.
+        group = dist.split_group(pipeline, [list(range(pipeline.size()))])
+        assert group is not None
+        return group
+    ranks = dist.get_world_size()
+    pipelines = ranks // pipeline.size()
+    members = [list(range(first, ranks, pipelines)) for first in range(pipelines)]
+    group, _ = dist.new_subgroups_by_enumeration(members)
+    # Such a group connects in its first operation, in which all of its ranks must take part.
+    dist.all_reduce(torch.zeros(1, device=device), group=group)
+    return group

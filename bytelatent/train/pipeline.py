@@ -1,6 +1,6 @@
 """Forward and backward, for a model whose layers lie on several ranks."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, cast
 
@@ -15,18 +15,16 @@ from bytelatent.core.protocols import Reading
 from bytelatent.core.shards import local_shard
 from bytelatent.models.stage import Stage
 from bytelatent.parallel.config import DistributedConfig
+from bytelatent.parallel.links import Links
 from bytelatent.parallel.mesh import Mesh
 from bytelatent.parallel.stages import ONE_STAGE_EACH, Pipeline
 from bytelatent.train.executor import ForwardPass
-
-_SCHEDULES: dict[str, Any] = {
-    "gpipe": pipelining.ScheduleGPipe,
-    "1f1b": pipelining.Schedule1F1B,
-    "interleaved_1f1b": pipelining.ScheduleInterleaved1F1B,
-    "zero_bubble": pipelining.ScheduleInterleavedZeroBubble,
-    "zero_bubble_v": pipelining.ScheduleZBVZeroBubble,
-    "dual_pipe_v": pipelining.ScheduleDualPipeV,
-}
+from bytelatent.train.torch_pipelining import (
+    CAN_SPLIT_BACKWARD,
+    SCHEDULES,
+    StaticStage,
+    sending_over,
+)
 
 
 class PipelineExecutor:
@@ -39,7 +37,8 @@ class PipelineExecutor:
     def __init__(self, forward: ForwardPass, pipeline: Pipeline, config: DistributedConfig) -> None:
         self._forward, self._pipeline, self._config = forward, pipeline, config
         self._model, self._world = forward.model, forward.world
-        self._group = Mesh(self._world).pipeline
+        mesh = Mesh(self._world)
+        self._group, self._links = mesh.pipeline, Links(mesh)
         self._stages = pipeline.stages_of(self._world.pipeline_rank)
         self._schedules: dict[tuple[int, ...], Any] = {}
         self._batches: Sequence[Batch] = ()
@@ -57,41 +56,70 @@ class PipelineExecutor:
         self._hold_gradients()
         numbers = torch.arange(len(batches))
         inputs = [numbers] if 0 in self._stages else []
-        self._schedules[shape].step(*inputs, number=numbers, target=numbers, return_outputs=False)
+        schedule = self._schedules[shape]
+        with sending_over(self._links):
+            schedule.step(*inputs, number=numbers, target=numbers, return_outputs=False)
         self._reduce_gradients()
         self._join_tied_gradients()
         return self._totals
 
     def score(self, batches: Sequence[Batch], read: Reading) -> list[Tensor]:
-        """With no backward passes to fit in, a stage simply does all batches before the next."""
-        pipeline, mine = self._pipeline, self._world.pipeline_rank
-        handed: list[Any] = [()] * len(batches)
-        sending: list[Any] = []
+        """With no backward passes to fit in, a rank does all batches of a stage, then its next."""
+        outputs: list[Any] = [()] * len(batches)
+        sending: list[dist.Work] = []
         with self._forward.scoring():
-            for index, stage in self._stages.items():
-                for number, batch in enumerate(batches):
-                    if index and (source := pipeline.rank_of(index - 1)) != mine:
-                        handed[number] = self._receive(batch, stage, source)
-                    handed[number] = self._forward.read(batch, read, stage, handed[number])
-                if not stage.is_last and (target := pipeline.rank_of(index + 1)) != mine:
-                    sending += [
-                        dist.isend(each.contiguous(), group=self._group, group_dst=target)
-                        for outputs in handed
-                        for each in outputs
-                    ]
-        for transfer in sending:
-            transfer.wait()
-        last = pipeline.rank_of(len(pipeline.stages) - 1)
-        results = [each.cpu() if last == mine else None for each in handed]
+            for index in self._stages:
+                outputs = self._score_stage(index, batches, read, outputs, sending)
+        for work in sending:
+            work.wait()
+        last = self._pipeline.rank_of(len(self._pipeline.stages) - 1)
+        results = [each.cpu() if last == self._world.pipeline_rank else None for each in outputs]
         dist.broadcast_object_list(results, group=self._group, group_src=last)
         return cast(list[Tensor], results)
+
+    def _score_stage(
+        self,
+        index: int,
+        batches: Sequence[Batch],
+        read: Reading,
+        own_outputs: list[Any],
+        sending: list[dist.Work],
+    ) -> list[Any]:
+        """Returns each batch's output, and adds the sends that it starts to `sending`.
+
+        A batch moves on as soon as it is done, so that all ranks work at once. Only from the last
+        rank to the first do all batches travel together: a ring of ranks that each wait for the
+        next to receive could deadlock.
+        """
+        pipeline, stage, mine = self._pipeline, self._stages[index], self._world.pipeline_rank
+        source = mine if stage.is_first else pipeline.rank_of(index - 1)
+        target = mine if stage.is_last else pipeline.rank_of(index + 1)
+        closes_the_ring = (pipeline.ranks - 1, 0)
+
+        def send(tensors: Sequence[Tensor]) -> None:
+            transfers = [self._links.send(each.contiguous(), target) for each in tensors]
+            sending.extend(self._links.start(transfers))
+
+        inputs: Iterable[Any] = own_outputs
+        if source != mine:
+            inputs = (self._receive(batch, stage, source) for batch in batches)
+        if (source, mine) == closes_the_ring:
+            inputs = list(inputs)
+        outputs = []
+        for batch, received in zip(batches, inputs, strict=True):
+            outputs.append(self._forward.read(batch, read, stage, received))
+            if target != mine and (mine, target) != closes_the_ring:
+                send(outputs[-1])
+        if (mine, target) == closes_the_ring:
+            for output in outputs:
+                send(output)
+        return outputs
 
     def _receive(self, batch: Batch, stage: Stage, source: int) -> list[Tensor]:
         shapes = self._model.received_shapes(stage, *batch.tokens.shape)
         device, dtype = self._world.device, self._forward.dtype
         received = [torch.empty(shape, dtype=dtype, device=device) for shape in shapes]
-        for tensor in received:
-            dist.recv(tensor, group=self._group, group_src=source)
+        self._links.finish([self._links.receive(tensor, source) for tensor in received])
         return received
 
     def _run(self, stage: Stage, number: int, received: Sequence[Tensor]) -> Any:
@@ -118,7 +146,7 @@ class PipelineExecutor:
             )
 
         built = [
-            pipelining.PipelineStage(
+            StaticStage(
                 _StageModule(self._model, partial(self._run, stage), stage),
                 index,
                 len(stages),
@@ -131,14 +159,14 @@ class PipelineExecutor:
             for index, stage in self._stages.items()
         ]
         takes_one = self._pipeline.schedule in ONE_STAGE_EACH
-        return _SCHEDULES[self._pipeline.schedule](
+        return SCHEDULES[self._pipeline.schedule](
             built[0] if takes_one else built, microbatches, lambda loss, _: loss, scale_grads=False
         )
 
     def _can_split_backward(self, stage: Stage) -> bool:
         """Experts, and compiled or recomputed blocks, would do all their work in each half."""
         config, has_experts = self._config, self._model.config.moe is not None
-        return not (
+        return CAN_SPLIT_BACKWARD and not (
             has_experts or config.compile or any(map(config.recomputation_of, stage.layers))
         )
 
@@ -166,12 +194,7 @@ class PipelineExecutor:
             return
         ours, [peer] = local_shard(gradient), ends - {mine}
         theirs = torch.empty_like(ours)
-        exchange = [
-            dist.P2POp(kind, tensor, group=self._group, group_peer=peer)
-            for kind, tensor in ((dist.isend, ours), (dist.irecv, theirs))
-        ]
-        for transfer in dist.batch_isend_irecv(exchange):
-            transfer.wait()
+        self._links.finish([self._links.send(ours, peer), self._links.receive(theirs, peer)])
         ours.add_(theirs)
 
 
