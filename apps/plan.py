@@ -2,6 +2,7 @@
 
   python -m apps.plan +experiment=bloom_3d gpu=A100
   python -m apps.plan +experiment=large_lm model.vocab_size=128256 world_size=64 layouts=5
+  python -m apps.plan +experiment=large_lm model.vocab_size=128256 world_size=8 emulate=true
 
 It takes the overrides of apps.train, and the keys below.
 """

@@ -105,7 +105,7 @@ def build_loop(
         tokens=run.manifest.tokens,
     )
     with world.together():
-        if start:
+        if start and run.fills_weights:
             fill_start(model, run, start)
         if run.resumes:
             read_tensors(loop.tensors(), run.resumes)

@@ -45,6 +45,7 @@ def evaluate(command: EvalCommand) -> None:
     with logging_to_console(console, is_main_process()):
         stored = locate(command.model_path, command.data.tokenizer)
         folder = RunFolder.at(command.dump_dir)
+        folder.check_same_kind_of_gpu()
         task_folders(config)
         held_out = _held_out(command, stored) if config.validation else []
 

@@ -88,7 +88,8 @@ def build_reference(run: Preflight, world: World) -> Executor:
     model = adapted(reference.model, lora)
     materialize(model.requires_grad_(False), run, world)
     with world.together():
-        fill_from(model, list(model.state_dict()), reference.base, run.config.seed, lora)
+        if run.fills_weights:
+            fill_from(model, list(model.state_dict()), reference.base, run.config.seed, lora)
         if reference.low_rank:
             load_adapters(model, reference, lora)
     return build_executor(model, NextToken(), run, world)

@@ -32,6 +32,7 @@ from bytelatent.planning.speed import step_seconds
 
 _GIB = 2**30
 _USABLE = 0.9  # the rest is for CUDA, NCCL and the allocator's gaps
+_KERNELS_SHOWN = 12
 _ESTIMATES = ["memory_gib", "memory_by_stage", "fits", "hours", "checkpoint_gib", "layouts"]
 
 
@@ -51,7 +52,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
     tokens = sum(map(data.rows_after, range(config.steps))) * data.seq_len
     memory = [peak_memory(setting, rank) for rank in range(setting.layout.pipeline)]
     peak, flops = max(map(_total_gib, memory)), tokens * parts.flops_per_token
-    return {
+    figures = {
         "name": config.name,
         "parameters": parts.total,
         "active_parameters": parts.active,
@@ -76,6 +77,15 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
         "layouts": _ranked(config, ranks, settings) if settings.layouts else None,
         "estimates": _ESTIMATES,
     }
+    if settings.emulate:
+        from bytelatent.api.emulated_updates import emulate  # It imports the whole trainer.
+
+        fullest_stage = max(range(len(memory)), key=lambda stage: _total_gib(memory[stage]))
+        rank = fullest_stage * ranks // setting.layout.pipeline
+        emulated = emulate(config, rank, ranks, gpu)
+        emulated["fits"] = emulated["peak_bytes"] / _GIB <= _USABLE * gpu.memory_gib
+        figures["emulated"] = emulated
+    return figures
 
 
 def setting_of(arrangement: Arrangement, on_gpu: bool = True) -> Setting:
@@ -163,6 +173,8 @@ def _show(figures: dict[str, Any], console: Console) -> None:
     for rank, sizes in enumerate(figures["memory_by_stage"]):
         memory.add_row(str(rank), *(f"{n:,.2f}" for n in [*sizes.values(), sum(sizes.values())]))
     console.print(summary, "", memory)
+    if "emulated" in figures:
+        _show_emulated(figures["emulated"], console)
     if figures["layouts"] is None:
         return
     console.print(
@@ -171,3 +183,33 @@ def _show(figures: dict[str, Any], console: Console) -> None:
     for each in figures["layouts"]:
         line = "  {relative_time:.2f}x the time, {memory_gib:.1f} GiB: {layout}\n      {overrides}"
         console.print(line.format(**each), markup=False, soft_wrap=True)
+
+
+def _show_emulated(counts: dict[str, Any], console: Console) -> None:
+    verdict = "fits" if counts["fits"] else "does NOT fit"
+    collectives = [f"{kind} {n / 1e9:,.2f}" for kind, n in counts["bytes_by_collective"].items()]
+    sync_sites = [f"{site} ({n})" for site, n in counts["sync_sites"].items()]
+    lines = {
+        "Peak memory": f"{counts['peak_bytes'] / _GIB:,.2f} GiB: it {verdict}",
+        "Matmuls": f"{counts['matmul_flops'] / 1e12:,.2f} TFLOP, outside attention and experts",
+        "Attention": ", ".join(counts["attention"]) or "no fused kernel",
+        "Other kernels": f"{counts['other_bytes'] / 1e9:,.2f} GB read and written",
+        "Launches": f"{counts['launches']:,}",
+        "Collectives": "\n".join([f"{counts['collective_bytes'] / 1e9:,.2f} GB", *collectives]),
+        "Host syncs": "\n".join([f"{counts['host_syncs']:,}", *sync_sites]),
+        "Compilations": f"{counts['compilations']:,}",
+    }
+    summary = Table(show_header=False, box=None)
+    summary.add_column(no_wrap=True)
+    summary.add_column(overflow="fold")
+    for label, line in lines.items():
+        summary.add_row(label, Text(line))
+    kernels = Table(box=None)
+    kernels.add_column("GB", justify="right", min_width=8)
+    kernels.add_column("The other kernels that move the most", overflow="fold")
+    for name, moved in list(counts["bytes_by_kernel"].items())[:_KERNELS_SHOWN]:
+        kernels.add_row(f"{moved / 1e9:,.2f}", Text(name))
+    console.print(
+        f"\nOne update of rank {counts['rank']} on the emulated GPU (counts, not timings):"
+    )
+    console.print(summary, "", kernels)

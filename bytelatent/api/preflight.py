@@ -49,6 +49,8 @@ class Preflight:
     """That a new BLT is to hold."""
     seconds_spent: float = 0.0
     """On training that."""
+    fills_weights: bool = True
+    """False where their values do not matter, as on the emulated GPU."""
 
     @property
     def recipe(self) -> Recipe:
@@ -70,6 +72,7 @@ def preflight(
             f"{folder.path} has a config.yaml or metrics.jsonl that is not from a run of ours, "
             "and would be overwritten. Choose another dump_dir."
         )
+    folder.check_same_kind_of_gpu()
     _check_watchers(config, ranks)
     corpus = _find_corpus(config, checkpoint)
     if config.eval.enabled:

@@ -16,6 +16,8 @@ class Gpu(NamedTuple):
     """GB/s each way to another GPU of its node."""
     network_gb: float
     """The same to another node, with the usual one adapter for each GPU."""
+    chip: str = "H100"
+    """What the emulated GPU poses as."""
 
 
 # A device is the first of these whose words are all in its name.
@@ -24,8 +26,8 @@ GPUS = {
     "H100-NVL": Gpu(93, 835, 64, 25),
     "H100": Gpu(79, 989, 450, 50),
     "H200": Gpu(139, 989, 450, 50),
-    "A100-40GB": Gpu(39, 312, 300, 25),
-    "A100": Gpu(79, 312, 300, 25),
+    "A100-40GB": Gpu(39, 312, 300, 25, chip="A100"),
+    "A100": Gpu(79, 312, 300, 25, chip="A100"),
 }
 
 

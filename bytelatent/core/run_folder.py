@@ -15,6 +15,7 @@ from filelock import FileLock
 from bytelatent.core.display import format_figure
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row, read_rows, write_rows
+from bytelatent.core.gpus import is_emulated
 
 JOB_RECORD = "job.json"  # beside a submitted job's logs
 
@@ -111,6 +112,19 @@ class RunFolder:
         """By a run, by one that waits in a queue, or for the results of apps.eval."""
         marks = (self.environment, self.evals, self.claim, self.logs / JOB_RECORD)
         return any(mark.exists() for mark in marks)
+
+    def check_same_kind_of_gpu(self) -> None:
+        """What the emulated GPU leaves in weights and scores is noise, which must not join a real
+        run's results, nor push its checkpoints out."""
+        if not self.environment.exists():
+            return
+        was_emulated = b"(emulated)" in self.environment.read_bytes()
+        if was_emulated != is_emulated():
+            made_on = "the emulated GPU" if was_emulated else "real hardware"
+            raise UserError(
+                f"{self.path} holds a run on {made_on}, and emulated and real results do not mix. "
+                "Give this one another name or dump_dir."
+            )
 
     def read_config(self) -> dict[str, Any]:
         """Not validated, so that any release's will do. Empty if there is none."""

@@ -9,6 +9,9 @@ import torch
 from bytelatent.emulation.events import watch
 from bytelatent.emulation.traffic import measure_traffic
 
+# The first update compiles, and the second is the first that finds the allocator and FSDP settled.
+WARMUP_UPDATES = 2
+
 
 @dataclass(frozen=True)
 class Counts:

@@ -21,6 +21,8 @@ class PlanConfig(Section):
     """The share of that rate that the run is assumed to reach."""
     layouts: NonNegativeInt = 0
     """List this many of the layouts that fit, the fastest first."""
+    emulate: bool = False
+    """Also make real updates of the fullest rank on an emulated GPU, and count what they ask."""
     as_json: bool = Field(False, alias="json")
     """Print one JSON object."""
 

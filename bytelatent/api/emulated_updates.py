@@ -1,0 +1,81 @@
+"""Real updates of one rank of a run, on the emulated GPU, without its data or its weights.
+
+`emulate` starts this module again in a process that has the emulated GPU, and hands it a folder.
+"""
+
+import subprocess
+import sys
+import tempfile
+from contextlib import nullcontext
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from bytelatent.api.assembly import build_loop, check_parts
+from bytelatent.api.preflight import preflight
+from bytelatent.api.stand_ins import with_stand_ins
+from bytelatent.config.schema import RunConfig
+from bytelatent.core.errors import UserError
+from bytelatent.core.files import read_json, write_json
+from bytelatent.core.gpus import Gpu
+from bytelatent.core.host import python_path
+from bytelatent.emulation.building import emulating_environment
+from bytelatent.emulation.counts import WARMUP_UPDATES, Counts, count_update
+from bytelatent.emulation.events import allow_overcommit
+from bytelatent.emulation.peers import as_rank
+from bytelatent.emulation.values import ComputingOnTheHost
+from bytelatent.launchers.environment import outside_this_job
+from bytelatent.launchers.tasks import exit_now
+from bytelatent.parallel.device import kernel_settings
+from bytelatent.parallel.world import World
+
+
+def emulate(config: RunConfig, rank: int, ranks: int, gpu: Gpu) -> dict[str, Any]:
+    """The fields of `Counts`. `config` has its vocabulary's size and its global batch."""
+    with tempfile.TemporaryDirectory() as name, outside_this_job({"PYTHONPATH": python_path()}):
+        folder = Path(name)
+        environment = emulating_environment(gpu.chip, int(gpu.memory_gib * 2**30))
+        request = {"config": config.model_dump(), "rank": rank, "ranks": ranks}
+        write_json(folder / "request.json", request)
+        print(f"Emulating rank {rank} of {ranks}. Compiling may take minutes.", file=sys.stderr)
+        # Standard output is kept for the plan, which may be JSON.
+        command = [sys.executable, "-m", __name__, name]
+        subprocess.run(command, env=environment, stdout=2, check=False)
+        if not (folder / "answer.json").exists():
+            sys.exit("error: the run does not start on the emulated GPU. The cause is above.")
+        answer = read_json(folder / "answer.json")
+    if "refusal" in answer:
+        raise UserError(answer["refusal"])
+    return answer
+
+
+def count_run(config: RunConfig, rank: int, ranks: int) -> Counts:
+    """In a process that has the emulated GPU. The loop has no callbacks, so nothing is logged."""
+    joined = as_rank(rank, ranks) if ranks > 1 else nullcontext()
+    with joined, tempfile.TemporaryDirectory() as folder:
+        run = preflight(with_stand_ins(config, Path(folder)), ranks)
+        run = replace(run, fills_weights=False)
+        run.folder.logs.mkdir(parents=True)
+        world = World.join() if ranks > 1 else World.alone()
+        check_parts(run, None, world)
+        with kernel_settings(run.config.distributed, world.device), ComputingOnTheHost():
+            loop = build_loop(run, None, None, world.laid_out(run.layout))
+            for _ in range(WARMUP_UPDATES):
+                loop.update()
+            return count_update(loop.update)
+
+
+def _answer(folder: Path) -> None:
+    request = read_json(folder / "request.json")
+    config = RunConfig.model_validate(request["config"])
+    allow_overcommit()
+    try:
+        answer = asdict(count_run(config, request["rank"], request["ranks"]))
+    except UserError as error:
+        answer = {"refusal": str(error)}
+    write_json(folder / "answer.json", {"rank": request["rank"], **answer})
+
+
+if __name__ == "__main__":
+    _answer(Path(sys.argv[1]))
+    exit_now(0)
