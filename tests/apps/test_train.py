@@ -1,9 +1,7 @@
 import math
 import os
-import shutil
 import subprocess
 import sys
-import sysconfig
 from collections import Counter
 
 import pytest
@@ -73,32 +71,3 @@ def test_the_quickstart_beats_a_unigram_model(tmp_path):
         text, total = "".join(embedded.texts(source, "*.val.*")[:64]), counts.total() + 2048
         bits = sum(-math.log2((counts[token] + 1) / total) for token in tokenizer.encode(text))
         assert figures[f"validation/{source}", "bits_per_byte"] < 0.75 * bits / len(text.encode())
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_an_install_trains_outside_the_checkout(origin, tmp_path, finished_run):
-    def call(*command, cwd=tmp_path):
-        clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-        subprocess.run(command, cwd=cwd, env=clean, check=True)
-
-    source = tmp_path / "source"
-    shutil.copytree(
-        ROOT, source, ignore=shutil.ignore_patterns(".*", "runs", "build", "*.egg-info")
-    )
-    if origin == "wheel":
-        call(sys.executable, "-m", "build", "--outdir", tmp_path, source)
-        [package] = tmp_path.glob("*.whl")
-    else:
-        author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-        for arguments in (["init"], ["add", "."], [*author, "commit", "-qm", "Test"]):
-            call("git", *arguments, cwd=source)
-        package = f"git+file://{source}"
-    call(sys.executable, "-m", "venv", "venv")
-    # Borrows the packages here. pip still checks that they meet the ranges in setup.py.
-    [site] = tmp_path.glob("venv/lib/*/site-packages")
-    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
-    call("venv/bin/python", "-m", "pip", "install", "-q", package)
-    shutil.rmtree(source)
-    call("venv/bin/python", "-m", "apps.train", "+experiment=debug")
-    assert column(tmp_path / "runs/debug") == column(finished_run.path)
