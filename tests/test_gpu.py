@@ -82,8 +82,8 @@ def test_attention_to_a_part_of_the_keys_is_the_same_in_flex_attention():
 
 @pytest.mark.parametrize("kernel", [kernels.Flex, kernels.Xformers])
 def test_masked_kernels_match_sdpa_forward_and_backward(kernel):
-    if kernel is kernels.Xformers and not pytest.importorskip("xformers")._has_cpp_library:
-        pytest.skip("this xformers was built for another torch")
+    if kernel is kernels.Xformers:
+        pytest.importorskip("xformers")
     places = torch.arange(256, device="cuda").expand(2, -1).contiguous()
     spec = MaskSpec(places, places // 100, window=60)
     inputs = [

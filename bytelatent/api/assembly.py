@@ -27,7 +27,7 @@ from bytelatent.evaluation.job import Evaluation
 from bytelatent.evaluation.validation import TextValidation, Validation
 from bytelatent.models.blt.model import ByteLatent
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.kernels import check_trainable
+from bytelatent.models.kernels import check_trainable, check_xformers
 from bytelatent.models.lora import Adapter
 from bytelatent.optim.local_rule import LocalRule
 from bytelatent.optim.optimizer import Optimizer, Rule
@@ -60,6 +60,9 @@ def check_parts(run: Preflight, reward: RewardFunction | None, world: World) -> 
     """Collective. What can refuse the run, now that there is a device but no work done yet."""
     config = run.config
     check_trainable(config.model.attn_impl, world.device)
+    if config.model.attn_impl == "xformers":
+        with world.together():
+            check_xformers(run.manifest.model, DTYPES[config.distributed.model_dtype], world.device)
     if config.distributed.float8:
         check_float8(world.device)
     with world.together():

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 
 from bytelatent.config.schema import RunConfig
+from bytelatent.core.compilers import compiles_for_gpu
 from bytelatent.core.files import read_json, write_json
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.precision import DTYPES
@@ -26,12 +27,12 @@ def choose_attention(
 ) -> dict[int | None, AttentionBackend]:
     """Collective. By window. Where it is empty, `kernels.lower` goes by its own rule."""
     is_free = model.attn_impl == "auto" and not config.distributed.deterministic
-    is_timed = config.objective.reads == "text" and world.layout.context == 1
-    has_plain_scores = not (
-        model.attention_softcap or model.attention_dropout or model.positions == "alibi"
-    )
-    if not (world.device.type == "cuda" and is_free and is_timed and has_plain_scores):
+    has_fixed_shapes = config.objective.reads == "text"
+    has_plain_scores = not (model.attention_softcap or model.positions == "alibi")
+    if not (world.device.type == "cuda" and is_free and has_fixed_shapes and has_plain_scores):
         return {}
+    if world.layout.context > 1 or model.attention_dropout:  # neither of which the timing has
+        return {} if config.data.doc_masking else {None: "cudnn"}
     # Every rank times, so that none waits long for another, and all take the first one's choice.
     with world.together():
         chosen = fastest_by_window(config, model, world)
@@ -95,10 +96,11 @@ def _candidates(mask: MaskSpec, layer: ModelConfig, config: RunConfig) -> list[A
     """In the order of preference."""
     # xformers would split each compiled block in two, a cost that timing it alone does not show.
     xformers: list[AttentionBackend] = [] if config.distributed.compile else ["xformers"]
+    flex: list[AttentionBackend] = ["flex_attention"] if compiles_for_gpu() else []
     if not mask.is_plain_causal:
         # These skip the blocks that a mask hides, while SDPA computes every score under one.
-        return ["flex_attention", *xformers, "cudnn", "flash"]
+        return [*flex, *xformers, "cudnn", "flash"]
     if config.distributed.model_dtype == "bf16" and layer.head_width <= _WIDEST_CUDNN_HEAD:
         # The hand-written kernels are made for this case, so FlexAttention is not worth compiling.
         return ["cudnn", "flash", *xformers]
-    return ["cudnn", "flash", *xformers, "flex_attention"]
+    return ["cudnn", "flash", *xformers, *flex]

@@ -237,6 +237,10 @@ REFUSED = (
         "xformers has neither ALiBi nor soft-capping here. Set model.attn_impl=auto.",
     ),
     Rule(
+        lambda c: c.model.attn_impl == "xformers" and c.objective.reads in ("pairs", "canvases"),
+        "xformers has no mask for preference pairs or for a canvas. Set model.attn_impl=auto.",
+    ),
+    Rule(
         lambda c: (
             c.model.positions == "learned"
             and c.data.seq_len > (c.model.max_seqlen or c.data.seq_len)

@@ -1,10 +1,13 @@
 """The one batch."""
 
 from dataclasses import dataclass, field, fields, replace
+from functools import partial
 from typing import Self
 
 import torch
 from torch import Tensor
+
+from bytelatent.core.transfers import to_device, to_device_keeping_original
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,11 @@ class Batch:
     """What only some models read, as keywords of their forward pass."""
 
     def to(self, device: torch.device) -> Self:
-        def move(tensor: Tensor) -> Tensor:
-            pin = device.type == "cuda" and tensor.is_cpu
-            return (tensor.pin_memory() if pin else tensor).to(device, non_blocking=pin)
-
+        move = partial(to_device, device=device)
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         values["scored"] = self._find_scored()
+        if self.segment_ids is not None:  # xformers counts the documents on the host
+            values["segment_ids"] = to_device_keeping_original(self.segment_ids, device)
         return replace(
             self,
             extras={name: move(tensor) for name, tensor in self.extras.items()},

@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 
 from bytelatent.core.seeds import derive_seed
+from bytelatent.core.transfers import to_device
+from bytelatent.generation.compiled import compiled_steps
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.decoding import read_prompts
-from bytelatent.models.cache import KVCache
+from bytelatent.models.cache import StackCache
 from bytelatent.models.denoiser import Denoiser
 from bytelatent.models.head import VocabularyHead
 
@@ -41,36 +43,49 @@ def denoise(
     watch: Watch | None = None,
 ) -> Iterator[dict[int, int]]:
     """As `decode`, but a whole canvas is settled before its first token is yielded."""
-    size, left, rows = model.diffusion.canvas_length, sampling.max_new_tokens, range(len(prompts))
-    _, cache = read_prompts(model, [list(each) for each in prompts], -(-left // size) * size)
-    going = list(rows)
-    for number in count():
-        positions = cache.advance(size, is_canvas=True)
-        streams = [np.random.default_rng(derive_seed(seeds[row], number)) for row in going]
-        canvas = _Canvas(model, cache, positions, sampling, streams, vocab_size or model.vocab_size)
-        for tokens, is_accepted, is_open in canvas.passes():
-            for place in is_open.nonzero()[:, 0].tolist() if watch else ():
-                assert watch is not None
-                watch(going[place], tokens[place].tolist(), is_accepted[place].tolist())
-        places = dict(enumerate(going))
-        for column in tokens.T[:left].tolist():
-            yield {row: column[place] for place, row in places.items()}
-            if not (
-                places := {place: row for place, row in places.items() if not is_finished(row)}
-            ):
+    size, left = model.diffusion.canvas_length, sampling.max_new_tokens
+    vocab_size = vocab_size or model.vocab_size
+    going = list(range(len(prompts)))
+    with compiled_steps(model):
+        _, cache = read_prompts(model, [list(each) for each in prompts], -(-left // size) * size)
+        assert isinstance(cache, StackCache)
+        for number in count():
+            positions = cache.advance(size, is_canvas=True)
+            streams = [np.random.default_rng(derive_seed(seeds[row], number)) for row in going]
+            canvas = _Canvas(model, cache, positions, sampling, streams, vocab_size)
+            for tokens, is_accepted, is_open in canvas.passes():
+                if watch is not None:
+                    _show(watch, going, tokens, is_accepted, is_open)
+
+            places = dict(enumerate(going))
+            for column in tokens.T[:left].tolist():
+                yield {row: column[place] for place, row in places.items()}
+                places = {place: row for place, row in places.items() if not is_finished(row)}
+                if not places:
+                    return
+            left -= size
+            if left <= 0:
                 return
-        if (left := left - size) <= 0:
-            return
-        going, kept = list(places.values()), torch.tensor(list(places), device=model.device)
-        cache.keep(kept)
-        cache.close_canvas()
-        model(tokens[kept], positions[kept], lambda head, hidden: None, cache=cache)
+            going, kept = list(places.values()), to_device(torch.tensor(list(places)), model.device)
+            cache.keep(list(places))
+            cache.close_canvas()
+            model(tokens[kept], positions[kept], lambda head, hidden: None, cache=cache)
+
+
+def _show(
+    watch: Watch, rows: Sequence[int], tokens: Tensor, is_accepted: Tensor, is_open: Tensor
+) -> None:
+    for row, canvas, kept, counts in zip(
+        rows, tokens.tolist(), is_accepted.tolist(), is_open.tolist(), strict=True
+    ):
+        if counts:
+            watch(row, canvas, kept)
 
 
 @dataclass(frozen=True)
 class _Canvas:
     model: Denoiser
-    cache: KVCache
+    cache: StackCache
     positions: Tensor
     sampling: Sampling
     streams: Sequence[np.random.Generator]
@@ -99,7 +114,8 @@ class _Canvas:
                 likeliest, is_done = sampled.where(is_accepted, likeliest), is_accepted.all(1)
             best = likeliest.where(is_open[:, None], best)
             yield best, is_accepted, is_open
-            if not (is_open := is_open & ~is_done).any():
+            is_open = is_open & ~is_done
+            if not is_open.any():  # waits for the device, since a spare pass would cost far more
                 return
             canvas = sampled.where(is_accepted, self._noise())
 
@@ -123,7 +139,7 @@ class _Canvas:
 
     def _draws(self) -> Tensor:
         draws = np.stack([stream.random(self.positions.shape[1]) for stream in self.streams])
-        return torch.from_numpy(draws).to(self.positions.device)
+        return to_device(torch.from_numpy(draws), self.positions.device)
 
 
 def accepted(entropy: Tensor, bound: float) -> Tensor:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from bytelatent.core.transfers import to_device
 from bytelatent.generation.config import Sampling
 
 
@@ -17,6 +18,6 @@ def choose(logits: Tensor, sampling: Sampling, streams: Sequence[random.Random])
     scores, tokens = logits.topk(top_k)
     cumulative = ((scores - scores[:, :1]) / sampling.temperature).softmax(-1).cumsum(-1)
     last = (cumulative < sampling.top_p).sum(-1, keepdim=True).clamp(max=top_k - 1)
-    draws = torch.tensor([[stream.random()] for stream in streams], device=logits.device)
+    draws = to_device(torch.tensor([[stream.random()] for stream in streams]), logits.device)
     chosen = torch.searchsorted(cumulative, draws * cumulative.gather(1, last)).minimum(last)
     return tokens.gather(1, chosen).squeeze(1)

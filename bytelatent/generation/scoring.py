@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bytelatent.core.transfers import to_device
 from bytelatent.generation.batching import batches_by_length
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import VocabularyHead
@@ -122,10 +123,10 @@ def _score_rows(model: Decoder, rows: Sequence[_Row]) -> Iterator[tuple[int, Sco
         inputs.append([part + padding for part in (tokens, positions, branch_ids)])
 
     def read(head: VocabularyHead, hidden: Tensor) -> tuple[Tensor, Tensor]:
-        places, targets = torch.tensor(list(asked), device=hidden.device).unbind(1)
+        places, targets = to_device(torch.tensor(list(asked)), hidden.device).unbind(1)
         return head.judge(hidden.flatten(0, 1)[places], targets)
 
-    ids, at, labels = torch.tensor(inputs, device=model.device).unbind(1)
+    ids, at, labels = to_device(torch.tensor(inputs), model.device).unbind(1)
     has_branches = any(len(row.parts[0]) < row.length for row in rows)
     results = model(ids, at, read, branch_ids=labels if has_branches else None)
     log_probs, is_greedy = (values.tolist() for values in results)

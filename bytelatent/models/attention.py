@@ -98,10 +98,10 @@ class LatentAttention(nn.Module):
         latent, shared = self.key_value_latent(x)[:, :, None].split([mla.kv_rank, mla.rope_dim], -1)
         turning, latent, shared = placed(turning), self.key_value_norm(latent), placed(shared)
         if isinstance(attend, Cached):
-            [latents] = attend.store(torch.cat([latent, shared], -1))
-            if not attend.cache.is_new:
+            latents = torch.cat([latent, shared], -1)
+            if not attend.is_new:
                 return self.out(self._folded(attend, query, turning, latents).flatten(2)), None
-            attend = attend.without_storing  # a prompt costs a third as much unfolded
+            attend = attend.store_only(latents)  # a prompt costs a third as much unfolded
         return self.out(self._unfolded(attend, query, turning, latent, shared).flatten(2)), None
 
     def _unfolded(
@@ -125,5 +125,5 @@ class LatentAttention(nn.Module):
         unfolding = working_copy(self.key_value.weight).unflatten(0, (-1, sum(widths)))
         to_keys, to_values = unfolding.split(widths, 1)
         query = torch.cat([torch.einsum("rthk,hkl->rthl", query, to_keys), turning], -1)
-        attended = attend.to_stored(query, latents, latents)[..., : self.mla.kv_rank]
+        attended = attend(query, latents)[..., : self.mla.kv_rank]
         return torch.einsum("rthl,hvl->rthv", attended, to_values)

@@ -1,74 +1,135 @@
-"""The key and value cache of generation."""
+"""The key and value cache of generation: what a model asks of one, and the plain form of it."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
 from bytelatent.core.masks import MaskSpec
-from bytelatent.models.kernels import Scores, Sdpa
+from bytelatent.core.transfers import to_device
+from bytelatent.models.kernels import Attend, Scores, Sdpa
 
 
-class KVCache:
-    """Attention over everything fed so far, for rows that are padded on the left."""
+class Cached(ABC):
+    """One layer's `Attend`, which stores what it is given, and attends to all that is stored."""
 
-    def __init__(self, padding: Tensor, capacity: int) -> None:
-        """`padding` [rows] counts each row's leading filler; `capacity` includes it."""
-        slots = torch.arange(capacity, device=padding.device) - padding[:, None]
-        self._positions = slots.clamp(min=0)
-        self._is_real = slots >= 0
-        self._stored: dict[int, Tensor] = {}  # layer -> [2 or 1, rows, heads, capacity, width]
-        self._kernels: dict[int | None, Sdpa] = {}
-        self._places: tuple[Tensor, ...] | None = None  # rows and columns of packed tokens
-        self._start = self._stop = 0
-        self.has_canvas = False
-        """The newest tokens see each other, and may be fed again and again."""
+    @abstractmethod
+    def __call__(self, query: Tensor, *parts: Tensor) -> Tensor:
+        """`parts` are the new tokens' keys and values, or one latent that serves as both."""
 
+    @property
+    def is_new(self) -> bool:
+        """No token comes before these, so they can attend among themselves in any form."""
+        return False
+
+    def store_only(self, *parts: Tensor) -> Attend:
+        """While it is new: stores `parts`, and returns an `Attend` that stores nothing."""
+        raise NotImplementedError
+
+
+class Cache(ABC):
+    """Attention over everything fed so far. Call `advance` before each pass of the model."""
+
+    has_canvas = False
+    """The newest tokens see each other, and may be fed again and again."""
+
+    @abstractmethod
     def advance(self, length: int, packed: bool = False, is_canvas: bool = False) -> Tensor:
         """Makes room for `length` more tokens in each row. Returns their positions.
 
-        With `packed`, they come as one row without the filler, which then costs no matmuls.
+        With `packed`, prompts come as one row without the filler, which then costs no matmuls.
         """
-        self._start, self._stop = self._stop, self._stop + length
-        self.has_canvas = is_canvas
-        self._kernels.clear()
-        new = slice(self._start, self._stop)
-        self._places = self._is_real[:, new].nonzero(as_tuple=True) if packed else None
-        return self._positions[:, new][self._places][None] if packed else self._positions[:, new]
 
-    def advance_some(self, is_real: Tensor, packed: bool) -> Tensor:
-        """The same for rows that get different numbers of tokens. `is_real` is [rows, length]."""
-        self._is_real[:, self._stop : self._stop + is_real.shape[1]] = is_real
-        self._positions = (self._is_real.cumsum(1) - 1).clamp(min=0)
-        return self.advance(is_real.shape[1], packed)
+    @abstractmethod
+    def keep(self, rows: Sequence[int]) -> None:
+        """Drops all other rows, which have finished. A row that is named twice gets a twin, which
+        must be fed the same tokens."""
+
+    @abstractmethod
+    def attend(self, layer: int, window: int | None, scores: Scores) -> Cached: ...
+
+
+class StackCache(Cache):
+    """The cache of one stack of blocks."""
+
+    def __init__(self) -> None:
+        self._kernels: dict[int | None, Attend] = {}  # by window, for the newest tokens
+        self._places: tuple[Tensor, ...] | None = None  # rows and columns of packed tokens
+        self._unpacked_shape = (0, 0)
+
+    @abstractmethod
+    def advance_some(self, counts: Sequence[int], length: int, may_pack: bool) -> Tensor:
+        """As `advance`, but only so many of each row's `length` tokens are real: its first."""
 
     def close_canvas(self) -> None:
         """What is fed next takes its place, as clean text."""
         self.has_canvas = False
         self._kernels.clear()
 
-    def keep(self, rows: Tensor) -> None:
-        """Drops all other rows, which have finished."""
-        self._positions, self._is_real = self._positions[rows], self._is_real[rows]
-        for layer, stored in self._stored.items():
-            self._stored[layer] = stored[:, rows]
+    def pack(self, x: Tensor) -> Tensor:
+        """[rows, length, ...] -> the form in which the newest tokens are fed."""
+        return x if self._places is None else x[self._places][None]
 
-    def attend(self, layer: int, window: int | None, scores: Scores) -> "Cached":
+    def unpack(self, x: Tensor) -> Tensor:
+        if self._places is None:
+            return x
+        return x.new_zeros(*self._unpacked_shape, *x.shape[2:]).index_put_(self._places, x[0])
+
+
+class KVCache(StackCache):
+    """For rows that are padded on the left, with SDPA under a mask that grows with every token."""
+
+    def __init__(self, padding: Tensor, capacity: int) -> None:
+        """`padding` [rows] counts each row's leading filler; `capacity` includes it."""
+        super().__init__()
+        slots = torch.arange(capacity, device=padding.device) - padding[:, None]
+        self._positions = slots.clamp(min=0)
+        self._is_real = slots >= 0
+        self._stored: dict[int, Tensor] = {}  # layer -> [2 or 1, rows, heads, capacity, width]
+        self._start = self._stop = 0
+
+    @property
+    def is_new(self) -> bool:
+        return self._start == 0
+
+    def advance(self, length: int, packed: bool = False, is_canvas: bool = False) -> Tensor:
+        self._start, self._stop = self._stop, self._stop + length
+        self.has_canvas = is_canvas
+        self._kernels.clear()
+        new = slice(self._start, self._stop)
+        self._places = self._is_real[:, new].nonzero(as_tuple=True) if packed else None
+        self._unpacked_shape = (len(self._positions), length)
+        return self.pack(self._positions[:, new])
+
+    def advance_some(self, counts: Sequence[int], length: int, may_pack: bool) -> Tensor:
+        is_real = torch.arange(length) < torch.tensor(counts)[:, None]
+        new = slice(self._stop, self._stop + length)
+        self._is_real[:, new] = to_device(is_real, self._is_real.device)
+        self._positions = (self._is_real.cumsum(1) - 1).clamp(min=0)
+        return self.advance(length, may_pack)
+
+    def keep(self, rows: Sequence[int]) -> None:
+        kept = to_device(torch.tensor(rows), self._positions.device)
+        self._positions, self._is_real = self._positions[kept], self._is_real[kept]
+        for layer, stored in self._stored.items():
+            self._stored[layer] = stored[:, kept]
+
+    def attend(self, layer: int, window: int | None, scores: Scores) -> Cached:
         if window not in self._kernels:
             # Filler is a segment of its own, so that no query is left without a key.
             seen = slice(self._stop)
             spec = MaskSpec(self._positions[:, seen], self._is_real[:, seen], window=window)
             spec = replace(spec, canvas_start=self._start) if self.has_canvas else spec
-            self._kernels[window] = Sdpa.lower(spec, scores, first_query=self._start)
-        return Cached(self, layer, self._kernels[window])
+            kernel = Sdpa.lower(spec, scores, first_query=self._start)
+            # On a GPU, SDPA's own choice would be cuDNN, which builds a plan for each length.
+            is_on_gpu = self._positions.is_cuda
+            self._kernels[window] = replace(kernel, preferred="flash") if is_on_gpu else kernel
+        return _PaddedLayer(self, layer, self._kernels[window])
 
-    @property
-    def is_new(self) -> bool:
-        """No token comes before those that `advance` has just made room for."""
-        return self._start == 0
-
-    def store(self, layer: int, *parts: Tensor) -> Tensor:
-        """Takes the new tokens' keys and values, or latents. Returns all tokens', stacked."""
+    def store(self, layer: int, parts: Sequence[Tensor]) -> Tensor:
+        """Returns those of all tokens so far, as [parts, rows, length, heads, width]."""
         if layer not in self._stored:
             (rows, capacity), (heads, width) = self._positions.shape, parts[0].shape[2:]
             self._stored[layer] = parts[0].new_empty(len(parts), rows, heads, capacity, width)
@@ -77,33 +138,21 @@ class KVCache:
             old[:, self._start :] = self.unpack(new)
         return stored
 
-    def unpack(self, x: Tensor) -> Tensor:
-        if self._places is None:
-            return x
-        rows = x.new_zeros(len(self._positions), self._stop - self._start, *x.shape[2:])
-        return rows.index_put_(self._places, x[0])
-
-    def pack(self, x: Tensor) -> Tensor:
-        return x if self._places is None else x[self._places][None]
-
 
 @dataclass(frozen=True)
-class Cached:
-    """One layer's `Attend`."""
-
+class _PaddedLayer(Cached):
     cache: KVCache
     layer: int
-    kernel: Sdpa
+    kernel: Attend
 
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return self.to_stored(query, *self.store(key, value))
+    def __call__(self, query: Tensor, *parts: Tensor) -> Tensor:
+        stored = self.cache.store(self.layer, parts)
+        return self.cache.pack(self.kernel(self.cache.unpack(query), stored[0], stored[-1]))
 
-    def store(self, *parts: Tensor) -> Tensor:
-        return self.cache.store(self.layer, *parts)
+    @property
+    def is_new(self) -> bool:
+        return self.cache.is_new
 
-    def to_stored(self, query: Tensor, keys: Tensor, values: Tensor) -> Tensor:
-        return self.cache.pack(self.kernel(self.cache.unpack(query), keys, values))
-
-    def without_storing(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        """While the cache is new."""
-        return self.to_stored(query, self.cache.unpack(key), self.cache.unpack(value))
+    def store_only(self, *parts: Tensor) -> Attend:
+        self.cache.store(self.layer, parts)
+        return lambda *inputs: self.cache.pack(self.kernel(*map(self.cache.unpack, inputs)))

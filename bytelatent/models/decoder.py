@@ -12,7 +12,7 @@ from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import working_copy
 from bytelatent.models import kernels
 from bytelatent.models.attention import Attention, KeysAndValues, LatentAttention
-from bytelatent.models.cache import KVCache
+from bytelatent.models.cache import Cache
 from bytelatent.models.chunked import LossKernel, Vocabulary, loss_and_gradient
 from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.feed_forward import (
@@ -29,6 +29,7 @@ from bytelatent.models.own_parts import build_part
 from bytelatent.models.positions import Rotation
 from bytelatent.models.routing import Load, Traffic
 from bytelatent.models.sight import Sight
+from bytelatent.models.slot_cache import new_stack_cache
 from bytelatent.models.splits import ContextSplit, TensorSplit
 from bytelatent.models.stage import Stage
 
@@ -145,8 +146,8 @@ class Decoder(nn.Module):
         linears = (name for name, each in self.named_modules() if isinstance(each, Linear))
         return {f"{name}.weight" for name in linears if name != "output"}
 
-    def new_cache(self, padding: Tensor, capacity: int) -> KVCache:
-        return KVCache(padding, capacity)
+    def new_cache(self, padding: Sequence[int], capacity: int) -> Cache:
+        return new_stack_cache(self.config, padding, capacity, self.device)
 
     def keep(self, stages: Collection[Stage]) -> None:
         """Drops the parts that only other stages use. A tied embedding stays at both ends."""
@@ -170,7 +171,7 @@ class Decoder(nn.Module):
         branch_ids: Tensor | None = None,
         lengths: Tensor | None = None,
         row_seeds: Tensor | None = None,
-        cache: KVCache | None = None,
+        cache: Cache | None = None,
         stage: Stage | None = None,
         received: Sequence[Tensor] = (),
     ) -> Any:
@@ -197,7 +198,7 @@ class Decoder(nn.Module):
         borrowed = [keys, keys] if config.borrows_keys(stage.layers.start) else []
         return [(rows, length // self.split.stream.size, config.dim), *borrowed]
 
-    def _sight(self, mask: MaskSpec, cache: KVCache | None = None) -> Sight:
+    def _sight(self, mask: MaskSpec, cache: Cache | None = None) -> Sight:
         return Sight(
             self.config, mask, self.training, self.split.group, self.context, cache, self.attn_impls
         )

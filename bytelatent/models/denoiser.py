@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import working_copy
 from bytelatent.models.attention import KeysAndValues
-from bytelatent.models.cache import KVCache
+from bytelatent.models.cache import Cache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder, Result
 from bytelatent.models.feed_forward import FeedForward
@@ -85,7 +85,7 @@ class Denoiser(Decoder):
         *,
         conditioned: Tensor | None = None,
         guess: Tensor | None = None,
-        cache: KVCache | None = None,
+        cache: Cache | None = None,
         lengths: Tensor | None = None,
         row_seeds: Tensor | None = None,
         segment_ids: Tensor | None = None,

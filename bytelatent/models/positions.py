@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from bytelatent.core.transfers import to_device
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.rope_config import LinearScaling, Llama3Scaling, LongRopeScaling, YarnScaling
 
@@ -46,7 +47,8 @@ def _frequencies(config: ModelConfig, positions: Tensor) -> Tensor:
         case LinearScaling():
             return plain / scaling.factor
         case LongRopeScaling():
-            short, long = plain.new_tensor([scaling.short_factor, scaling.long_factor])
+            factors = torch.tensor([scaling.short_factor, scaling.long_factor], dtype=plain.dtype)
+            short, long = to_device(factors, plain.device)
             is_long = positions.amax(1) >= scaling.original_max_position_embeddings
             return plain / torch.where(is_long.view(-1, 1, 1, 1), long, short)
         case Llama3Scaling():

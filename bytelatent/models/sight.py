@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models import kernels
-from bytelatent.models.cache import KVCache
+from bytelatent.models.cache import Cache
 from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.positions import Rotation, rotation
 from bytelatent.models.splits import ContextSplit
@@ -22,10 +22,11 @@ class Sight:
     is_training: bool
     head_holders: Group
     context: ContextSplit
-    cache: KVCache | None = None
+    cache: Cache | None = None
     attn_impls: Mapping[int | None, AttentionBackend] = field(default_factory=dict)
     """By window, in place of the config's."""
     _rotations: dict[int | None, Rotation | None] = field(default_factory=dict)
+    _scores: dict[int | None, kernels.Scores] = field(default_factory=dict)
     _attends: dict[int | None, kernels.Attend] = field(default_factory=dict)
 
     def of(self, layer: int) -> tuple[Rotation | None, kernels.Attend]:
@@ -33,16 +34,14 @@ class Sight:
         if window not in self._rotations:
             angles = rotation(config, self.mask.query_positions)
             self._rotations[window] = angles and Rotation(*map(self.context.own, angles))
+            scores = kernels.Scores.of(config, self.mask.positions.device, self.is_training)
+            self._scores[window] = scores.of_own_heads(self.head_holders)
         if self.cache is not None:  # a layer that borrows keys shares their place in the cache
             place = layer - config.borrows_keys(layer)
-            return self._rotations[window], self.cache.attend(place, window, self._scores(config))
+            return self._rotations[window], self.cache.attend(place, window, self._scores[window])
         if window not in self._attends:
             mask = replace(self.mask, window=window)
             if window in self.attn_impls:
                 config = config.model_copy(update={"attn_impl": self.attn_impls[window]})
-            self._attends[window] = self.context.lower(mask, self._scores(config), config)
+            self._attends[window] = self.context.lower(mask, self._scores[window], config)
         return self._rotations[window], self._attends[window]
-
-    def _scores(self, config: ModelConfig) -> kernels.Scores:
-        scores = kernels.Scores.of(config, self.mask.positions.device, self.is_training)
-        return scores.of_own_heads(self.head_holders)

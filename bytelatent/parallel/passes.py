@@ -1,14 +1,10 @@
 """Fits an unchanged model to the ranks. No pass renames a parameter."""
 
 import logging
-import os
-import shutil
-import sysconfig
 import warnings
 from collections.abc import Collection
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
+from bytelatent.core.compilers import allow_many_graphs, missing_build_tool
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import DTYPES
 from bytelatent.models.decoder import Decoder
@@ -34,8 +31,6 @@ from bytelatent.parallel.offloading import offloaded
 from bytelatent.parallel.world import World
 
 logger = logging.getLogger(__name__)
-
-_MOST_GRAPHS = 32
 
 
 def parallelize(
@@ -154,7 +149,8 @@ def _wrap_blocks(
 ) -> None:
     """Wrapping `forward` rather than the module keeps names, and keeps hooks out of the graph."""
     compiles = config.compile and _can_compile()
-    has_breaks = world.layout.ring > 1 or world.layout.expert > 1
+    uses_xformers = model.config.attn_impl == "xformers"
+    has_breaks = world.layout.ring > 1 or world.layout.expert > 1 or uses_xformers
     # All blocks share one graph, so the time to compile does not grow with depth.
     compiled = partial(
         memory.compiled, dynamic=None if shapes_vary else False, disable=not compiles
@@ -164,9 +160,7 @@ def _wrap_blocks(
             enable_symm_mem_for_group(Mesh(world).tensor.get_group().group_name)
         compiled = partial(compiled, options={"_micro_pipeline_tp": True})
     if compiles:
-        # Each kind of layer, pass and mask has a graph, and one too many would run eagerly.
-        limits = torch._dynamo.config
-        limits.recompile_limit = max(limits.recompile_limit, _MOST_GRAPHS)
+        allow_many_graphs()
     for block, layer, _ in (unit for unit in model.units if not unit.is_table):
         forward: memory.Forward = type(block).forward
         # A break in the graph inside recomputation would leave the whole block uncompiled.
@@ -186,18 +180,9 @@ def _wrap_blocks(
 
 
 def _can_compile() -> bool:
-    if missing := _missing_build_tool():
+    if missing := missing_build_tool():
         logger.warning("torch.compile needs %s. Training uncompiled, which is slower.", missing)
     return not missing
-
-
-def _missing_build_tool() -> str | None:
-    compilers = [os.environ["CXX"]] if "CXX" in os.environ else ["g++", "clang++"]
-    if not any(map(shutil.which, compilers)):
-        return f"a C++ compiler ({' or '.join(compilers)}), and there is none"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
-        return "Python's C headers (python3-dev), which are not installed"
-    return None
 
 
 def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.randomness import seeded
+from bytelatent.core.seeds import derive_seed
 from bytelatent.models import kernels
 from bytelatent.models.config import ModelConfig
 
@@ -89,7 +90,7 @@ class _RingAttention(torch.autograd.Function):
     def forward(ctx: Any, query: Tensor, pair: Tensor, ring: Ring) -> Tensor:
         output = torch.zeros_like(query, dtype=torch.float32)
         log_total = torch.full_like(output[..., :1], -torch.inf)
-        ctx.ring, ctx.seed = ring, int(_draw_seed(query.device)) if ring.has_dropout else 0
+        ctx.ring, ctx.seed = ring, _draw_seed(query.device) if ring.has_dropout else 0
         with seeded(ctx.seed, query.device):
             for turn, visiting in ring.round(pair):
                 mine = (slice(None), turn.queries)
@@ -123,5 +124,11 @@ class _RingAttention(torch.autograd.Function):
         return query_grad.to(query.dtype), _after(transfers, pair_grad).to(pair.dtype), None
 
 
-def _draw_seed(device: torch.device) -> Tensor:
-    return torch.randint(2**62, (), device=device)
+def _draw_seed(device: torch.device) -> int:
+    if device.type != "cuda":
+        return int(torch.randint(2**62, ()))
+    # Reading a number from a GPU would wait for it, but its generator's state is on the host.
+    generator = torch.cuda.default_generators[device.index]
+    offset = generator.get_offset()
+    generator.set_offset(offset + 4)  # as a draw would: Philox yields four numbers at a time
+    return derive_seed(generator.initial_seed(), "ring", offset)

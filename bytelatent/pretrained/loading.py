@@ -46,7 +46,8 @@ def load_decoder(stored: Pretrained, config: GeneratorConfig, world: World) -> D
     with world.together():
         read = stored.open_weights()
     # The kernel that training asked for may not run on this device.
-    decoder = on_meta(stored.model.model_copy(update={"attn_impl": "sdpa"}))
+    kernel = "auto" if world.device.type == "cuda" else "sdpa"
+    decoder = on_meta(stored.model.model_copy(update={"attn_impl": kernel}))
     for parameter in decoder.eval().requires_grad_(False).parameters():  # buffers stay in fp32
         parameter.data = parameter.to(_dtype(config, world))
     parallelize_for_inference(decoder, world)

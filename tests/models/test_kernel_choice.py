@@ -21,6 +21,7 @@ def choose(monkeypatch, folder, winner, *overrides):
         return {name: 0.5 if name == winner else 1.0 for name in names}
 
     monkeypatch.setattr(attention_choice, "time_kernels", time_kernels)
+    monkeypatch.setattr(attention_choice, "compiles_for_gpu", lambda: True)
     config = debug_config(folder, "distributed.model_dtype=bf16", *overrides)
     return attention_choice.fastest_by_window(config, config.model, World.alone())
 

@@ -1,36 +1,53 @@
 """What a BLT remembers while it generates."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from bytelatent.models.cache import KVCache
+from bytelatent.core.transfers import to_device
+from bytelatent.models.cache import Cache, Cached
+from bytelatent.models.config import ModelConfig
+from bytelatent.models.kernels import Scores
+from bytelatent.models.slot_cache import new_stack_cache
 
 
-class PatchCache(KVCache):
-    """Itself the local decoder's cache, with those of the other three networks."""
+class PatchCache(Cache):
+    """The caches of a BLT's four networks. It attends as that of the local decoder."""
 
-    def __init__(self, padding: Tensor, capacity: int) -> None:
-        super().__init__(padding, capacity)
-        self.encoder, self.entropy = KVCache(padding, capacity), KVCache(padding, capacity)
-        self.latent = KVCache(torch.zeros_like(padding), capacity)
-        self.patches = torch.zeros_like(padding)
+    def __init__(
+        self, config: ModelConfig, padding: Sequence[int], capacity: int, device: torch.device
+    ) -> None:
+        self.decoder = new_stack_cache(config, padding, capacity, device)
+        self.encoder = new_stack_cache(config, padding, capacity, device)
+        self.entropy = new_stack_cache(config, padding, capacity, device)
+        self.latent = new_stack_cache(config, [0] * len(padding), capacity, device)
+        self.patches = torch.zeros(len(padding), dtype=torch.int64, device=device)
         """[rows]: how many have been through the latent transformer."""
         self.last_patch: Tensor | None = None
         """[rows, 1, vectors, dim]: what that made of the latest."""
+        is_real = torch.arange(capacity) >= torch.tensor(padding)[:, None]
+        self._is_real = to_device(is_real, device)
         self._histories: dict[str, Tensor] = {}
+        self._start = self._stop = 0
 
     def advance(self, length: int, packed: bool = False, is_canvas: bool = False) -> Tensor:
+        self._start, self._stop = self._stop, self._stop + length
         self.encoder.advance(length)
         self.entropy.advance(length)
-        return super().advance(length)
+        return self.decoder.advance(length)
 
-    def keep(self, rows: Tensor) -> None:
-        super().keep(rows)
-        for cache in (self.encoder, self.entropy, self.latent):
+    def keep(self, rows: Sequence[int]) -> None:
+        for cache in (self.decoder, self.encoder, self.entropy, self.latent):
             cache.keep(rows)
+        kept = to_device(torch.tensor(rows), self.patches.device)
         assert self.last_patch is not None
-        self.patches, self.last_patch = self.patches[rows], self.last_patch[rows]
-        self._histories = {name: history[rows] for name, history in self._histories.items()}
+        self.patches, self.last_patch = self.patches[kept], self.last_patch[kept]
+        self._is_real = self._is_real[kept]
+        self._histories = {name: history[kept] for name, history in self._histories.items()}
+
+    def attend(self, layer: int, window: int | None, scores: Scores) -> Cached:
+        return self.decoder.attend(layer, window, scores)
 
     @property
     def is_real(self) -> Tensor:

@@ -1,6 +1,6 @@
 """Bytes are encoded, pooled into patches for a large transformer, and decoded with its help."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,7 +11,7 @@ from bytelatent.models.blt.cache import PatchCache
 from bytelatent.models.blt.crossing import Pooling, Reading
 from bytelatent.models.blt.patcher import Patcher
 from bytelatent.models.blt.patching import Sample, entropy_of, hashes, offsets_in, patch_ends
-from bytelatent.models.cache import KVCache
+from bytelatent.models.cache import Cache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Block, Decoder, Result, Unit, attention_flops, matmul_flops
 from bytelatent.models.head import VocabularyHead
@@ -36,7 +36,7 @@ class Stack(nn.Module):
         self.config, self.split = config, TensorSplit()
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
 
-    def forward(self, x: Tensor, mask: MaskSpec, cache: KVCache | None = None) -> Tensor:
+    def forward(self, x: Tensor, mask: MaskSpec, cache: Cache | None = None) -> Tensor:
         sight = Sight(self.config, mask, self.training, self.split.group, ContextSplit(), cache)
         for layer, block in enumerate(self.layers):
             x, _, _ = block(x, *sight.of(layer), None, None)
@@ -77,8 +77,8 @@ class ByteLatent(Decoder):
         constant = [Unit(each.module) for each in self.entropy.units] if self.entropy else []
         return [*constant, *tables, *map(Unit, before), *super().units]
 
-    def new_cache(self, padding: Tensor, capacity: int) -> KVCache:
-        return PatchCache(padding, capacity)
+    def new_cache(self, padding: Sequence[int], capacity: int) -> Cache:
+        return PatchCache(self.config, padding, capacity, self.device)
 
     def forward(
         self,
@@ -88,7 +88,7 @@ class ByteLatent(Decoder):
         *,
         segment_ids: Tensor | None = None,
         lengths: Tensor | None = None,
-        cache: KVCache | None = None,
+        cache: Cache | None = None,
         ends: Tensor | None = None,
         **unused: object,
     ) -> Any:
@@ -165,7 +165,7 @@ class ByteLatent(Decoder):
         pooled = self.pooling(x, patch_ids, count)
         return self._think(pooled, MaskSpec(order, segment_ids)), read_ids
 
-    def _think(self, pooled: Tensor, mask: MaskSpec, cache: KVCache | None = None) -> Tensor:
+    def _think(self, pooled: Tensor, mask: MaskSpec, cache: Cache | None = None) -> Tensor:
         x = self.latent(self.into_latent(pooled.flatten(2)), mask, cache)
         return self.from_latent(x).view(pooled.shape)
 
@@ -186,13 +186,13 @@ class ByteLatent(Decoder):
         if cache.last_patch is None:
             cache.last_patch = x.new_zeros(len(x), 1, self.blt.vectors_per_patch, x.shape[-1])
         patches, counts = cache.last_patch, ended[:, -1]
-        if count := max(int(counts.max()), self.in_lockstep):
-            ids = ended - ends.long()
-            is_due = is_real & (ids >= 0) & (ids < counts[:, None])
-            first = int(is_due.any(0).int().argmax())
+        ids = ended - ends.long()
+        is_due = is_real & (ids >= 0) & (ids < counts[:, None])
+        # The host waits here, once: skipping the latent transformer is what makes a BLT fast.
+        first, *by_row = torch.cat([is_due.any(0).int().argmax()[None], counts]).tolist()
+        if count := max(*by_row, int(self.in_lockstep)):
             pooled = self.pooling(states[:, first:], ids.where(is_due, count)[:, first:], count)
-            is_used = torch.arange(count, device=x.device) < counts[:, None]
-            order = cache.latent.advance_some(is_used, packed=not self.in_lockstep)
+            order = cache.latent.advance_some(by_row, count, may_pack=not self.in_lockstep)
             thought = self._think(cache.latent.pack(pooled), MaskSpec(order), cache.latent)
             patches = torch.cat([patches, cache.latent.unpack(thought)], 1)
             cache.last_patch = patches[torch.arange(len(x), device=x.device), counts, None]

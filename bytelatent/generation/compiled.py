@@ -1,0 +1,109 @@
+"""Runs a decoding step's blocks compiled, with one graph for each kind of block.
+
+The graph knows the number of tokens only as a symbol, and of the cache it knows nothing: storing
+and attending are one opaque operation in it. So no row that finishes, and no later call with other
+prompts, has it compiled again.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bytelatent.core.compilers import allow_many_graphs, compiles_for_gpu
+from bytelatent.models.cache import Cached
+from bytelatent.models.decoder import Block, Decoder
+from bytelatent.models.positions import Rotation
+from bytelatent.models.slot_cache import SlotLayer
+
+# An operation takes only tensors and numbers, so it finds the running block's cache here.
+_running: ContextVar[SlotLayer] = ContextVar("running")
+
+
+@contextmanager
+def compiled_steps(model: Decoder) -> Iterator[None]:
+    """Within it, blocks run compiled in each pass that goes on from a `SlotCache`.
+
+    Prompts run uncompiled: they are read once, and their matmuls take far longer than the rest.
+    """
+    blocks = [each for each in model.modules() if isinstance(each, Block)]
+    # Two streams of text may take turns with one model.
+    blocks = [each for each in blocks if not isinstance(each.forward, _StepForward)]
+    if not _compiles(model.device):
+        blocks = []
+    earlier = [vars(block).get("forward") for block in blocks]  # training wraps it too
+    for block in blocks:
+        vars(block)["forward"] = _StepForward(block, block.forward)
+    try:
+        yield
+    finally:
+        for block, forward in zip(blocks, earlier, strict=True):
+            del block.forward
+            if forward is not None:
+                vars(block)["forward"] = forward
+
+
+def _compiles(device: torch.device) -> bool:
+    return device.type == "cuda" and compiles_for_gpu()
+
+
+@dataclass(frozen=True)
+class _StepForward:
+    """Stands in for a block's `forward`, so hooks such as FSDP's stay outside the graph."""
+
+    block: Block
+    otherwise: Callable[..., Any]
+
+    def __call__(
+        self, x: Tensor, rotation: Rotation | None, attend: Any, borrowed: Any, traffic: Any
+    ) -> Any:
+        if not isinstance(attend, SlotLayer):
+            return self.otherwise(x, rotation, attend, borrowed, traffic)
+        if attend.is_new:  # not by `otherwise`, which training may have compiled for its own shape
+            return type(self.block).forward(self.block, x, rotation, attend, borrowed, traffic)
+        rotation = rotation and Rotation(*map(_as_one_row, rotation))
+        borrowed = borrowed and tuple(map(_as_one_row, borrowed))
+        outer = _running.set(attend)
+        try:
+            y, *others = _compiled_block()(self.block, _as_one_row(x), rotation, borrowed)
+        finally:
+            _running.reset(outer)
+        return y.view(x.shape), *others
+
+
+def _as_one_row(x: Tensor) -> Tensor:
+    """[rows, length, ...] -> [1, any number of tokens, ...]."""
+    row = x.reshape(1, -1, *x.shape[2:])
+    torch._dynamo.maybe_mark_dynamic(row, 1)
+    return row
+
+
+def _run_block(block: Block, x: Tensor, rotation: Rotation | None, borrowed: Any) -> Any:
+    return type(block).forward(block, x, rotation, _OpaqueLayer(), borrowed, None)
+
+
+@cache
+def _compiled_block() -> Callable[..., Any]:
+    allow_many_graphs()
+    return torch.compile(_run_block)
+
+
+class _OpaqueLayer(Cached):
+    def __call__(self, query: Tensor, *parts: Tensor) -> Tensor:
+        return _attend_with_cache(query, torch.stack(parts))
+
+
+@torch.library.custom_op("bytelatent::attend_with_cache", mutates_args=())
+def _attend_with_cache(query: Tensor, parts: Tensor) -> Tensor:
+    """It writes to the cache, but no other operation of the graph reads that."""
+    return _running.get().with_stacked(query, parts).contiguous()
+
+
+@_attend_with_cache.register_fake
+def _(query: Tensor, parts: Tensor) -> Tensor:
+    return query.new_empty(query.shape)

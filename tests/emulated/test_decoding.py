@@ -1,0 +1,113 @@
+"""Decoding and scoring build no plan, compile only at first, and seldom wait for the GPU."""
+
+import logging
+
+import pytest
+import torch
+
+from bytelatent.core import compilers
+from bytelatent.generation.config import Sampling
+from bytelatent.generation.decoding import decode
+from bytelatent.generation.denoising import denoise
+from bytelatent.generation.scoring import Request, score
+from tests.generation.models import KINDS, small_model
+
+pytestmark = pytest.mark.emulated
+
+# Compiling takes seconds for each kind, so those that add no new graph or kernel go without it.
+COMPILED = ["windows", "soft-capping", "latent attention and experts"]
+NEED_A_COMPILER = ["alibi", "capped diffusion"]
+
+
+def on_gpu(kind, dtype=torch.bfloat16):
+    return small_model(kind, "cuda", dtype)
+
+
+@pytest.fixture
+def no_compiler(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    compilers.compiles_for_gpu.cache_clear()
+    yield
+    compilers.compiles_for_gpu.cache_clear()
+
+
+def generate(model, prompt_lengths, tokens):
+    """The rows finish one after the other. Returns the number of steps."""
+    prompts, steps = [[5] * length for length in prompt_lengths], 0
+    sampling = Sampling(max_new_tokens=tokens, temperature=1.0, denoising={"steps": 2})
+    sample = denoise if model.config.diffusion else decode
+
+    def is_finished(row):
+        return steps + row >= tokens
+
+    for _ in sample(model, prompts, sampling, range(len(prompts)), is_finished):
+        steps += 1
+    return steps
+
+
+def later_calls(model):
+    calls = [([1], 3), ([300, 2, 140, 9], 8), ([17] * 16, 4)]
+    return sum(generate(model, lengths, tokens) for lengths, tokens in calls)
+
+
+@pytest.mark.parametrize("kind", COMPILED)
+def test_decoding_compiles_only_for_its_first_tokens(kind, gpu):
+    model = on_gpu(kind)
+    with gpu.watch() as first:
+        generate(model, [3], 2)
+    # One graph for all layers, and FlexAttention's two: for prompts, and for steps.
+    assert first.compilations == (3 if kind == "soft-capping" else 1)
+    with gpu.watch() as later:
+        steps = later_calls(model)
+    assert (later.compilations, first.cudnn_plans, later.cudnn_plans) == (0, 0, 0)
+    assert set(later.attention) == {"flex" if kind == "soft-capping" else "flash"}
+    # The one wait for each token is for its copy alone, behind which the next step is queued.
+    assert (later.host_syncs, later.sync_sites) == (steps, {})
+
+
+@pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in COMPILED + NEED_A_COMPILER])
+def test_every_kind_of_model_waits_only_where_it_must(kind, gpu, no_compiler):
+    model = on_gpu(kind)
+    with gpu.computing(floats=False), gpu.watch() as seen:
+        steps = generate(model, [7, 2, 4], 8)
+    assert seen.cudnn_plans == 0 and set(seen.attention) == {"flash"}
+    # A BLT asks whether a patch has ended. Each of two canvases has two passes, and is then read.
+    assert seen.host_syncs == {"blt": 2 * steps, "diffusion": 2 * (2 + 1)}.get(kind, steps)
+
+
+def test_the_next_step_is_queued_before_the_host_waits(gpu, no_compiler):
+    model = on_gpu("grouped queries")
+    with gpu.watch() as seen:
+        generate(model, [3], 2)
+    first_wait = [event.kind for event in seen.events].index("sync")
+    assert [event.kind for event in seen.events[first_wait:]].count("matmul") == 0
+
+
+def test_fp32_decodes_with_the_memory_efficient_kernel(gpu, no_compiler):
+    with gpu.watch() as seen:
+        later_calls(on_gpu("windows", torch.float32))
+    assert set(seen.attention) == {"efficient"}
+
+
+def test_without_a_compiler_decoding_says_so_and_builds_no_plan(gpu, no_compiler, caplog):
+    with caplog.at_level(logging.WARNING), gpu.computing(floats=False), gpu.watch() as seen:
+        generate(on_gpu("alibi"), [7, 2], 4)
+    assert caplog.text.count("Decoding runs uncompiled") == 1
+    assert (seen.compilations, seen.cudnn_plans, set(seen.attention)) == (0, 0, {"efficient"})
+
+
+def test_scoring_rows_of_any_length_compiles_once_and_builds_no_plan(gpu):
+    model = on_gpu("windows")
+
+    def score_all(lengths, endings):
+        requests = [Request([n] * n, ending) for n in lengths for ending in endings]
+        score(model, requests, max_tokens=512)
+
+    with gpu.watch() as plain:
+        score_all([3, 50, 200], [[4, 5]])
+    assert (plain.compilations, plain.cudnn_plans, set(plain.attention)) == (0, 0, {"flash"})
+    with gpu.watch() as branched:
+        for lengths in ([5], [250], [120, 121, 122, 123], [9, 30], [250, 251]):
+            score_all(lengths, [[4, 5, 6], [7, 8, 9]])
+    assert (branched.compilations, branched.cudnn_plans) == (1, 0)
+    assert set(branched.attention) == {"flex"}

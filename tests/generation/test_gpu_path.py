@@ -1,0 +1,196 @@
+"""The way a GPU decodes and scores, against the plain way.
+
+On a CPU, plain attention stands in for the two CUDA kernels. The cases marked `gpu` run them.
+"""
+
+from functools import cache
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from bytelatent.core.masks import MaskSpec
+from bytelatent.generation import compiled, decoding, denoising
+from bytelatent.generation.config import Sampling
+from bytelatent.models import kernels, slot_cache
+from bytelatent.models.kernels import varlen
+from tests.generation.models import KINDS, small_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
+
+PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3], [7, 7, 9]]
+
+
+def attend_by_sequence(query, key, value, starts, key_starts, counts, is_causal, window, scale):
+    """What both kernels compute, on [tokens, heads, width]."""
+    outputs = []
+    for number, count in enumerate(counts.tolist()):
+        keys = slice(key_starts[number], key_starts[number] + count)
+        inputs = (query[starts[number] : starts[number + 1]], key[keys], value[keys])
+        distance = torch.arange(count - len(inputs[0]), count)[:, None] - torch.arange(count)
+        mask = ((distance >= 0) | (not is_causal)) & (distance < (window or count))
+        inputs = [each.transpose(0, 1) for each in inputs]
+        output = F.scaled_dot_product_attention(*inputs, mask, scale=scale, enable_gqa=True)
+        outputs.append(output.transpose(0, 1))
+    return torch.cat(outputs)
+
+
+def flash(query, key, value, **given):
+    starts, counts, left = given["cum_seq_q"], given["seqused_k"], given["window_size_left"]
+    assert given["max_q"] >= starts.diff().max() and given["max_k"] >= counts.max()
+    places = (starts, given["cum_seq_k"], counts)
+    window = None if left is None else left + 1
+    return [
+        attend_by_sequence(query, key, value, *places, given["is_causal"], window, given["scale"])
+    ]
+
+
+def efficient(query, key, value, **given):
+    starts = given["cu_seqlens_q"]
+    assert query.shape[2] == key.shape[2] and given["max_seqlen_q"] >= starts.diff().max()
+    places = (starts, given["cu_seqlens_k"], given["seqlen_k"])
+    mask = ({0: False, 2: True}[given["custom_mask_type"]], given["window_size"])
+    return [attend_by_sequence(query[0], key[0], value[0], *places, *mask, given["scale"])[None]]
+
+
+def take_the_gpu_path(monkeypatch, kernel, traces=False):
+    monkeypatch.setattr(varlen, "_flash_attention", flash)
+    monkeypatch.setattr(varlen, "_efficient_attention", efficient)
+    monkeypatch.setattr(varlen, "flash_takes", lambda query: kernel == "flash")
+    monkeypatch.setattr(slot_cache, "_uses_slots", lambda config, device: True)
+    monkeypatch.setattr(decoding, "_is_asynchronous", lambda model: True)
+    monkeypatch.setattr(compiled, "_compiles", lambda device: True)
+    block = compiled._run_block
+    block = torch.compile(block, backend="aot_eager", fullgraph=True) if traces else block
+    monkeypatch.setattr(compiled, "_compiled_block", lambda: block)
+
+
+def generate(model, prompts=PROMPTS, lengths=(12, 3, 8)):
+    """Each row's tokens, and the logits that the sampler was given."""
+    rows, logits = [[] for _ in prompts], []
+    sampling = Sampling(temperature=1.0, max_new_tokens=max(lengths))
+    sample, predict, choose = decoding.decode, denoising._Canvas._predict, decoding.choose
+    if model.config.diffusion:
+        sample = denoising.denoise
+        sampling = Sampling(max_new_tokens=max(lengths), denoising={"steps": 2})
+
+    def noting_choice(given, *others):
+        logits.append(given.cpu())
+        return choose(given, *others)
+
+    def noting_prediction(canvas, head, hidden, temperature):
+        logits.append(head.logits(hidden).cpu())
+        return predict(canvas, head, hidden, temperature)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(decoding, "choose", noting_choice)
+        patch.setattr(denoising._Canvas, "_predict", noting_prediction)
+        for step in sample(
+            model, prompts, sampling, range(3), lambda n: len(rows[n]) == lengths[n]
+        ):
+            for row, token in step.items():
+                rows[row].append(token)
+    return rows, logits
+
+
+@cache
+def expected(kind):
+    return generate(small_model(kind))
+
+
+def assert_same(actual, expected):
+    assert actual[0] == expected[0]
+    torch.testing.assert_close(actual[1], expected[1], rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kernel", ["flash", "efficient"])
+def test_slots_give_the_logits_and_samples_of_the_padded_cache(kind, kernel, monkeypatch):
+    plain, model = expected(kind), small_model(kind)
+    if kernel == "efficient" and kind in ("alibi", "soft-capping", "capped diffusion"):
+        plain = generate(model, PROMPTS[1:2], [5])  # both are FlexAttention's, so try a lone row
+        take_the_gpu_path(monkeypatch, kernel)
+        assert_same(generate(model, PROMPTS[1:2], [5]), plain)
+    else:
+        take_the_gpu_path(monkeypatch, kernel)
+        assert_same(generate(model), plain)
+
+
+def test_a_traced_block_stores_and_attends_in_each_layers_own_cache(monkeypatch):
+    plain = expected("windows")
+    take_the_gpu_path(monkeypatch, "flash", traces=True)
+    model = small_model("windows")
+    assert_same(generate(model), plain)
+    assert "forward" not in vars(model.blocks[0])
+
+
+def test_running_ahead_feeds_no_token_beyond_the_context(monkeypatch):
+    model = small_model("learned positions", max_seqlen=10)
+    plain = generate(model, lengths=(10, 4, 8))  # each ends where its context does
+    take_the_gpu_path(monkeypatch, "flash")
+    assert_same(generate(model, lengths=(10, 4, 8)), plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", ["windows", "soft-capping", "latent attention and experts"])
+def test_a_gpu_gives_the_logits_and_samples_of_a_cpu(kind):
+    assert_same(generate(small_model(kind, "cuda")), expected(kind))
+
+
+@pytest.mark.gpu
+def test_flash_reads_the_slots_that_the_padded_cache_does():
+    outputs = []
+    for device in ("cpu", "cuda"):
+        config = small_model("windows").config
+        cache = slot_cache.new_stack_cache(config, [0, 290, 40], 320, torch.device(device))
+        generator, dtype = torch.Generator().manual_seed(0), torch.bfloat16
+        for length in (300, 1, 4, 1):
+            cache.advance(length)
+            inputs = [torch.randn(3, length, n, 64, generator=generator) for n in (8, 2, 2)]
+            for layer, window in enumerate([None, 100]):
+                attend = cache.attend(layer, window, kernels.Scores(0.125))
+                outputs.append(attend(*(each.to(device, dtype) for each in inputs)).cpu())
+    half = len(outputs) // 2
+    torch.testing.assert_close(outputs[half:], outputs[:half], rtol=0, atol=0.05)
+
+
+def visited_keys(attend):
+    """[rows, queries, keys]: those in the blocks that FlexAttention's fused kernel would visit."""
+    counts, indices = attend.blocks
+    is_listed = torch.arange(indices.shape[-1]) < counts[..., None]
+    blocks = torch.zeros_like(indices).scatter_add(-1, indices.long(), is_listed.int())[:, 0]
+    assert blocks.max() == 1
+    queries = attend.ranges.own.shape[1]
+    return blocks.bool().repeat_interleave(128, 1).repeat_interleave(128, 2)[:, :queries]
+
+
+@pytest.mark.parametrize("length", [20, 330])
+@pytest.mark.parametrize("narrowing", ["none", "documents", "branches"])
+@pytest.mark.parametrize("window", [None, 9])
+def test_flex_over_ranges_matches_a_dense_mask(length, narrowing, window):
+    torch.manual_seed(0)
+    places = torch.arange(length).expand(2, -1)
+    branches = places * 3 // length
+    spec = {
+        "none": MaskSpec(places, window=window),
+        "documents": MaskSpec(places, (places + torch.tensor([[0], [3]])) // 150, window=window),
+        "branches": MaskSpec(places - 6 * (branches == 2), None, branches, window),
+    }[narrowing]
+    scores = kernels.Scores(0.3, 1.5, torch.rand(4))
+    inputs = [torch.randn(2, length, heads, 8) for heads in (4, 2, 2)]
+    attend = kernels.FlexRanges.lower(spec, scores, places.device)
+    torch.testing.assert_close(attend(*inputs), kernels.Sdpa.lower(spec, scores)(*inputs))
+    # Uncompiled, FlexAttention does not read the list of blocks.
+    allowed = torch.block_diag(*spec.dense()[:, 0].expand(2, -1, -1))
+    assert visited_keys(attend)[0, : 2 * length, : 2 * length][allowed].all()
+
+
+def test_a_step_visits_only_the_blocks_of_its_rows_filled_slots():
+    cache = slot_cache.SlotCache([0, 200], 4096, torch.device("cpu"))
+    cache.advance(300)
+    cache.advance(1)
+    visited = visited_keys(cache.attend(0, None, kernels.Scores(1.0, softcap=5.0)).kernel)
+    assert [row[0].nonzero().flatten().tolist() for row in visited] == [
+        list(range(384)),
+        list(range(4096 + 128, 4096 + 384)),
+    ]
