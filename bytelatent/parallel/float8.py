@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
@@ -30,7 +31,7 @@ def use_float8(model: Decoder, recipe: str, device: torch.device) -> None:
     from torchao.float8.float8_linear import Float8Linear, matmul_with_hp_or_float8_args
 
     config = Float8LinearConfig.from_recipe_name(recipe)
-    config = replace(config, emulate=device.type != "cuda", pad_inner_dim=recipe == "tensorwise")
+    config = replace(config, emulate=device.type != "cuda")
     settings = Float8Linear(1, 1, config=config, device="meta").linear_mm_config
     matmul = _Float8Matmul(matmul_with_hp_or_float8_args, settings, config)
     for module in (each for unit in model.units for each in unit.module.modules()):
@@ -49,5 +50,18 @@ class _Float8Matmul:
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, ends: None) -> Tensor:
         x, weight = to_compute_dtype(x), to_compute_dtype(weight)
-        y = self.function.apply(x, weight.t(), self.settings, self.config)
+        rows = x.flatten(0, -2)  # [tokens, inputs]
+        y = self.function.apply(_padded(rows), weight.t(), self.settings, self.config)
+        y = y[: rows.shape[0]].unflatten(0, x.shape[:-1])
         return y if bias is None else y + bias.to(y.dtype)
+
+
+def _padded(rows: Tensor) -> Tensor:
+    """The weight's gradient is a sum over the tokens, and a float8 matmul sums 16 at a time. Rows
+    of zeros change neither that sum nor any scale."""
+    tokens = rows.shape[0]
+    padding = (tokens + _ALIGNMENT - 1) // _ALIGNMENT * _ALIGNMENT - tokens
+    # The compiler drops a padding of nothing, and a branch on a varying length would recompile.
+    if torch.compiler.is_compiling() or padding:
+        return F.pad(rows, (0, 0, 0, padding))
+    return rows
