@@ -1,6 +1,7 @@
 """Frozen matrices in torchao's 4-bit NormalFloat, as two plain tensors that shard like a weight."""
 
 import math
+from functools import cache
 from typing import Any
 
 import torch
@@ -48,9 +49,20 @@ def quantize(weight: Tensor, block_size: int) -> dict[str, Tensor]:
 
 
 def dequantize(codes: Tensor, scales: Tensor) -> Tensor:
-    levels = scales.new_tensor(_LEVELS)
-    pairs = torch.stack([levels.repeat_interleave(16), levels.repeat(16)], dim=1)
-    return (F.embedding(codes.int(), pairs).view(*scales.shape, -1) * scales[..., None]).flatten(-2)
+    # The compiler makes the table a constant of its graph.
+    table_of = _pairs_of_levels if torch.compiler.is_compiling() else _cached_pairs_of_levels
+    levels = F.embedding(codes.int(), table_of(scales.device, scales.dtype))
+    return (levels.view(*scales.shape, -1) * scales[..., None]).flatten(-2)
+
+
+def _pairs_of_levels(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """[256, 2]: the two values that each byte holds."""
+    levels = torch.tensor(_LEVELS, dtype=dtype, device=device)
+    return torch.stack([levels.repeat_interleave(16), levels.repeat(16)], dim=1)
+
+
+# Copying the table to a GPU waits for the device, so it is done only once.
+_cached_pairs_of_levels = cache(_pairs_of_levels)
 
 
 class _Matmul(torch.autograd.Function):
