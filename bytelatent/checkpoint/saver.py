@@ -11,6 +11,7 @@ from torch import Tensor
 
 from bytelatent.checkpoint import checksums
 from bytelatent.checkpoint.config import CheckpointConfig
+from bytelatent.checkpoint.staging import Staging
 from bytelatent.checkpoint.store import CheckpointStore, Manifest
 from bytelatent.checkpoint.tensors import write_tensors
 from bytelatent.core.errors import UserError
@@ -35,6 +36,7 @@ class Saver:
         self._tokenizer, self._group = tokenizer, group
         self._is_main = group is None or group.rank() == 0
         self._thread = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
+        self._staging = Staging()
         self._pending: Future[None] | None = None
         self._pruning: Future[None] | None = None
 
@@ -43,7 +45,7 @@ class Saver:
     ) -> None:
         """Returns once the tensors are copied, and training may change them again."""
         self.wait()
-        copies = {name: tensor.detach().to("cpu", copy=True) for name, tensor in tensors.items()}
+        copies = self._staging.copy(tensors)
         self._pending = self._thread.submit(self._write, manifest, copies, data, evaluate)
 
     def wait(self) -> None:
@@ -64,6 +66,7 @@ class Saver:
         if self._pruning is not None:
             self._pruning.result()
         self.wait()
+        self._staging.release()
 
     def _prune(self) -> None:
         try:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import TypeVar
 
 import torch
@@ -16,6 +17,16 @@ WeightSource = Callable[[str, Region], Tensor]
 
 def local_shard(tensor: Tensor) -> Tensor:
     return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def with_local_shard(like: Tensor, shard: Tensor) -> Tensor:
+    """`shard` as this rank's part of a tensor that is sharded as `like` is. It is not copied, and
+    may have another dtype or lie in the host's memory, which `DTensor.from_local` would undo."""
+    if not isinstance(like, DTensor):
+        return shard
+    assert like._spec.tensor_meta is not None
+    spec = replace(like._spec, tensor_meta=like._spec.tensor_meta._replace(dtype=shard.dtype))
+    return DTensor(shard, spec, requires_grad=False)
 
 
 def whole(tensor: Tensor) -> Tensor:
