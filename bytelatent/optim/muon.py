@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -74,15 +74,18 @@ class Orthogonalizer:
             loads[job.owner] += math.prod(job.shape)
         return cls(rounds, dist.get_rank(), len(by_rank), steps)
 
+    @property
+    def names(self) -> list[str]:
+        """The matrices of which this rank holds a part, in the order in which it works on them."""
+        return [job.name for jobs in self.rounds for job in jobs if self.rank in job.parts]
+
     def __call__(
-        self, direction_of: Callable[[str], Tensor], device: torch.device
+        self, directions: Iterator[Tensor], device: torch.device
     ) -> Iterator[tuple[str, Tensor]]:
-        """From this rank's part of each direction, which is asked for once, to its update's."""
+        """From this rank's part of each direction, in the order of `names`, to its update's."""
         dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
         for jobs in self.rounds:
-            mine = {
-                job.name: direction_of(job.name).to(dtype) for job in jobs if self.rank in job.parts
-            }
+            mine = {job.name: next(directions).to(dtype) for job in jobs if self.rank in job.parts}
             if self.ranks == 1:
                 yield from ((name, orthogonalized(x, self.steps)) for name, x in mine.items())
             else:

@@ -1,7 +1,7 @@
 """Clipping, the schedule, fused AdamW and Muon, as one update."""
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import reduce
 from typing import Protocol
@@ -16,6 +16,13 @@ from bytelatent.core.precision import DTYPES
 from bytelatent.core.shards import count_copies, local_shard
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.guard import Guard
+from bytelatent.optim.moments import (
+    BucketedMoments,
+    Moments,
+    MomentsByName,
+    ResidentMoments,
+    split_by_size,
+)
 from bytelatent.optim.muon import Orthogonalizer
 from bytelatent.optim.schedule import learning_rate
 from bytelatent.optim.treatment import Treatment, treatment_of
@@ -34,7 +41,6 @@ class Rule(Protocol):
 class _Slot:
     parameter: Tensor
     step: Tensor
-    moments: tuple[Tensor, ...]
     treatment: Treatment
     share: float
     """How much of this rank's gradient counts toward the norm, which other ranks may hold too."""
@@ -70,32 +76,42 @@ class Optimizer:
         self.guard = Guard(config.spikes, device)
         self._is_offloaded, self._rules = offload, rules
 
-        def moment(parameter: Tensor) -> Tensor:
-            return torch.zeros_like(
+        self._slots = {
+            name: _Slot(
                 parameter,
-                dtype=DTYPES[config.moments_dtype],
-                device="cpu" if offload else device,
-                pin_memory=offload and device.type == "cuda",
-            )
-
-        def slot(name: str, parameter: Tensor) -> _Slot:
-            treatment = treatment_of(name, parameter, config, narrowing, hidden)
-            return _Slot(
-                parameter,
-                torch.zeros((), dtype=torch.float32, device=device),
-                tuple(moment(parameter) for _ in range(2 - treatment.is_orthogonal)),
-                treatment,
+                step=torch.zeros((), dtype=torch.float32, device=device),
+                treatment=treatment_of(name, parameter, config, narrowing, hidden),
                 share=0.0 if name in borrowed else 1 / count_copies(parameter),
             )
+            for name, parameter in model.named_parameters()
+            if parameter.requires_grad
+        }
 
-        learning = (each for each in model.named_parameters() if each[1].requires_grad)
-        self._slots = {name: slot(name, parameter) for name, parameter in learning}
-        self._orthogonalize = None
+        # One call of AdamW's kernel has one learning rate and one weight decay.
+        alike: dict[Treatment, list[str]] = defaultdict(list)
+        matrices = {}
+        for name, slot in self._slots.items():
+            if slot.treatment.is_orthogonal:
+                matrices[name] = slot.parameter
+            else:
+                alike[slot.treatment].append(name)
+        self._adamw_moments = [self._new_moments(names, count=2) for names in alike.values()]
+
+        self._muon: tuple[Orthogonalizer, Moments] | None = None
         if config.name == "muon":
-            own = {n: s.parameter for n, s in self._slots.items() if s.treatment.is_orthogonal}
-            self._orthogonalize = Orthogonalizer.of(
-                own, config.muon.iterations, self._is_distributed
+            orthogonalize = Orthogonalizer.of(
+                matrices, config.muon.iterations, self._is_distributed
             )
+            # Those of which this rank holds nothing come last.
+            names = list(dict.fromkeys([*orthogonalize.names, *matrices]))
+            self._muon = orthogonalize, self._new_moments(names, count=1)
+
+    def _new_moments(self, names: list[str], count: int) -> Moments:
+        parameters = {name: self._slots[name].parameter for name in names}
+        dtype = DTYPES[self._config.moments_dtype]
+        if names and (self._is_offloaded or dtype != torch.float32):
+            return BucketedMoments(parameters, count, dtype, self._is_offloaded)
+        return ResidentMoments(parameters, count)
 
     def zero_grad(self) -> None:
         for slot in self._slots.values():
@@ -113,11 +129,12 @@ class Optimizer:
         divisor = self._clipping_divisor(norm)
         if divisor is not None:
             _divide([slot.gradient for slot in slots if not self._adamw_clips(slot)], divisor)
-        for together in self._batches([s for s in slots if not s.treatment.is_orthogonal]):
-            grad_scale = divisor if self._adamw_clips(together[0]) else None
-            self._apply_adamw(together, rate, is_refused, grad_scale)
-        if self._orthogonalize is not None:
-            self._apply_muon(self._orthogonalize, rate, is_refused)
+        for moments in self._adamw_moments:
+            for bucket in moments.visit():
+                for names in self._batches(bucket):
+                    self._apply_adamw(names, bucket, rate, is_refused, divisor)
+        if self._muon is not None:
+            self._apply_muon(*self._muon, rate, is_refused)
         figures = {name: self.guard.counts[name].clone() for name in ("skipped", "rollbacks")}
         for rule in self._rules:
             figures |= rule.update(is_refused)
@@ -127,13 +144,14 @@ class Optimizer:
         """The live state, named `<parameter>.<field>`. Writing into it restores the optimizer."""
         if self._is_offloaded and self._device.type == "cuda":
             torch.cuda.synchronize(self._device)  # the moments may be on their way to the host
-        return self.guard.tensors() | {
-            f"{name}.{field}": tensor
-            for name, slot in self._slots.items()
-            for field, tensor in zip(
-                ("step", "exp_avg", "exp_avg_sq"), (slot.step, *slot.moments), strict=False
-            )
-        }
+        groups = self._adamw_moments + ([self._muon[1]] if self._muon else [])
+        moments = {name: stored for group in groups for name, stored in group.stored.items()}
+        tensors = self.guard.tensors()
+        for name, slot in self._slots.items():
+            tensors[f"{name}.step"] = slot.step
+            for field, moment in zip(("exp_avg", "exp_avg_sq"), moments[name], strict=False):
+                tensors[f"{name}.{field}"] = moment
+        return tensors
 
     def _norm(self, slots: list[_Slot]) -> Tensor:
         """Of the whole model's gradient. Every rank gets the same bits, and so decides the same."""
@@ -166,68 +184,82 @@ class Optimizer:
             and self._config.spikes.factor is None
         )
 
-    def _batches(self, slots: list[_Slot]) -> Iterator[list[_Slot]]:
-        """What needs an fp32 copy on the device goes alone, so that the copy stays small."""
-        stored = {t.dtype for slot in slots for t in (slot.gradient, slot.moments[0])}
-        if self._is_offloaded or stored != {torch.float32}:
-            yield from ([slot] for slot in slots)
-            return
-        for treatment in sorted({slot.treatment for slot in slots}):
-            yield [slot for slot in slots if slot.treatment == treatment]
-
-    @contextmanager
-    def _moments_of(self, slots: list[_Slot]) -> Iterator[list[Tensor]]:
-        """In fp32 and on the device, to be changed in place."""
-        stored = [local_shard(moment) for slot in slots for moment in slot.moments]
-        working = [
-            moment.to(self._device, non_blocking=True, copy=self._is_offloaded).float()
-            for moment in stored
-        ]
-        yield working
-        for moment, updated in zip(stored, working, strict=True):
-            if updated is not moment:
-                moment.copy_(updated.to(moment.dtype), non_blocking=True)
+    def _batches(self, bucket: MomentsByName) -> Iterator[list[str]]:
+        """The parameters that have a gradient, in batches for one call of AdamW's kernel."""
+        gradients = {
+            name: self._slots[name].gradient
+            for name in bucket
+            if self._slots[name].parameter.grad is not None
+        }
+        if in_fp32 := [name for name, each in gradients.items() if each.dtype == torch.float32]:
+            yield in_fp32
+        # The others need a copy in fp32, which should stay small.
+        yield from split_by_size(
+            {name: each for name, each in gradients.items() if each.dtype != torch.float32}
+        )
 
     def _apply_adamw(
-        self, slots: list[_Slot], rate: float, is_refused: Tensor, grad_scale: Tensor | None
+        self,
+        names: list[str],
+        moments: MomentsByName,
+        rate: float,
+        is_refused: Tensor,
+        divisor: Tensor | None,
     ) -> None:
+        slots = [self._slots[name] for name in names]
         config, treatment = self._config, slots[0].treatment
-        with self._moments_of(slots) as moments:
-            adamw(
-                [local_shard(slot.parameter) for slot in slots],
-                [slot.gradient.float() for slot in slots],
-                exp_avgs=moments[::2],
-                exp_avg_sqs=moments[1::2],
-                max_exp_avg_sqs=[],
-                state_steps=[slot.step for slot in slots],
-                fused=True,
-                grad_scale=grad_scale,
-                found_inf=is_refused,  # the switch for loss scaling, which leaves all as it is
-                amsgrad=False,
-                beta1=config.beta1,
-                beta2=config.beta2,
-                lr=rate * treatment.rate,
-                weight_decay=config.weight_decay * treatment.decays / treatment.rate,
-                eps=config.epsilon,
-                maximize=False,
-            )
+        adamw(
+            [local_shard(slot.parameter) for slot in slots],
+            _in_fp32([slot.gradient for slot in slots]),
+            exp_avgs=[moments[name][0] for name in names],
+            exp_avg_sqs=[moments[name][1] for name in names],
+            max_exp_avg_sqs=[],
+            state_steps=[slot.step for slot in slots],
+            fused=True,
+            # These two are meant for loss scaling. One divides the gradients, and the other
+            # leaves everything as it is.
+            grad_scale=divisor if self._adamw_clips(slots[0]) else None,
+            found_inf=is_refused,
+            amsgrad=False,
+            beta1=config.beta1,
+            beta2=config.beta2,
+            lr=rate * treatment.rate,
+            weight_decay=config.weight_decay * treatment.decays / treatment.rate,
+            eps=config.epsilon,
+            maximize=False,
+        )
 
-    def _apply_muon(self, orthogonalize: Orthogonalizer, rate: float, is_refused: Tensor) -> None:
-        config, momentum, refused = self._config, self._config.muon.momentum, is_refused.bool()
-
-        def direction_of(name: str) -> Tensor:
-            with self._moments_of([slot := self._slots[name]]) as [mean]:
-                gradient = mean.where(refused, slot.gradient.float())  # which leaves it as it is
-                return gradient.lerp_(mean.lerp_(gradient, 1 - momentum), momentum)
-
-        updates = orthogonalize(direction_of, self._device)
+    def _apply_muon(
+        self, orthogonalize: Orthogonalizer, moments: Moments, rate: float, is_refused: Tensor
+    ) -> None:
         step = rate * (1 - is_refused)
-        kept = 1 - step * config.weight_decay
-        for name, update in updates:
+        kept = 1 - step * self._config.weight_decay
+        directions = self._muon_directions(moments, is_refused.bool())
+        for name, update in orthogonalize(directions, self._device):
             slot = self._slots[name]
-            local_shard(slot.parameter).mul_(kept).addcmul_(
-                update, step, value=-slot.treatment.rate
-            )
+            weight = local_shard(slot.parameter)
+            weight.mul_(kept).addcmul_(update, step, value=-slot.treatment.rate)
+        for _ in directions:  # Going on to the end stores the last bucket of moments.
+            pass
+
+    def _muon_directions(self, moments: Moments, is_refused: Tensor) -> Iterator[Tensor]:
+        """Updates each matrix's running mean, and yields Nesterov's direction."""
+        momentum = self._config.muon.momentum
+        for bucket in moments.visit():
+            for name, [mean] in bucket.items():
+                # In place of a refused gradient, the mean itself leaves the mean as it is.
+                gradient = mean.where(is_refused, self._slots[name].gradient.float())
+                mean.lerp_(gradient, 1 - momentum)
+                yield gradient.lerp_(mean, momentum)
+
+
+def _in_fp32(gradients: list[Tensor]) -> list[Tensor]:
+    """They all have one dtype."""
+    if gradients[0].dtype == torch.float32:
+        return gradients
+    copies = [torch.empty_like(gradient, dtype=torch.float32) for gradient in gradients]
+    torch._foreach_copy_(copies, gradients)
+    return copies
 
 
 def _divide(gradients: list[Tensor], divisor: Tensor) -> None:
