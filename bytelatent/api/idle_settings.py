@@ -19,6 +19,10 @@ def idle_settings(config: RunConfig, has_gpu: bool) -> Iterator[str]:
         )
     if not has_gpu and (distributed.offload_activations or distributed.offload_optimizer):
         yield "Without a GPU, offloading only makes copies and frees no memory."
+    if distributed.fuse_kernels and not (
+        has_gpu and any(map(distributed.fuses, range(model.n_layers)))
+    ):
+        yield "distributed.fuse_kernels needs a GPU and compile, without float8 or recomputation."
     if not has_gpu and model.attn_impl in ("cudnn", "flash"):
         yield f"Without a GPU, model.attn_impl={model.attn_impl} is the same as sdpa."
     if data.num_workers > 1 and not (data.load_async and objective.reads == "text"):

@@ -2,7 +2,11 @@
 
 from dataclasses import replace
 
+import torch
+
+from bytelatent.api.planning import setting_of
 from bytelatent.api.preflight import Preflight
+from bytelatent.config.layouts import Arrangement
 from bytelatent.core.errors import UserError
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.protocols import Executor, Objective
@@ -13,8 +17,10 @@ from bytelatent.models.decoder import Decoder
 from bytelatent.models.lora import adapt
 from bytelatent.models.lora_config import LoraConfig
 from bytelatent.objectives.next_token import NextToken
+from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.passes import parallelize
 from bytelatent.parallel.world import World
+from bytelatent.planning.headroom import spend_headroom
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import find_origin, locate, origin_of
 from bytelatent.pretrained.patchers import PREFIX
@@ -45,11 +51,21 @@ def adapted(config: ModelConfig, lora: LoraConfig) -> Decoder:
     return model
 
 
+def settled_distributed(run: Preflight, world: World) -> DistributedConfig:
+    """Collective. With the keys that trade memory for speed set by the room that the GPUs have."""
+    if world.device.type != "cuda":
+        return run.config.distributed
+    config = run.config.model_copy(update={"model": run.manifest.model})
+    setting = setting_of(Arrangement(config, run.layout, run.pipeline))
+    smallest = min(world.gather(torch.cuda.get_device_properties(world.device).total_memory))
+    return spend_headroom(setting, smallest).distributed
+
+
 def materialize(model: Decoder, run: Preflight, world: World) -> None:
     """Its parameters are still to be filled."""
     config, stages = run.config, run.pipeline.stages_of(world.pipeline_rank).values()
     shapes_vary = config.objective.reads != "text" and not config.data.packing
-    parallelize(model, config.distributed, world, stages, shapes_vary)
+    parallelize(model, settled_distributed(run, world), world, stages, shapes_vary)
     if isinstance(model, ByteLatent) and (config.patching.max_patches or not shapes_vary):
         room = config.patching.room(config.data.seq_len, model.blt.patcher)
         model.room = Room(room, config.distributed.compile or world.device.type == "cuda")
@@ -72,11 +88,15 @@ def fill_start(model: Decoder, run: Preflight, start: Pretrained) -> None:
 
 
 def build_executor(model: Decoder, objective: Objective, run: Preflight, world: World) -> Executor:
-    distributed = run.config.distributed
+    distributed = settled_distributed(run, world)
     forward = ForwardPass(model, objective, DTYPES[distributed.model_dtype], run.config.seed, world)
     if run.pipeline.ranks > 1:
         return PipelineExecutor(forward, run.pipeline, distributed)
-    return PlainExecutor(forward)
+    return PlainExecutor(
+        forward,
+        keeps_weights=distributed.reshard_after_forward is False,
+        holds_gradients=distributed.reduce_each_microbatch is False,
+    )
 
 
 def build_reference(run: Preflight, world: World) -> Executor:

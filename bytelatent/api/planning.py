@@ -26,6 +26,7 @@ from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.data.corpus import config_tokenizer
 from bytelatent.planning.config import PlanConfig
+from bytelatent.planning.headroom import spend_headroom
 from bytelatent.planning.memory import Memory, peak_memory
 from bytelatent.planning.setting import Setting, anatomy
 from bytelatent.planning.speed import step_seconds
@@ -48,6 +49,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
     ranks, gpu = settings.world_size or config.launcher.ranks, settings.device
     arrangement = arrange(_with_vocabulary(config), ranks)
     config, setting = arrangement.config, setting_of(arrangement)
+    setting = spend_headroom(setting, gpu.memory_gib * _GIB)
     parts, data = setting.anatomy, config.data
     tokens = sum(map(data.rows_after, range(config.steps))) * data.seq_len
     memory = [peak_memory(setting, rank) for rank in range(setting.layout.pipeline)]

@@ -20,7 +20,7 @@ def with_stand_ins(config: RunConfig, folder: Path) -> RunConfig:
     """
     records = [_record(config)] * max(64, config.data.rows_per_update)
     write_rows(folder / "stand_in.jsonl", records)
-    changes = {
+    changes: dict[str, object] = {
         "dump_dir": str(folder / "run"),
         "init_from": None,
         "steps": _STEPS,

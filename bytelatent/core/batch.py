@@ -50,6 +50,8 @@ class Batch:
     def select(self, values: Tensor) -> Tensor:
         """[rows, length, ...] -> [n, ...]: the positions where the loss has weight."""
         scored = self._find_scored() if self.scored is None else self.scored
+        if len(scored) == self.loss_weights.numel():  # All of them, so no copy is needed.
+            return values.flatten(0, 1)
         return values.flatten(0, 1).index_select(0, scored)
 
     def _find_scored(self) -> Tensor:

@@ -16,6 +16,7 @@ def compute_in(dtype: torch.dtype, device: torch.device) -> torch.autocast:
 def to_compute_dtype(tensor: torch.Tensor) -> torch.Tensor:
     """For the operations that autocast leaves alone."""
     kind = tensor.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    # The meta device has no autocast, and asking torch for that would break a graph in torch 2.11.
+    if kind != "meta" and torch.is_autocast_enabled(kind):
         return tensor.to(torch.get_autocast_dtype(kind))
     return tensor

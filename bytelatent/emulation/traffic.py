@@ -37,11 +37,18 @@ class Traffic:
     calls: Counter[str] = field(default_factory=Counter)
     unattributed: Counter[str] = field(default_factory=Counter)
     """Launches that came from neither, and whose bytes are therefore missing."""
+    _is_charging: bool = False
 
     def charge(self, name: str, call: Callable[[], Any], bytes_of: Callable[[Any], int]) -> Any:
         """Makes the call, and charges it if it has launched anything."""
+        if self._is_charging:  # A custom operation is charged for the kernels within it.
+            return call()
         self.note_strays()
-        result = call()
+        self._is_charging = True
+        try:
+            result = call()
+        finally:
+            self._is_charging = False
         has_launched = any(event.is_launch for event in take_events())
         if has_launched and not _BOUND_BY_FLOPS.search(name):
             self.moved[name] += bytes_of(result)

@@ -7,6 +7,8 @@ from torch import Tensor, nn
 from bytelatent.core.shards import working_copy
 from bytelatent.models.cache import Cached
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.fused.fusion import Fusion
+from bytelatent.models.fused.projections import can_join, joined
 from bytelatent.models.kernels import Attend
 from bytelatent.models.layers import BareNorm, Linear, Norm, ProjectionNorm, optional_norm
 from bytelatent.models.positions import Rotation
@@ -38,26 +40,54 @@ class Attention(nn.Module):
         self.out = Linear(
             config, config.n_heads * head, dim, config.attention_out_bias, ends_branch=True
         )
+        self.fusion = Fusion()
+        self._queries_per_key = config.n_heads // config.kv_heads
+        self._only_rotates = config.rotary_width == head and not (
+            config.qk_norm or config.value_norm
+        )
 
     def forward(
         self, x: Tensor, rotation: Rotation | None, attend: Attend, borrowed: KeysAndValues | None
     ) -> tuple[Tensor, KeysAndValues]:
         """[rows, length, dim] -> the same. `attend` brings the mask, the kernel and any cache."""
-
-        def heads(projection: nn.Module) -> Tensor:
-            return projection(x).unflatten(-1, (-1, self.head_width))
-
-        def placed(y: Tensor) -> Tensor:
-            return y if rotation is None else rotation.apply(y)
-
-        query = placed(self.query_norm(heads(self.query)))
-        if borrowed is None:
-            key = heads(self.key)
-            value = self.value_norm(key if self.value is None else heads(self.value))
-            key = placed(self.key_norm(key))
-        else:
+        if borrowed is not None:
+            query = _placed(self.query_norm(self._heads(self.query(x))), rotation)
             key, value = borrowed
+        elif self.fusion.joins_projections and can_join(x, (self.query, self.key, self.value)):
+            query, key, value = self._from_one_matmul(x, rotation)
+        else:
+            query, key = self._heads(self.query(x)), self._heads(self.key(x))
+            value = key if self.value is None else self._heads(self.value(x))
+            query, key, value = self._normed_and_placed(query, key, value, rotation)
         return self.out(attend(query, key, value).flatten(2)), (key, value)
+
+    def _heads(self, projected: Tensor) -> Tensor:
+        return projected.unflatten(-1, (-1, self.head_width))
+
+    def _normed_and_placed(
+        self, query: Tensor, key: Tensor, value: Tensor, rotation: Rotation | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        query = _placed(self.query_norm(query), rotation)
+        key = _placed(self.key_norm(key), rotation)
+        return query, key, self.value_norm(value)
+
+    def _from_one_matmul(
+        self, x: Tensor, rotation: Rotation | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        assert self.value is not None
+        qkv = joined(x, (self.query, self.key, self.value))
+        # Tensor parallelism leaves a rank only some of the heads, but always whole groups.
+        kv_heads = qkv.shape[-1] // (self.head_width * (self._queries_per_key + 2))
+        query_heads = kv_heads * self._queries_per_key
+        kernel = self.fusion.split_and_rotate
+        if kernel is not None and rotation is not None and self._only_rotates:
+            return kernel(qkv, rotation.cos, rotation.sin, query_heads)
+        query, key, value = self._heads(qkv).split([query_heads, kv_heads, kv_heads], dim=2)
+        return self._normed_and_placed(query, key, value, rotation)
+
+
+def _placed(heads: Tensor, rotation: Rotation | None) -> Tensor:
+    return heads if rotation is None else rotation.apply(heads)
 
 
 class LatentAttention(nn.Module):

@@ -5,50 +5,21 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import compute_in
+from bytelatent.models.cross_entropy import PADDING_SCORE, LossKernel, find_targets, loss_in_place
 from bytelatent.models.kernels import softcapped
 from bytelatent.models.products import linear, outer
 
 # Logits in a chunk: the fewest at which the matmuls still run at full speed.
 CHUNK_LOGITS = {"cpu": 2**24, "cuda": 2**28}
 
-LossKernel = Callable[[Tensor, Tensor, float | None, Group], tuple[Tensor, Tensor]]
-
-
-def loss_and_gradient(
-    logits: Tensor, targets: Tensor, softcap: float | None, holders: Group = ALONE
-) -> tuple[Tensor, Tensor]:
-    """Each row's cross-entropy [n], and its gradient [n, vocabulary]. May overwrite `logits`.
-
-    If several ranks are `holders` of the vocabulary, `targets` count from this one's first entry,
-    and the losses are its terms of their sums.
-    """
-    scores, slope = logits.float(), None
-    if softcap is not None:  # in place, since each pass over the logits costs as much as softmax
-        slope = torch.addcmul(scores.new_ones(()), scores.div_(softcap).tanh_(), scores, value=-1)
-        scores.mul_(softcap)
-    places, is_here = find_targets(targets, scores)
-    top, wanted = scores.amax(1, keepdim=True), scores.gather(1, places)
-    probabilities = torch.softmax(scores, 1, out=scores)
-    # By way of the likeliest token, whose probability cannot underflow as the target's can.
-    above_top = -probabilities.amax(1, keepdim=True).log()
-    if holders.size > 1:
-        own_total = top + above_top
-        total = holders.gather(own_total, 1).logsumexp(1, keepdim=True)
-        probabilities.mul_((own_total - total).exp())
-        above_top = total - top
-    losses = ((top - wanted + above_top) * is_here).squeeze(1)
-    gradient = probabilities.scatter_(1, places, probabilities.gather(1, places) - is_here)
-    return losses, (gradient if slope is None else gradient.mul_(slope)).to(logits.dtype)
-
-
-def find_targets(targets: Tensor, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """[n, 1] twice: a place among the logits, and 1.0 where that is the target's."""
-    places = targets.clamp(0, logits.shape[1] - 1)
-    return places[:, None], (places == targets).float()[:, None]
+# A GPU's fast matmuls need rows of a multiple of 16 bytes, and do best at a multiple of 128.
+ALIGNMENT = {"cpu": 1, "cuda": 8}
+_PADDED_MULTIPLE = 64
 
 
 @dataclass(frozen=True)
@@ -57,7 +28,7 @@ class Vocabulary:
     softcap: float | None = None
     holders: Group = ALONE
     """Ranks that each hold some rows of the weight."""
-    loss_kernel: LossKernel = loss_and_gradient
+    loss_kernel: LossKernel = loss_in_place
 
     def local(self, ids: Tensor) -> Tensor:
         """Counted from this rank's first entry."""
@@ -71,25 +42,49 @@ class Vocabulary:
         return zip(*(tensor.chunk(count) for tensor in tensors), strict=True)
 
 
-class _Gradients:
-    """Of the hidden states, and of the weight and the bias unless they are frozen."""
+def aligned(weight: Tensor, bias: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    """With rows of zeros added, if a vocabulary such as GPT-2's 50,257 needs them."""
+    if len(weight) % ALIGNMENT["cuda" if weight.is_cuda else "cpu"] == 0:
+        return weight, bias
+    missing = -len(weight) % _PADDED_MULTIPLE
+    return F.pad(weight, (0, 0, 0, missing)), None if bias is None else F.pad(bias, (0, missing))
 
-    def __init__(self, ctx: Any, hidden: Tensor, weight: Tensor) -> None:
-        self.hidden = torch.empty_like(hidden)
-        self.needs_weight, needs_bias = ctx.needs_input_grad[1:3]
-        self.weight: Tensor | None = None
-        self.bias = weight.new_zeros(len(weight), dtype=torch.float32) if needs_bias else None
 
-    def add(
-        self, logits_grad: Tensor, scale: Tensor, chunk: Tensor, matrix: Tensor, into: Tensor
+class _Projection:
+    """The head's matmuls for one chunk after another, and the gradients that they add up to."""
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+        self.entries = len(weight)
+        bias = None if bias is None else bias.to(hidden.dtype)
+        self._matrix, self._bias = aligned(weight.to(hidden.dtype), bias)
+        self._weight_grad: Tensor | None = None
+        self._bias_grad: Tensor | None = None
+
+    def logits(self, chunk: Tensor) -> Tensor:
+        """[n, dim] -> [n, columns]. The columns from `entries` on are padding."""
+        return linear(chunk, self._matrix, self._bias)
+
+    def add_gradients(
+        self, ctx: Any, logits_grad: Tensor, scales: Tensor | None, chunk: Tensor, into: Tensor
     ) -> None:
-        """`scale` [n] multiplies each row's gradient, which is cheaper here than on the logits."""
-        into.copy_(linear(logits_grad, matrix.T) * scale[:, None])
-        scaled = (chunk * scale[:, None]).to(chunk.dtype)
-        if self.needs_weight:
-            self.weight = outer(logits_grad, scaled, self.weight)
-        if self.bias is not None:
-            self.bias += scale.to(chunk.dtype) @ logits_grad
+        """Writes the chunk's gradient `into`. Any `scales` [n] multiply the logits' gradient."""
+        needs_weight, needs_bias = ctx.needs_input_grad[1:3]
+        if scales is None:
+            torch.mm(logits_grad, self._matrix, out=into)
+        else:
+            into.copy_(linear(logits_grad, self._matrix.T) * scales[:, None])
+            chunk = (chunk * scales[:, None]).to(chunk.dtype)
+        if needs_weight:
+            self._weight_grad = outer(logits_grad, chunk, self._weight_grad)
+        if needs_bias:
+            scales = chunk.new_ones(len(chunk)) if scales is None else scales.to(chunk.dtype)
+            term = (scales @ logits_grad).float()
+            self._bias_grad = term if self._bias_grad is None else self._bias_grad + term
+
+    def gradients(self) -> list[Tensor | None]:
+        """Of the weight and the bias, in fp32. A frozen one has none."""
+        both = (self._weight_grad, self._bias_grad)
+        return [None if each is None else each[: self.entries] for each in both]
 
 
 class Moments(torch.autograd.Function):
@@ -106,10 +101,11 @@ class Moments(torch.autograd.Function):
         temperature: float,
         with_mean: bool,
     ) -> Tensor:
-        matrix, parts = weight.to(hidden.dtype), []
+        projection, parts = _Projection(hidden, weight, bias), []
         for chunk, wanted in vocabulary.chunks(hidden, targets):
-            scores = _tempered(linear(chunk, matrix, bias), vocabulary.softcap, temperature)
-            places, is_here = find_targets(wanted, scores)
+            scores = _tempered(projection.logits(chunk), vocabulary.softcap, temperature)
+            scores[:, projection.entries :] = PADDING_SCORE
+            places, is_here = find_targets(wanted, projection.entries)
             top, target = scores.amax(1), (scores.gather(1, places) * is_here)[:, 0]
             shares = torch.softmax(scores, 1, out=None if with_mean else scores)
             moments = [target, top - shares.amax(1).log()]
@@ -127,26 +123,26 @@ class Moments(torch.autograd.Function):
             ctx.saved_tensors,
             ctx.settings,
         )
-        gradients, matrix = _Gradients(ctx, hidden, weight), weight.to(hidden.dtype)
-        bias = None if bias is None else bias.to(hidden.dtype)
+        projection, hidden_grad = _Projection(hidden, weight, bias), torch.empty_like(hidden)
         for chunk, wanted, known, incoming, rows in vocabulary.chunks(
-            hidden, targets, moments, moments_grad, gradients.hidden
+            hidden, targets, moments, moments_grad, hidden_grad
         ):
-            scores = _tempered(linear(chunk, matrix, bias), vocabulary.softcap, temperature)
+            scores = _tempered(projection.logits(chunk), vocabulary.softcap, temperature)
             slope = (
                 vocabulary.softcap and 1 - (scores * (temperature / vocabulary.softcap)).square()
             )
             factor = incoming[:, 1:2]
             if known.shape[1] == 3:
                 factor = (scores + (1 - known[:, 2:])).mul_(incoming[:, 2:]).add_(factor)
-            places, is_here = find_targets(wanted, scores)
+            scores[:, projection.entries :] = PADDING_SCORE
+            places, is_here = find_targets(wanted, projection.entries)
             gradient = torch.softmax(scores, 1, out=scores).mul_(factor)
             gradient.scatter_add_(1, places, incoming[:, :1] * is_here)
             gradient = (gradient if slope is None else gradient.mul_(slope)).to(chunk.dtype)
             scale = torch.full_like(known[:, 0], 1 / temperature)
-            gradients.add(gradient, scale, chunk, matrix, into=rows)
+            projection.add_gradients(ctx, gradient, scale, chunk, into=rows)
             del scores, gradient, factor
-        return gradients.hidden, gradients.weight, gradients.bias, None, None, None, None
+        return hidden_grad, *projection.gradients(), None, None, None, None
 
 
 def _tempered(logits: Tensor, softcap: float | None, temperature: float) -> Tensor:
@@ -168,27 +164,33 @@ class CrossEntropy(torch.autograd.Function):
         vocabulary: Vocabulary,
     ) -> Tensor:
         total = hidden.new_zeros((), dtype=torch.float32)
-        gradients, matrix = _Gradients(ctx, hidden, weight), weight.to(hidden.dtype)
-        for chunk, wanted, scale, rows in vocabulary.chunks(
-            hidden, targets, scales, gradients.hidden
-        ):
-            losses, logits_grad = vocabulary.loss_kernel(
-                linear(chunk, matrix, bias), wanted, vocabulary.softcap, vocabulary.holders
-            )
-            total += (losses * scale).sum()
-            gradients.add(logits_grad, scale, chunk, matrix, into=rows)
-            del logits_grad  # or two chunks would be alive at once
-        ctx.gradients = gradients.hidden, gradients.weight, gradients.bias
+        projection, hidden_grad = _Projection(hidden, weight, bias), torch.empty_like(hidden)
+        settings = projection.entries, vocabulary.softcap, vocabulary.holders
+        for chunk, wanted, scale, rows in vocabulary.chunks(hidden, targets, scales, hidden_grad):
+            loss = vocabulary.loss_kernel(projection.logits(chunk), wanted, scale, *settings)
+            total += loss.total
+            projection.add_gradients(ctx, loss.logits_grad, loss.row_scales, chunk, into=rows)
+            del loss  # Or two chunks would be alive at once.
+        ctx.gradients = [hidden_grad, *projection.gradients()]
+        ctx.dtypes = [None if each is None else each.dtype for each in (hidden, weight, bias)]
         return total
 
     @staticmethod
     def backward(ctx: Any, total_grad: Tensor) -> tuple[Tensor | None, ...]:
         # A zero-bubble pipeline comes here twice: for the inputs, and later for the weights.
-        if torch._C._autograd._get_current_graph_task_keep_graph():
-            gradients = [None if each is None else each * total_grad for each in ctx.gradients]
-        else:
-            gradients = [None if each is None else each.mul_(total_grad) for each in ctx.gradients]
-            del ctx.gradients  # autograd adopts a gradient that nothing else holds
+        comes_again = torch._C._autograd._get_current_graph_task_keep_graph()
+
+        def scaled(gradient: Tensor | None, dtype: torch.dtype) -> Tensor | None:
+            if gradient is None:
+                return None
+            if gradient.dtype == dtype and not comes_again:
+                return gradient.mul_(total_grad)
+            # Autograd would cast it to the input's precision in a pass of its own.
+            return torch.mul(gradient, total_grad, out=torch.empty_like(gradient, dtype=dtype))
+
+        gradients = list(map(scaled, ctx.gradients, ctx.dtypes))
+        if not comes_again:
+            del ctx.gradients  # Autograd adopts a gradient that nothing else holds.
         return *gradients, None, None, None
 
 

@@ -13,8 +13,9 @@ from bytelatent.core.shards import working_copy
 from bytelatent.models import kernels
 from bytelatent.models.attention import Attention, KeysAndValues, LatentAttention
 from bytelatent.models.cache import Cache
-from bytelatent.models.chunked import LossKernel, Vocabulary, loss_and_gradient
+from bytelatent.models.chunked import Vocabulary
 from bytelatent.models.config import AttentionBackend, ModelConfig
+from bytelatent.models.cross_entropy import LossKernel, loss_in_place
 from bytelatent.models.feed_forward import (
     BranchNorms,
     FeedForward,
@@ -22,9 +23,19 @@ from bytelatent.models.feed_forward import (
     SideBySide,
     holds_experts,
 )
+from bytelatent.models.fused.fusion import Fusion
+from bytelatent.models.fused.projections import is_unobserved
 from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.models.initial_values import Constant, TruncatedNormal
-from bytelatent.models.layers import BareNorm, Embedding, Linear, Norm, Score, optional_norm
+from bytelatent.models.layers import (
+    BareNorm,
+    Embedding,
+    Linear,
+    Norm,
+    OutputLayer,
+    Score,
+    optional_norm,
+)
 from bytelatent.models.own_parts import build_part
 from bytelatent.models.positions import Rotation
 from bytelatent.models.routing import Load, Traffic
@@ -53,6 +64,7 @@ class Block(nn.Module):
         )
         self.initial: dict[str, Constant] = {}
         self.split = TensorSplit()
+        self.fusion = Fusion()
 
     def forward(
         self,
@@ -64,16 +76,29 @@ class Block(nn.Module):
     ) -> tuple[Tensor, KeysAndValues | None, Load | None]:
         """Returns the stream [rows, length, dim], keys and values to lend on, and its routing."""
         enter, leave = self.split.enter, self.split.leave
-        attended, keys = self.attention(enter(self.attention_norm(x)), rotation, attend, borrowed)
-        x = self._add(x, self.attention_post_norm(leave(attended)))
-        fed, load = self.feed_forward(enter(self.feed_forward_norm(x)), traffic)
-        x = self._add(x, self.feed_forward_post_norm(leave(fed)))
+        x, normed = self._add_and_norm(x, None, self.attention_norm)
+        attended, keys = self.attention(enter(normed), rotation, attend, borrowed)
+        attended = self._as_branch(self.attention_post_norm(leave(attended)))
+
+        x, normed = self._add_and_norm(x, attended, self.feed_forward_norm)
+        fed, load = self.feed_forward(enter(normed), traffic)
+        x = x + self._as_branch(self.feed_forward_post_norm(leave(fed)))
         return x, keys if self.lends_keys else None, load
 
-    def _add(self, x: Tensor, branch: Tensor) -> Tensor:
+    def _as_branch(self, output: Tensor) -> Tensor:
         if self.training and self.dropout:
-            branch = F.dropout(branch, self.dropout)
-        return x + (branch * self.branch_scale if self.branch_scale else branch)
+            output = F.dropout(output, self.dropout)
+        return output * self.branch_scale if self.branch_scale else output
+
+    def _add_and_norm(
+        self, x: Tensor, branch: Tensor | None, norm: nn.Module
+    ) -> tuple[Tensor, Tensor]:
+        """The stream with any branch added, and its norm."""
+        kernel = self.fusion.add_and_norm
+        if kernel is not None and type(norm) is Norm and is_unobserved(norm):
+            return kernel(x, branch, norm.gain(x.dtype), norm.eps)
+        x = x if branch is None else x + branch
+        return x, norm(x)
 
 
 def _feed_forward(config: ModelConfig, layer: int) -> tuple[nn.Module, nn.Module, nn.Module]:
@@ -114,13 +139,13 @@ class Decoder(nn.Module):
         has_logits = config.heads != "value"
         is_untied = has_logits and not config.weight_tying
         has_bias = has_logits and config.logit_bias
-        self.output = Linear(config, config.dim, vocab_size, False) if is_untied else None
+        self.output = OutputLayer(config, config.dim, vocab_size, False) if is_untied else None
         if self.output is not None and config.mup_base_dim:  # as 1 / width, or updates would grow
             self.output.initial["weight"] = TruncatedNormal(config.mup_base_dim**0.5 / config.dim)
         self.logit_bias = nn.Parameter(torch.empty(vocab_size)) if has_bias else None
         self.score = None if config.heads == "vocabulary" else Score(config)
         self.initial, self.cuts = {"logit_bias": Constant(0.0)}, {"logit_bias": 0}
-        self.loss_kernel: LossKernel = loss_and_gradient
+        self.loss_kernel: LossKernel = loss_in_place
         self.observe_load: Callable[[int, Tensor, Load], Tensor] = lambda layer, x, load: x
         """In training, sees the stream after each layer with experts, and returns it."""
         self.split, self.context = TensorSplit(), ContextSplit()
@@ -189,7 +214,7 @@ class Decoder(nn.Module):
         for layer in stage.layers:
             x, lent, load = blocks[layer](x, *sight.of(layer), lent, traffic and traffic.at(layer))
             x = x if load is None else self.observe_load(layer, x, load)
-        return read(self._head(), self._hidden(x)) if stage.is_last else (x, *(lent or ()))
+        return self._read(read, self._hidden(x)) if stage.is_last else (x, *(lent or ()))
 
     def received_shapes(self, stage: Stage, rows: int, length: int) -> list[tuple[int, ...]]:
         """Of the stream, and of any keys and values that the stage's first layer borrows."""
@@ -229,6 +254,16 @@ class Decoder(nn.Module):
         if config.logit_scale != 1 and config.heads != "value":  # cheaper than on the logits
             hidden = hidden * config.logit_scale
         return self.context.whole(self.split.enter(hidden))
+
+    @property
+    def separate_head(self) -> nn.Module | None:
+        """The untied head, if only `_read` uses it, so that FSDP may gather it by itself."""
+        return getattr(self, "output", None)
+
+    def _read(self, read: Callable[[VocabularyHead, Tensor], Result], hidden: Tensor) -> Result:
+        if self.separate_head is None:
+            return read(self._head(), hidden)
+        return self.separate_head(hidden, read=lambda hidden: read(self._head(), hidden))
 
     def _head(self) -> VocabularyHead:
         config = self.config

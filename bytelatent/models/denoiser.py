@@ -77,6 +77,10 @@ class Denoiser(Decoder):
                 block.register_buffer(name, torch.empty(1))
                 block.initial[name] = Constant(1.0)
 
+    @property
+    def separate_head(self) -> None:
+        """Self-conditioning uses the head between two passes too."""
+
     def forward(
         self,
         tokens: Tensor,

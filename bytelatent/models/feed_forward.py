@@ -10,6 +10,8 @@ from bytelatent.core.groups import ALONE
 from bytelatent.core.precision import to_compute_dtype
 from bytelatent.core.shards import working_copy
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.fused.fusion import Fusion
+from bytelatent.models.fused.projections import can_join, joined
 from bytelatent.models.initial_values import Constant
 from bytelatent.models.layers import ACTIVATIONS, Linear, Norm, Score, optional_norm
 from bytelatent.models.routing import Load, Router, Traffic
@@ -25,11 +27,22 @@ class FeedForward(nn.Module):
         self.gate = Linear(config, dim, width, bias) if config.ffn_gated else None
         self.up = Linear(config, dim, width, bias)
         self.down = Linear(config, width, dim, bias, ends_branch=True)
+        self.fusion = Fusion()
 
     def forward(self, x: Tensor, traffic: Traffic | None = None) -> tuple[Tensor, Load | None]:
+        return self.down(self._hidden(x)), None
+
+    def _hidden(self, x: Tensor) -> Tensor:
+        """[rows, length, dim] -> [rows, length, width]."""
         if self.gate is None:
-            return self.down(self.activation(self.up(x))), None
-        return self.down(self.activation(self.gate(x)) * self.up(x)), None
+            return self.activation(self.up(x))
+        if not (self.fusion.joins_projections and can_join(x, (self.gate, self.up))):
+            return self.activation(self.gate(x)) * self.up(x)
+        gate_and_up = joined(x, (self.gate, self.up))
+        if self.fusion.swiglu is not None and self.activation is F.silu:
+            return self.fusion.swiglu(gate_and_up)
+        gate, up = gate_and_up.chunk(2, dim=-1)
+        return self.activation(gate) * up
 
 
 class MixtureOfExperts(nn.Module):

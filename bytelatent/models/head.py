@@ -10,9 +10,12 @@ from torch import Tensor
 from bytelatent.core.errors import UserError
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import to_compute_dtype
-from bytelatent.models.chunked import CrossEntropy, Mixed, Moments, Vocabulary, find_targets
+from bytelatent.models.chunked import CrossEntropy, Mixed, Moments, Vocabulary, aligned
+from bytelatent.models.cross_entropy import find_targets
 from bytelatent.models.kernels import softcapped
 from bytelatent.models.matmul import linear
+
+_ROWS_WORTH_ALIGNING = 512
 
 
 @dataclass(frozen=True)
@@ -40,12 +43,17 @@ class VocabularyHead:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., dim] -> [..., vocabulary] in fp32, all at once."""
-        own = softcapped(linear(hidden, self.weight, self.bias).float(), self.vocabulary.softcap)
+        weight, bias = self.weight, self.bias
+        # With few rows the matmul is bound by reading the weight, which a copy would do again.
+        if hidden.shape[:-1].numel() >= _ROWS_WORTH_ALIGNING:
+            weight, bias = aligned(weight, bias)
+        own = linear(hidden, weight, bias)[..., : len(self.weight)]
+        own = softcapped(own.float(), self.vocabulary.softcap)
         return self.vocabulary.holders.gather(own, -1, self.vocabulary.size)
 
     def logits_of(self, hidden: Tensor, tokens: Sequence[int]) -> Tensor:
         ids = self.vocabulary.local(torch.tensor(tokens, device=hidden.device))
-        places, is_here = find_targets(ids, self.weight.T)
+        places, is_here = find_targets(ids, len(self.weight))
         bias = None if self.bias is None else self.bias[places[:, 0]]
         own = F.linear(hidden, self.weight[places[:, 0]], bias).float() * is_here.T
         return softcapped(self.vocabulary.holders.sum(own), self.vocabulary.softcap)

@@ -2,7 +2,9 @@
 tensor parallelism cuts them (`cuts`), and leaves doing so to others."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -66,6 +68,17 @@ class Linear(nn.Module):
         return y if self.adapter is None else y + self.adapter(x, ends)
 
 
+class OutputLayer(Linear):
+    """The weight of an untied head."""
+
+    def forward(
+        self, x: Tensor, ends: Tensor | None = None, *, read: Callable[[Tensor], Any] | None = None
+    ) -> Any:
+        """With `read`, returns `read(x)` in place of the logits. FSDP has a module's weight whole
+        only while that module is called, so this is how the chunked head gets to use it."""
+        return super().forward(x, ends) if read is None else read(x)
+
+
 class Score(nn.Module):
     """One number for each token, which starts at zero."""
 
@@ -110,10 +123,16 @@ class Norm(nn.Module):
         self.initial = {"weight": Constant(0.0 if self.has_offset else 1.0), "bias": Constant(0.0)}
 
     def forward(self, x: Tensor) -> Tensor:
-        gain = working_copy(self.weight).to(x.dtype)
-        if self.has_offset:  # in fp32, or adding 1 would round a small weight away
-            return self._normalize(x.float(), gain.float() + 1).to(x.dtype)
-        return self._normalize(x, gain).to(x.dtype)
+        gain = self.gain(x.dtype)
+        # A GPU's kernel sums in fp32 by itself. Autocast would first copy the input to fp32.
+        with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
+            return self._normalize(x.to(gain.dtype), gain).to(x.dtype)
+
+    def gain(self, dtype: torch.dtype) -> Tensor:
+        """What multiplies a normalised input of that precision."""
+        gain = working_copy(self.weight).to(dtype)
+        # In fp32, or adding 1 would round a small weight away.
+        return gain.float() + 1 if self.has_offset else gain
 
     def _normalize(self, x: Tensor, gain: Tensor) -> Tensor:
         if self.bias is None:

@@ -37,6 +37,11 @@ def outer(gradient: Tensor, x: Tensor, total: Tensor | None = None) -> Tensor:
     if not suits_onednn(gradient, x, weights=shape.numel()):
         if total is not None and x.dtype == total.dtype:
             return total.addmm_(gradient.T, x)
+        if x.is_cuda and x.dtype != torch.float32:
+            # cuBLAS sums in fp32 anyway, and adds to the total as it writes its result.
+            if total is None:
+                return torch.mm(gradient.T, x, out_dtype=torch.float32)
+            return torch.addmm(total, gradient.T, x, out_dtype=torch.float32, out=total)
         product = gradient.T @ x
     elif shape.numel() > _MOST_WEIGHTS:
         total = x.new_zeros(shape) if total is None else total

@@ -17,6 +17,10 @@ class DistributedConfig(Section):
     """Shard weights, gradients and optimizer state among the data ranks, or copy them to each."""
     dp_replicate: PositiveInt = 1
     """Hybrid sharding: this many copies of the model, each sharded among its share of the ranks."""
+    reshard_after_forward: bool | None = None
+    """Free gathered weights after each pass, not each update. Unset, unless a GPU has the room."""
+    reduce_each_microbatch: bool | None = None
+    """Reduce gradients after each microbatch, not each update. Unset, unless a GPU has the room."""
     tp_size: PositiveInt = 1
     """Ranks that split each matmul and the vocabulary, and between matmuls the sequence."""
     async_tp: bool = False
@@ -42,6 +46,8 @@ class DistributedConfig(Section):
 
     compile: bool = False
     """Compile each block."""
+    fuse_kernels: bool | None = None
+    """Join a compiled block's projections and use our GPU kernels. Unset, if there is the room."""
     model_dtype: Precision = "bf16"
     """Compute precision. Master weights are always fp32."""
     float8: Literal["tensorwise", "rowwise"] | None = None
@@ -77,7 +83,14 @@ class DistributedConfig(Section):
         )
         keys += ["async_tp"] * (self.tp_size == 1)
         keys += ["ulysses_size"] * (self.cp_size == 1)
+        keys += ["reshard_after_forward", "reduce_each_microbatch"] * (self.pp_size > 1)
         return self.changed_keys(keys)
+
+    def fuses(self, layer: int | None) -> bool:
+        """On a GPU. float8 scales each matrix by itself, and the compiler fuses its casts into the
+        plain norms. A recomputed block keeps nothing that the kernels could save."""
+        is_plain = not (self.float8 or self.recomputation_of(layer))
+        return bool(self.fuse_kernels) and self.compile and is_plain
 
     def recomputation_of(self, layer: int | None) -> Literal["full", "selective"] | None:
         chosen = self.recompute_layers

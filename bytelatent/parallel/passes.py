@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from bytelatent.core.compilers import allow_many_graphs, missing_build_tool
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import DTYPES
+from bytelatent.models.cross_entropy import compiled_loss
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.feed_forward import Experts, holds_experts
 from bytelatent.models.routing import Router
@@ -26,6 +27,7 @@ from bytelatent.parallel import memory
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.context import ContextParallel
 from bytelatent.parallel.float8 import use_float8
+from bytelatent.parallel.fusing import fuse_kernels
 from bytelatent.parallel.mesh import Mesh
 from bytelatent.parallel.offloading import offloaded
 from bytelatent.parallel.world import World
@@ -175,8 +177,10 @@ def _wrap_blocks(
         if config.offload_activations:
             forward = offloaded(forward)
         block.forward = partial(forward, block)  # so a deep copy runs its own blocks
-    if world.device.type == "cuda":  # a CPU's own softmax is as fast, and works in place
-        model.loss_kernel = torch.compile(model.loss_kernel, disable=not compiles)
+    if compiles and world.device.type == "cuda":  # A CPU's own softmax is as fast, and in place.
+        model.loss_kernel = compiled_loss()
+        if any(map(config.fuses, range(model.config.n_layers))):
+            fuse_kernels(model, config, world)
 
 
 def _can_compile() -> bool:
@@ -194,20 +198,26 @@ def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -
     evenly = partial(_even_shard, layout.shards)
     shard = partial(fully_shard, mesh=mesh.sharding, mp_policy=policy, shard_placement_fn=evenly)
     # A pipeline would gather its weights for every microbatch, and zero-bubble would lose them.
-    reshards = layout.shards > 1 and layout.pipeline == 1
+    is_whole = layout.pipeline == 1
+    reshards = layout.shards > 1 and is_whole and config.reshard_after_forward is not False
     _shard_split_experts(
         model, mesh, mp_policy=policy, reshard_after_forward=reshards and layout.expert_shards > 1
     )
     for block in blocks[:-1]:
         shard(block, reshard_after_forward=reshards)
-    for needed_again_at_once in (*blocks[-1:], model):
+    # The embedding stays in the root, which is gathered first and reduced last. On its own, the
+    # head is gathered while the blocks run, and its gradient is reduced while their backward does.
+    head = [model.separate_head] if is_whole and model.separate_head else []
+    for needed_again_at_once in (*blocks[-1:], *head, model):
         shard(needed_again_at_once, reshard_after_forward=False)
-    if reshards and layout.expert > 1:
+    if layout.shards > 1 and is_whole and layout.expert > 1:
         _prefetch_explicitly(blocks)
     for module in model.modules():
         if isinstance(module, FSDPModule):
             # The loss is divided by global counts already, so gradients are summed, not averaged.
-            module.set_gradient_divide_factor(1.0)
+            # Where there is one rank the two are the same, and FSDP would copy them to divide by 1.
+            if mesh.sharding.size() > 1:
+                module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
 
 

@@ -22,8 +22,11 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
     elif layout.pipeline > 1:
         gradients, gathered = max(gradient * held, 4 * shard), value * held
     else:
-        gradients = 4 * shard
-        gathered = value * (held if layout.shards == 1 else rest + 3 * largest)
+        holds_gradients = config.reduce_each_microbatch is False
+        holds_gradients = holds_gradients and setting.pipeline.microbatches > 1
+        gradients = max(gradient * held * holds_gradients, 4 * shard)
+        keeps_weights = layout.shards == 1 or config.reshard_after_forward is False
+        gathered = value * (held if keeps_weights else rest + 3 * largest)
     table = setting.anatomy.vocabulary.on_each_of(layout.tensor) * bool(rest)
     has_head = any(stage.is_last for stage in setting.stages_of(rank))
     at_the_loss = {
@@ -88,7 +91,18 @@ def _saved_by_stage(setting: Setting, stage: Stage) -> float:
         "full": setting.stream_bytes,
     }
     blocks = sum(saved[config.recomputation_of(layer)] for layer in stage.layers)
+    blocks += _joined_weights(setting) * sum(map(config.fuses, stage.layers)) * setting.on_gpu
     return blocks * (not config.offload_activations) + _mask(setting) * bool(stage.layers)
+
+
+def _joined_weights(setting: Setting) -> float:
+    """The copies that a fused block keeps of its projections, where it has the tokens for them."""
+    model, tensor = setting.model, setting.layout.tensor
+    qkv = (model.n_heads + 2 * model.kv_heads) * model.head_width * (model.mla is None)
+    dense_width = (model.moe.shared_dim or 0) if model.moe else model.ffn_width
+    widths = [qkv / tensor, 2 * dense_width * model.ffn_gated / tensor]
+    outputs = sum(width for width in widths if 2 * setting.tokens >= width)
+    return outputs * model.dim * setting.value_bytes
 
 
 def _saved_by_block(setting: Setting) -> float:

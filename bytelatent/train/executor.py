@@ -96,14 +96,17 @@ class ForwardPass:
 @dataclass(frozen=True)
 class PlainExecutor:
     forward: ForwardPass
+    keeps_weights: bool = False
+    """FSDP gathers them once in an update, for all its microbatches."""
+    holds_gradients: bool = False
+    """They add up unsharded, and FSDP reduces them once in an update."""
 
     def accumulate_gradients(
         self, batches: Sequence[Batch], counts: Mapping[str, float]
     ) -> dict[str, Tensor]:
         totals: dict[str, Tensor] = {}
         for number, batch in enumerate(batches, 1):
-            if isinstance(model := self.forward.model, FSDPModule):
-                model.set_requires_all_reduce(number == len(batches))  # copies meet once an update
+            self._tell_fsdp(is_last=number == len(batches))
             terms = self.forward.terms(batch, counts)
             terms["loss"].backward()
             totals = {name: term.detach() + totals.get(name, 0) for name, term in terms.items()}
@@ -112,3 +115,10 @@ class PlainExecutor:
     def score(self, batches: Sequence[Batch], read: Reading) -> list[Tensor]:
         with self.forward.scoring():
             return [self.forward.read(batch, read).cpu() for batch in batches]
+
+    def _tell_fsdp(self, is_last: bool) -> None:
+        """What it may put off until the update's last microbatch."""
+        if isinstance(model := self.forward.model, FSDPModule):
+            model.set_reshard_after_backward(is_last or not self.keeps_weights)
+            model.set_requires_gradient_sync(is_last or not self.holds_gradients)
+            model.set_requires_all_reduce(is_last)  # Copies of the model always meet just once.

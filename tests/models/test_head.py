@@ -1,9 +1,12 @@
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from bytelatent.models import chunked
+from bytelatent.models.cross_entropy import loss_for_compiler
 from bytelatent.models.head import VocabularyHead
 
 VOCABULARY = 500
@@ -12,6 +15,17 @@ VOCABULARY = 500
 @pytest.fixture(autouse=True)
 def chunks_of_16_rows(monkeypatch):
     monkeypatch.setitem(chunked.CHUNK_LOGITS, "cpu", 16 * VOCABULARY)
+
+
+@pytest.fixture(autouse=True, params=["as on a CPU", "padded", "padded, for the compiler"])
+def form(request, monkeypatch):
+    """A GPU pads this vocabulary, and a compiled run there has another form of the loss."""
+    if "padded" in request.param:
+        monkeypatch.setitem(chunked.ALIGNMENT, "cpu", chunked.ALIGNMENT["cuda"])
+        monkeypatch.setattr("bytelatent.models.head._ROWS_WORTH_ALIGNING", 0)
+    if "compiler" in request.param:
+        vocabulary = partial(chunked.Vocabulary, loss_kernel=loss_for_compiler)
+        monkeypatch.setattr(chunked, "Vocabulary", vocabulary)
 
 
 def head_of(weight, bias=None, softcap=None):

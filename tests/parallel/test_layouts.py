@@ -18,6 +18,8 @@ from tests.helpers import (
 
 SELECTIVE = "distributed.selective_activation_checkpointing=true"
 FULL = "distributed.full_activation_checkpointing=true"
+KEEP_WEIGHTS = "distributed.reshard_after_forward=false"
+HOLD_GRADIENTS = "distributed.reduce_each_microbatch=false"
 COMPILE = "distributed.compile=true"
 
 
@@ -27,6 +29,9 @@ COMPILE = "distributed.compile=true"
         (1, []),
         (2, []),
         (4, []),
+        (2, [KEEP_WEIGHTS, HOLD_GRADIENTS]),
+        (2, [HOLD_GRADIENTS, "model.weight_tying=true"]),
+        (4, [KEEP_WEIGHTS, HOLD_GRADIENTS, "distributed.dp_replicate=2", "data.batch_size=1"]),
         (2, ["distributed.fsdp_type=no_shard"]),
         (2, [FULL, "model.weight_tying=true", "model.vocab_size=261", "model.ffn_dim=37"]),
         (0, [SELECTIVE, "data.batch_size=8"]),

@@ -108,7 +108,7 @@ class ByteLatent(Decoder):
         for layer, block in self.blocks.items():
             x = self.readings[layer](x, patches, read_ids) if layer < len(self.readings) else x
             x, _, _ = block(x, *sight.of(layer), None, None)
-        return read(self._head(), self._hidden(x))
+        return self._read(read, self._hidden(x))
 
     @torch.no_grad()
     def _ends(self, tokens: Tensor, offsets: Tensor, segment_ids: Tensor | None) -> Tensor:
