@@ -113,5 +113,5 @@ def test_all_logits_are_never_held(loss):
     keep = torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t)
     with LargestTensor() as largest, keep:
         loss(head_of(weight), hidden, targets, weights).backward()
-    assert largest.elements == 16 * VOCABULARY
+    assert largest.elements == 16 * len(chunked.aligned(weight, None)[0])
     assert all(tensor.shape[-1:] != (VOCABULARY,) for tensor in saved)
