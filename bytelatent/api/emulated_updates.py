@@ -6,13 +6,16 @@
 import subprocess
 import sys
 import tempfile
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, nullcontext
 from dataclasses import asdict, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from bytelatent.api.assembly import build_loop, check_parts
 from bytelatent.api.preflight import preflight
+from bytelatent.api.stand_in_values import make_rollouts_typical, typical_choices
 from bytelatent.api.stand_ins import with_stand_ins
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
@@ -28,6 +31,8 @@ from bytelatent.launchers.environment import outside_this_job
 from bytelatent.launchers.tasks import exit_now
 from bytelatent.parallel.device import kernel_settings
 from bytelatent.parallel.world import World
+from bytelatent.train.loop import Loop
+from bytelatent.tuning.rollouts import Rollouts
 
 
 def emulate(config: RunConfig, rank: int, ranks: int, gpu: Gpu) -> dict[str, Any]:
@@ -35,6 +40,9 @@ def emulate(config: RunConfig, rank: int, ranks: int, gpu: Gpu) -> dict[str, Any
     with tempfile.TemporaryDirectory() as name, outside_this_job({"PYTHONPATH": python_path()}):
         folder = Path(name)
         environment = emulating_environment(gpu.chip, int(gpu.memory_gib * 2**30))
+        # Compiled kernels are kept for the next time, but not the indexes of made-up data.
+        environment["BYTELATENT_CACHE"] = str(folder / "cache")
+        environment["TMPDIR"] = name
         request = {"config": config.model_dump(), "rank": rank, "ranks": ranks}
         write_json(folder / "request.json", request)
         print(f"Emulating rank {rank} of {ranks}. Compiling may take minutes.", file=sys.stderr)
@@ -50,19 +58,44 @@ def emulate(config: RunConfig, rank: int, ranks: int, gpu: Gpu) -> dict[str, Any
 
 
 def count_run(config: RunConfig, rank: int, ranks: int) -> Counts:
-    """In a process that has the emulated GPU. The loop has no callbacks, so nothing is logged."""
-    joined = as_rank(rank, ranks) if ranks > 1 else nullcontext()
-    with joined, tempfile.TemporaryDirectory() as folder:
-        run = preflight(with_stand_ins(config, Path(folder)), ranks)
-        run = replace(run, fills_weights=False)
+    """In a process that has the emulated GPU, and on made-up data."""
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        emulated_run(with_stand_ins(config, Path(folder)), rank, ranks) as update,
+    ):
+        for _ in range(WARMUP_UPDATES):
+            update()
+        return count_update(update)
+
+
+@contextmanager
+def emulated_run(config: RunConfig, rank: int, ranks: int) -> Iterator[Callable[[], None]]:
+    """Yields a function that makes the rank's next update, on the config's own data.
+
+    No weights are read. The loop has no callbacks, so nothing is logged, saved or evaluated.
+    """
+    with as_rank(rank, ranks) if ranks > 1 else nullcontext():
+        run = replace(preflight(config, ranks), fills_weights=False)
         run.folder.logs.mkdir(parents=True)
         world = World.join() if ranks > 1 else World.alone()
         check_parts(run, None, world)
-        with kernel_settings(run.config.distributed, world.device), ComputingOnTheHost():
+        with (
+            kernel_settings(run.config.distributed, world.device),
+            ComputingOnTheHost(),
+            typical_choices(),
+        ):
             loop = build_loop(run, None, None, world.laid_out(run.layout))
-            for _ in range(WARMUP_UPDATES):
-                loop.update()
-            return count_update(loop.update)
+            if isinstance(loop.source, Rollouts):
+                make_rollouts_typical(loop.source, run.manifest.model.vocab_size or 0)
+            with closing(loop.source):
+                yield partial(_update, loop)
+
+
+def _update(loop: Loop) -> None:
+    if isinstance(loop.source, Rollouts):
+        # A rollout may serve several updates. They would differ, so each gets one of its own.
+        loop.source.samples = []
+    loop.update()
 
 
 def _answer(folder: Path) -> None:

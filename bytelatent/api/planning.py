@@ -25,6 +25,7 @@ from bytelatent.config.layouts import (
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.data.corpus import config_tokenizer
+from bytelatent.objectives.config import Referenced
 from bytelatent.planning.config import PlanConfig
 from bytelatent.planning.headroom import spend_headroom
 from bytelatent.planning.memory import Memory, peak_memory
@@ -82,12 +83,21 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
     if settings.emulate:
         from bytelatent.api.emulated_updates import emulate  # It imports the whole trainer.
 
-        fullest_stage = max(range(len(memory)), key=lambda stage: _total_gib(memory[stage]))
-        rank = fullest_stage * ranks // setting.layout.pipeline
-        emulated = emulate(config, rank, ranks, gpu)
+        emulated = emulate(config, emulated_rank(config, setting), ranks, gpu)
         emulated["fits"] = emulated["peak_bytes"] / _GIB <= _USABLE * gpu.memory_gib
         figures["emulated"] = emulated
     return figures
+
+
+def emulated_rank(config: RunConfig, setting: Setting) -> int:
+    """The first rank of the pipeline rank that has the highest estimate."""
+    pipeline = setting.pipeline
+    if isinstance(config.objective, Referenced):
+        # The last stage hands the scores to all others, so only it can do without them.
+        chosen = pipeline.rank_of(len(pipeline.stages) - 1)
+    else:
+        chosen = max(range(pipeline.ranks), key=lambda n: _total_gib(peak_memory(setting, n)))
+    return chosen * setting.layout.ranks // pipeline.ranks
 
 
 def setting_of(arrangement: Arrangement, on_gpu: bool = True) -> Setting:

@@ -6,7 +6,7 @@ from bytelatent.config.layouts import changed
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.files import Row, write_rows
 from bytelatent.data.config import TokenizerConfig
-from bytelatent.objectives.config import Online, Referenced
+from bytelatent.objectives.config import BlockDiffusionConfig, Online, PrmConfig, Referenced
 
 # Tokens of a row that are left for the chat template and for the end of the text.
 _TEMPLATE_ROOM = 32
@@ -46,6 +46,14 @@ def with_stand_ins(config: RunConfig, folder: Path) -> RunConfig:
         changes["objective.reward.model"] = None
         changes["objective.reward.function"] = None
         changes["objective.reward.verifier"] = True
+    if isinstance(config.objective, PrmConfig):
+        changes["objective.placeholder"] = "|"
+        changes["objective.reward_tokens"] = ("+", "-")
+    if isinstance(objective := config.objective, BlockDiffusionConfig):
+        # Chance decides which rows are denoised twice. In the fullest update, all are.
+        is_conditioned = config.model.diffusion and config.model.diffusion.self_conditioning
+        if is_conditioned and objective.self_conditioning_rate:
+            changes["objective.self_conditioning_rate"] = 1.0
     if config.model.blt and config.model.blt.patcher.needs_entropies:
         changes["model.blt.patcher.threshold"] = config.model.blt.patcher.threshold or 1.0
     return changed(config, changes)

@@ -31,6 +31,8 @@ from bytelatent.pretrained.locate import locate
 
 Command = TypeVar("Command", bound=Section)
 _VERBATIM = ("prompt", "system")
+# A model on the hub that experiments start from -> the preset of the same architecture.
+_PRESETS = {"HuggingFaceTB/SmolLM2-135M-Instruct": "smollm2_135m"}
 
 
 class TextConfig(Section):
@@ -152,8 +154,12 @@ def load_plan_command(arguments: Sequence[str]) -> tuple[RunConfig, PlanConfig]:
     values = compose(rewrite(overrides))
     # An experiment with a preset of its pretrained model is planned without the network.
     is_preset = isinstance(values.get("model"), dict) and values["model"].get("family")
-    if is_preset and "init_from" not in given_values(overrides):
+    preset = _PRESETS.get(str(values.get("init_from")))
+    given = given_values(overrides)
+    if (is_preset or preset) and "init_from" not in given:
         overrides.append("init_from=null")
+        if preset and "model" not in given:
+            overrides.append(f"model={preset}")
     return load_config(overrides), settings
 
 

@@ -28,12 +28,18 @@ def as_rank(rank: int, ranks: int) -> Iterator[None]:
         side_groups = [dist.new_group(backend="fake"), dist.new_group([rank], backend="gloo")]
         with (
             patch.object(world, "_side_groups", return_value=side_groups),
+            patch.object(world.World, "gather_over_data", _mirror_over_data),
             # Asynchronous TP maps its peers' memory. This is torch's way to run it without them.
             symmetric_memory._test_mode(),
         ):
             yield
     finally:
         dist.destroy_process_group()
+
+
+def _mirror_over_data(ranks: world.World, value: object) -> list[object]:
+    """Only one rank speaks for each data rank, and this one may not be among them."""
+    return [value] * ranks.layout.data
 
 
 class _StoreOfAbsentPeers(dist.Store):

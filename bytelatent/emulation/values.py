@@ -22,6 +22,8 @@ from bytelatent.emulation.dispatch import (
 
 _CPU = torch.device("cpu")
 _LARGEST_TENSOR = 2**22  # items. The larger ones are weights and activations, which steer nothing.
+# Without `floats`, larger ones than this are left alone, so their pages take no real memory.
+_LARGEST_ZEROED_FLOATS = 2**16
 
 # These only allocate, or read what is there.
 _COMPUTE_NOTHING = {
@@ -65,7 +67,7 @@ class ComputingOnTheHost(LeafOperations):
             if self._computes(inputs, outputs):
                 values = _try_on_host(operation, args, kwargs)
             if values is not None or not name.endswith(("clone", "_to_copy")):
-                _fill(result, values)
+                self._fill(result, values)
         return result
 
     def _run_in_place(
@@ -88,8 +90,29 @@ class ComputingOnTheHost(LeafOperations):
         return result
 
     def _computes(self, inputs: list[Tensor], outputs: list[Tensor]) -> bool:
-        are_small = all(tensor.numel() <= _LARGEST_TENSOR for tensor in (*inputs, *outputs))
+        are_small = all(map(self._is_small, (*inputs, *outputs)))
         return are_small and (self._floats or not all(map(Tensor.is_floating_point, outputs)))
+
+    def _is_small(self, tensor: Tensor) -> bool:
+        if tensor.is_floating_point() and not self._floats:
+            return tensor.numel() <= _LARGEST_ZEROED_FLOATS
+        return tensor.numel() <= _LARGEST_TENSOR
+
+    def _fill(self, result: Any, values: Any) -> None:
+        """With zeros where there are no values, or it would hold what its memory held before."""
+        outputs = tree_leaves(result)
+        found = [None] * len(outputs) if values is None else tree_leaves(values)
+        for output, value in zip(outputs, found, strict=True):
+            if device_tensors(output) and self._is_small(output):
+                if value is not None and value.shape == output.shape:
+                    _on_host(output).copy_(value)
+                else:
+                    _on_host(output).zero_()
+
+
+def overwrite(tensor: Tensor, values: Tensor) -> None:
+    """Gives a tensor of the device these values, without a launch or a wait that would count."""
+    _on_host(tensor).copy_(values)
 
 
 def _is_sized_by_values(name: str, arguments: Mapping[str, Any]) -> bool:
@@ -124,15 +147,3 @@ def _try_on_host(operation: OpOverload, args: Sequence[Any], kwargs: Mapping[str
         return operation(*tree_map(_on_host, args), **tree_map(_on_host, kwargs))
     except (RuntimeError, IndexError):
         return None
-
-
-def _fill(result: Any, values: Any) -> None:
-    """With zeros where there are no values, or a result would hold what its memory held before."""
-    outputs = tree_leaves(result)
-    found = [None] * len(outputs) if values is None else tree_leaves(values)
-    for output, value in zip(outputs, found, strict=True):
-        if device_tensors(output) and output.numel() <= _LARGEST_TENSOR:
-            if value is not None and value.shape == output.shape:
-                _on_host(output).copy_(value)
-            else:
-                _on_host(output).zero_()

@@ -160,11 +160,11 @@ class Rollouts:
             mine |= {
                 n: part.T.tolist() for n, part in zip(batch.row_ids.tolist(), by_row, strict=True)
             }
-        found = {
-            n: lists for share in self.world.gather_over_data(mine) for n, lists in share.items()
-        }
-        for sample in samples:
-            sample.scores.update(zip(names, found[sample.number], strict=True))
+        in_order = [mine[sample.number] for sample in self._mine(samples)]
+        shares = self.world.gather_over_data(in_order)
+        for data_rank, share in enumerate(shares):
+            for sample, lists in zip(samples[data_rank :: len(shares)], share, strict=True):
+                sample.scores.update(zip(names, lists, strict=True))
 
 
 def _fed(sample: Sample) -> Example:

@@ -2,6 +2,7 @@
 
 import json
 import re
+import runpy
 
 import pytest
 import torch
@@ -230,3 +231,28 @@ def test_the_bloom_job_has_its_recipes_values(public_data):
         for weight, path in zip(blend[::2], blend[1::2], strict=True)
     }
     assert (config.launcher.name, config.launcher.ranks, data.split) == ("azureml", 80, [90, 5, 5])
+
+
+def test_post_training_is_planned_without_fetching_its_model(monkeypatch):
+    monkeypatch.setattr("bytelatent.config.init_from.locate", pytest.fail)
+    assert plan("+experiment=sft")["parameters"] == 134_515_008
+
+
+@pytest.mark.skipif(torch.version.cuda is not None, reason="needs a CPU build of torch")
+def test_emulating_with_a_cpu_build_of_torch_names_the_remedy():
+    refusal = run_app("plan", "+experiment=debug", "emulate=true", "json=true", status=2)
+    assert "needs a CUDA build of torch" in refusal.stderr
+    assert "pip install torch" in refusal.stderr
+    assert not refusal.stdout
+
+
+def test_emulating_without_a_compiler_names_the_remedy(tmp_path, monkeypatch, capsys):
+    (tmp_path / "lib").mkdir()
+    (tmp_path / "lib/libtorch_cuda.so").touch()
+    monkeypatch.setattr("bytelatent.emulation.building._package_folder", lambda name: tmp_path)
+    monkeypatch.setenv("CXX", str(tmp_path / "no_compiler"))
+    monkeypatch.setattr("sys.argv", ["plan", "+experiment=debug", "emulate=true"])
+    with pytest.raises(SystemExit) as ending:
+        runpy.run_module("apps.plan", run_name="__main__")
+    assert ending.value.code == 2
+    assert "name a compiler in CXX" in capsys.readouterr().err
