@@ -4,8 +4,10 @@ import pytest
 import torch
 
 import bytelatent as bl
+from bytelatent.core.gpus import is_emulated
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models import kernels
+from scripts.gpu.pytest_plugin import VALUES_NOT_CHECKED
 from tests.helpers import column, debug_config, fit, losses_and_gradients, on_ranks
 from tests.parallel.layouts import assert_all_match_one_process
 
@@ -14,7 +16,14 @@ RANKS = min(2, torch.cuda.device_count())
 SHAPE = ["model.dim=256", "data.seq_len=256", "eval=none"]
 
 
+def go_on_only_with_real_values():
+    """On the emulated GPU a test shows that its code runs. Comparing there would prove nothing."""
+    if is_emulated():
+        pytest.skip(VALUES_NOT_CHECKED)
+
+
 def assert_close_training(actual, expected, tolerance):
+    go_on_only_with_real_values()
     torch.testing.assert_close(actual[0][:, 0], expected[0][:, 0], rtol=0, atol=tolerance)
     for name, gradient in expected[1].items():
         assert (actual[1][name] - gradient).norm() < tolerance * gradient.norm(), name
@@ -77,6 +86,7 @@ def test_attention_to_a_part_of_the_keys_is_the_same_in_flex_attention():
         for kernel in (kernels.Flex, kernels.Sdpa)
     )
     weighted = [output * log_total.exp() for output, log_total in (flex, sdpa)]
+    go_on_only_with_real_values()
     torch.testing.assert_close(*weighted, rtol=1e-2, atol=1e-2)
 
 
@@ -91,6 +101,7 @@ def test_masked_kernels_match_sdpa_forward_and_backward(kernel):
     ]
     outputs = [each.lower(spec, kernels.Scores(0.125))(*inputs) for each in (kernel, kernels.Sdpa)]
     results = [(out, *torch.autograd.grad(out.square().sum(), inputs)) for out in outputs]
+    go_on_only_with_real_values()
     torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
@@ -103,6 +114,7 @@ def test_deterministic_kernels_resume_bit_for_bit(tmp_path):
     on_ranks(RANKS, fit, debug_config(tmp_path / "unbroken", *settings))
     for _ in range(2):
         on_ranks(RANKS, fit, debug_config(tmp_path / "resumed", *settings, "stop.every_steps=4"))
+    go_on_only_with_real_values()
     assert column(tmp_path / "resumed") == column(tmp_path / "unbroken")
 
 
@@ -110,8 +122,11 @@ def test_profiles_and_an_asynchronous_evaluation_run_on_the_gpu(tmp_path):
     windows = "profiling={run:true,mem_warmup:0,profile_warmup:2}"
     settings = ["steps=5", "eval=embedded", "eval.harness.limit=4", "async_eval_gpus=1", windows]
     on_ranks(1, fit, debug_config(tmp_path, *settings))
-    assert bl.Run(tmp_path).evals["value"].notna().sum() == 7
     assert (tmp_path / "profiling/memory-steps1-2-rank0.pickle").stat().st_size > 0
+    scores = bl.Run(tmp_path).evals["value"]
+    assert len(scores) == 7
+    go_on_only_with_real_values()
+    assert scores.notna().all()
 
 
 def steps_without_waiting(config):
@@ -128,7 +143,9 @@ def steps_without_waiting(config):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_an_unlogged_step_never_waits_for_the_gpu(optimizer, plain, tmp_path):
     config = debug_config(tmp_path, *SHAPE, "logging.freq=100", f"optim.name={optimizer}")
-    assert on_ranks(RANKS, steps_without_waiting, config)[0] < plain[0][0, 0]
+    loss = on_ranks(RANKS, steps_without_waiting, config)[0]
+    go_on_only_with_real_values()
+    assert loss < plain[0][0, 0]
 
 
 @pytest.mark.skipif(

@@ -3,7 +3,7 @@
 import os
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, SupportsFloat
 
 import psutil
 import torch
@@ -28,20 +28,28 @@ def tune_allocator_for(peer: str) -> None:
 
 
 def timed(
-    step: Callable[[], float], config: bl.RunConfig, steps: int, warmup: int = WARMUP_STEPS
+    step: Callable[[], SupportsFloat], config: bl.RunConfig, steps: int, warmup: int = WARMUP_STEPS
 ) -> Result:
-    losses = [step() for _ in range(warmup)]
+    """The speed is of one device. A step may leave its loss on a GPU that is still at work."""
+    losses = [float(step()) for _ in range(warmup)]
     start = time.perf_counter()
-    losses += [step() for _ in range(steps)]
+    unread = [step() for _ in range(steps)]
+    losses += [float(loss) for loss in unread]  # which waits for the last update
     tokens = steps * config.data.batch_size * config.data.seq_len
     speed = tokens / (time.perf_counter() - start)
     return Result(losses, speed, peak_memory_bytes(World.alone().device))
 
 
+def become_the_only_rank() -> None:
+    """So that even one GPU goes through FSDP and NCCL."""
+    os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    os.environ.update(MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+
+
 def run_ours(config: bl.RunConfig, steps: int, warmup: int = WARMUP_STEPS) -> Result:
-    """With its loader, logging and clipping. On a GPU it goes through FSDP and NCCL."""
+    """With its loader, logging and clipping."""
     if torch.cuda.is_available():
-        os.environ.update(RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT="0")
+        become_the_only_rank()
     with bl.Trainer(config) as trainer:
         result = timed(lambda: trainer.step()["loss"], config, steps, warmup)
         model: Any = trainer.model
@@ -63,22 +71,31 @@ def transformers_loss(model: Any, batch: bl.Batch) -> torch.Tensor:
 
 
 def plain_step(
-    model: Any, config: bl.RunConfig, batches: list[bl.Batch], loss_of: Loss = transformers_loss
+    model: Any,
+    config: bl.RunConfig,
+    batches: list[bl.Batch],
+    loss_of: Loss = transformers_loss,
+    passes: int = 1,
 ) -> Callable[[], float]:
-    """With fused AdamW, and the config's clipping and schedule."""
-    device, optim, upcoming = World.alone().device, config.optim, enumerate(batches)
+    """With fused AdamW, and the config's clipping and schedule. An update is `passes` batches."""
+    device, optim = World.alone().device, config.optim
+    upcoming = enumerate(batches[i : i + passes] for i in range(0, len(batches), passes))
     betas, decay = (optim.beta1, optim.beta2), optim.weight_decay
     optimizer = torch.optim.AdamW(model.parameters(), 0, betas, optim.epsilon, decay, fused=True)
+    is_bf16 = config.distributed.model_dtype == "bf16"
 
     def step() -> float:
-        done, batch = next(upcoming)
-        with torch.autocast(device.type, torch.bfloat16, config.distributed.model_dtype == "bf16"):
-            loss = loss_of(model, batch.to(device))
-        loss.backward()
+        done, microbatches = next(upcoming)
+        losses = []
+        for batch in microbatches:
+            with torch.autocast(device.type, torch.bfloat16, is_bf16):
+                loss = loss_of(model, batch.to(device)) / passes
+            loss.backward()
+            losses.append(loss.detach())
         torch.nn.utils.clip_grad_norm_(model.parameters(), optim.clip or float("inf"))
         optimizer.param_groups[0]["lr"] = learning_rate(optim, done, config.steps)
         optimizer.step()
         optimizer.zero_grad()
-        return loss.item()
+        return sum(loss.item() for loss in losses)
 
     return step

@@ -4,6 +4,7 @@ import importlib
 import importlib.metadata
 import importlib.util
 import sys
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -11,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import bytelatent as bl
-from bytelatent.api.preflight import preflight
+from bytelatent.api.preflight import Preflight, preflight
 from bytelatent.models.building import on_meta
 from bytelatent.models.initial_values import initial_values
 from bytelatent.pretrained.lingua_weights import THEIR_WORDS  # which torchtitan shares
@@ -26,29 +27,41 @@ def is_installed() -> bool:
     return False
 
 
+def model_arguments(run: Preflight) -> Any:
+    code = importlib.import_module("torchtitan.models.llama3.model.args")
+    sizes = {"dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "norm_eps", "rope_theta"}
+    return code.TransformerModelArgs(
+        **run.manifest.model.model_dump(include=sizes),
+        max_seq_len=run.config.data.seq_len,
+        rope_scaling_args=code.RoPEScalingArgs(scaling_factor=1.0),
+    )
+
+
+def our_start(run: Preflight) -> Iterator[tuple[str, torch.Tensor]]:
+    """Our initial weights, one at a time, under torchtitan's names."""
+    ours = run.manifest.model
+    shapes = on_meta(ours)
+    source = initial_values(shapes, run.config.seed)
+    for name, parameter in shapes.named_parameters():
+        weight = source(name, tuple(slice(0, size) for size in parameter.shape))
+        if name.endswith(("query.weight", "key.weight")):  # it rotates neighbours, not halves
+            weight = weight.unflatten(0, (-1, 2, ours.head_width // 2)).transpose(1, 2)
+        their_name = ".".join(THEIR_WORDS.get(word, word) for word in name.split("."))
+        yield their_name, weight.reshape(parameter.shape)
+
+
 def llama_with_our_start(config: bl.RunConfig) -> Any:
-    """With each block compiled, as its trainer does."""
+    """For a CPU, with each block compiled, as its trainer does."""
     # These packages' own code imports the whole trainer, and with it Triton.
     for package in ("torchtitan", "torchtitan.models", "torchtitan.models.llama3"):
         spec: Any = importlib.util.find_spec(package)
         sys.modules[package] = importlib.util.module_from_spec(spec)
     code = importlib.import_module("torchtitan.models.llama3.model.model")
-    ours = preflight(config, ranks=1).manifest.model
-    sizes = {"dim", "n_layers", "n_heads", "n_kv_heads", "vocab_size", "norm_eps", "rope_theta"}
-    arguments = code.TransformerModelArgs(
-        **ours.model_dump(include=sizes),
-        max_seq_len=config.data.seq_len,
-        rope_scaling_args=code.RoPEScalingArgs(scaling_factor=1.0),
-    )
-    model, shapes = code.Transformer(arguments), on_meta(ours)
-    source = initial_values(shapes, config.seed)
-    for name, parameter in shapes.named_parameters():
-        weight = source(name, tuple(slice(0, size) for size in parameter.shape))
-        if name.endswith(("query.weight", "key.weight")):  # it rotates neighbours, not halves
-            weight = weight.unflatten(0, (-1, 2, ours.head_width // 2)).transpose(1, 2)
-        theirs = model.get_parameter(".".join(THEIR_WORDS.get(w, w) for w in name.split(".")))
-        theirs.data.copy_(weight.reshape(theirs.shape))
-    if ours.weight_tying:
+    run = preflight(config, ranks=1)
+    model = code.Transformer(model_arguments(run))
+    for name, weight in our_start(run):
+        model.get_parameter(name).data.copy_(weight)
+    if run.manifest.model.weight_tying:
         model.output.weight = model.tok_embeddings.weight
     for block in model.layers.values():
         block.compile(fullgraph=True)

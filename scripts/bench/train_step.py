@@ -14,22 +14,25 @@ from typing import NamedTuple
 import torch
 
 import bytelatent as bl
+from bytelatent.config.layouts import changed
 from bytelatent.core.files import write_rows
 from bytelatent.data import embedded
 from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
-from scripts.bench import titan
+from scripts.bench import large_lm, titan
 from scripts.bench.contest import OURS, Result, race
 from scripts.bench.peer import llama_with_our_start, our_batches
 from scripts.bench.steps import (
     STEADY,
     TUNED,
     WARMUP_STEPS,
+    become_the_only_rank,
     plain_step,
     run_ours,
     timed,
     tune_allocator_for,
 )
+from scripts.bench.titan_on_gpus import titan_steps
 
 FLOAT8, TITAN = "bytelatent, float8", "torchtitan, compiled"
 EAGER, COMPILED = "transformers", "transformers, compiled"
@@ -58,13 +61,7 @@ SHAPES = {
         f"{SMALL} {LONG} data.doc_masking=true", (EAGER + TUNED, COMPILED + TUNED), 2
     ),
     "vocabulary": Workload(f"{SMALL} {LONG} model.vocab_size=128256", (EAGER,), 1),
-    # Two rows rather than four, so that the peer's logits fit in 80 GB.
-    "large_lm": Workload(
-        "model={dim:2048,n_layers:25,n_heads:16,multiple_of:256,vocab_size:128256} "
-        "model.weight_tying=false data.seq_len=4096 data.batch_size=2 distributed=compiled_bf16",
-        (FLOAT8, COMPILED),
-        8,
-    ),
+    "large_lm": Workload("", (TITAN, FLOAT8, COMPILED), 8),  # the experiment has its settings
 }
 
 
@@ -78,25 +75,45 @@ def short_documents() -> Iterator[str]:
 
 def contend(shape: str, name: str, steps: int) -> Result:
     with tempfile.TemporaryDirectory() as folder:
+        if shape == "large_lm":
+            return contend_on_large_lm(name, steps, Path(folder, "run"))
         settings = [*SHAPES[shape].settings.split(), *STEADY.split(), f"dump_dir='{folder}/run'"]
         if shape == "packed":
             write_rows(Path(folder, "short.jsonl"), ({"text": each} for each in short_documents()))
             settings += [f"data.root_dir={folder}", "data.sources={short.jsonl:1}"]
             settings += ["data.tokenizer={name:bytes,path:null}"]
-        config = bl.load_config(settings + ["distributed.float8=tensorwise"] * (name == FLOAT8))
-        return run_ours(config, steps) if name in (OURS, FLOAT8) else run_peer(config, steps, name)
+        config = bl.load_config(settings)
+        return run_ours(config, steps) if name == OURS else run_peer(config, steps, name)
 
 
-def run_peer(config: bl.RunConfig, steps: int, name: str) -> Result:
+def contend_on_large_lm(name: str, steps: int, folder: Path) -> Result:
+    warmup = large_lm.WARMUP_STEPS
+    float8 = ["distributed.float8=tensorwise"] if name == FLOAT8 else []
+    config = large_lm.config(folder, warmup + steps, overrides=float8)
+    if name in (OURS, FLOAT8):
+        return run_ours(config, steps, warmup)
+    if name == TITAN and torch.cuda.is_available():
+        become_the_only_rank()
+        with titan_steps(config, warmup + steps) as step:
+            return timed(step, config, steps, warmup)
+    # transformers takes the rows in two passes, so that its logits fit in 80 GB.
+    return run_peer(config, steps, name, warmup, passes=2)
+
+
+def run_peer(
+    config: bl.RunConfig, steps: int, name: str, warmup: int = WARMUP_STEPS, passes: int = 1
+) -> Result:
     """With SDPA and fused AdamW. If compiled, the model and its loss are one graph."""
-    batches = our_batches(config, WARMUP_STEPS + steps)
+    in_passes = changed(config, {"data.batch_size": config.data.batch_size // passes})
+    batches = our_batches(in_passes, warmup + steps)
     tune_allocator_for(name)
     if name.startswith(TITAN):
-        step = plain_step(titan.llama_with_our_start(config), config, batches, titan.loss)
+        step = plain_step(titan.llama_with_our_start(config), config, batches, titan.loss, passes)
     else:
         model = llama_with_our_start(config, World.alone().device)
-        step = plain_step(torch.compile(model, disable="compiled" not in name), config, batches)
-    return timed(step, config, steps)
+        model = torch.compile(model, disable="compiled" not in name)
+        step = plain_step(model, config, batches, passes=passes)
+    return timed(step, config, steps, warmup)
 
 
 def main() -> None:
@@ -116,7 +133,7 @@ def main() -> None:
         names,
         arguments.rounds or (1 if on_gpu else 3),
         arguments.steps or workload.steps,
-        tolerance=0.1 if "bf16" in workload.settings else 1e-3,
+        tolerance=0.1 if arguments.shape == "large_lm" else 1e-3,  # it alone is in bf16
         compiled=()
         if on_gpu
         else [OURS, *{n.removesuffix(TUNED) for n in names if "compiled" in n}],
