@@ -1,7 +1,8 @@
 """Builds the loop and its callbacks from a config."""
 
 import logging
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
@@ -17,9 +18,10 @@ from bytelatent.api.tracking import Tracking
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.checkpoint.tensors import read_tensors
+from bytelatent.core.batch import Batch
 from bytelatent.core.files import cache_dir
 from bytelatent.core.precision import DTYPES
-from bytelatent.core.protocols import BatchSource, Objective
+from bytelatent.core.protocols import BatchSource, Executor, Objective
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
@@ -47,6 +49,7 @@ from bytelatent.train.callbacks.stopping import PlannedStop
 from bytelatent.train.loop import Callback, Loop
 from bytelatent.train.patch_counts import PatchCounts
 from bytelatent.train.pipeline import borrowed_parameters
+from bytelatent.train.rehearsal import rehearse
 from bytelatent.train.watchdog import Watchdog
 from bytelatent.tuning.parts import build_objective
 from bytelatent.tuning.rewards import RewardFunction
@@ -54,6 +57,8 @@ from bytelatent.tuning.rollouts import RolloutLog, Rollouts
 from bytelatent.tuning.validation import ExampleValidation
 
 logger = logging.getLogger(__name__)
+
+_ALIGNED_LENGTH = 8  # Rows of a multiple of this take the same kernels as the real ones.
 
 
 def check_parts(run: Preflight, reward: RewardFunction | None, world: World) -> None:
@@ -104,6 +109,7 @@ def build_loop(
         flops_per_token,
         peak,
         is_saved=lambda name: lora.save_base or lora.is_trained(name),
+        rehearse=_rehearsal(executor, objective, run, world),
         step=run.manifest.step,
         tokens=run.manifest.tokens,
     )
@@ -113,6 +119,20 @@ def build_loop(
         if run.resumes:
             read_tensors(loop.tensors(), run.resumes)
     return loop
+
+
+def _rehearsal(
+    executor: Executor, objective: Objective, run: Preflight, world: World
+) -> Callable[[Sequence[Batch]], None] | None:
+    """Only where compiled blocks on a GPU meet rows of varying length."""
+    config = run.config
+    lengths_vary = config.objective.reads != "text" and not config.data.packing
+    if not (lengths_vary and config.distributed.compile and world.device.type == "cuda"):
+        return None
+    padding = math.lcm(_ALIGNED_LENGTH, world.layout.pieces)
+    # A pipeline's schedule needs all of its microbatches.
+    count = None if world.layout.pipeline > 1 else 1
+    return lambda batches: rehearse(executor, objective, batches[:count], padding)
 
 
 def _build_optimizer(

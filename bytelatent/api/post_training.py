@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from bytelatent.data.examples.loader import Collator, Cursor, PlannedRows
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.text_model import TextModel
 from bytelatent.models.decoder import Decoder
-from bytelatent.objectives.config import DpoConfig, Online
+from bytelatent.objectives.config import DpoConfig, Online, OrmConfig, PairLoss
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import lay_out, load_decoder
@@ -30,6 +31,8 @@ from bytelatent.tuning.sampling import Replica, Sampler, live_weights
 # The policy and its executor -> the source.
 SourceMaker = Callable[[Decoder, Executor], BatchSource]
 
+_FLEX_BLOCK = 128
+
 
 def prepare_source(run: Preflight, world: World, reward: RewardFunction | None) -> SourceMaker:
     """Checks what it can now, before the policy takes memory."""
@@ -38,7 +41,7 @@ def prepare_source(run: Preflight, world: World, reward: RewardFunction | None) 
     with world.together():
         saved = run.resumes.data_state() if run.resumes else None
         cursor = Cursor(run.plan, saved, config.resume.accept_changes)
-    collate = Collator(config.data, world.layout.pieces, is_uniform=world.layout.pipeline > 1)
+    collate = _collator(run, world)
     if isinstance(objective, Online):
         judge = build_judge(objective, reward, world)
 
@@ -58,7 +61,7 @@ def prepare_source(run: Preflight, world: World, reward: RewardFunction | None) 
         return lambda model, policy: rows
     if not objective.cache_reference:
         return lambda model, policy: WithReference(
-            rows, partial(build_reference(run, world).score, read=log_probs)
+            rows, partial(build_reference(run, world).score_on_device, read=log_probs)
         )
     build = partial(build_reference, run, world)
     updates = config.steps - run.manifest.step
@@ -66,6 +69,21 @@ def prepare_source(run: Preflight, world: World, reward: RewardFunction | None) 
         updates = max(updates, 2 * len(run.plan))
     scorer = cached_scorer(rows, updates, build, _reference_cache(run), world)
     return lambda model, policy: WithReference(rows, scorer)
+
+
+def _collator(run: Preflight, world: World) -> Collator:
+    config, model, layout = run.config, run.manifest.model, world.layout
+    collate = Collator(config.data, layout.pieces, is_uniform=layout.pipeline > 1)
+    if world.device.type != "cuda":
+        return collate
+    # On a GPU attention under a mask is compiled, so every microbatch should take the same graph.
+    has_pairs = isinstance(config.objective, PairLoss | OrmConfig)
+    has_window = any(map(model.window_of, range(model.n_layers)))
+    has_plain_scores = not (model.attention_softcap or model.positions == "alibi")
+    has_mask = has_pairs or has_window or model.diffusion or not has_plain_scores
+    # FlexAttention's mask has blocks of 128, and the compiler takes 1 block as a case of its own.
+    shortest = _FLEX_BLOCK + 1 if has_mask and config.data.seq_len > _FLEX_BLOCK else 1
+    return replace(collate, shortest=shortest, always_has_segments=config.data.packing)
 
 
 def _reference_cache(run: Preflight) -> Path:

@@ -75,3 +75,6 @@ class Executor(Protocol):
 
     def score(self, batches: Sequence[Batch], read: Reading) -> list[Tensor]:
         """Runs forward without gradients or dropout. Returns what is read, on the host."""
+
+    def score_on_device(self, batches: Sequence[Batch], read: Reading) -> list[Tensor] | None:
+        """The same without waiting for the device. None on a rank that does not hold the head."""

@@ -1,6 +1,7 @@
 """A view of each eager operation, at the level where it launches kernels."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import Any
 
 import torch
@@ -51,6 +52,7 @@ class LeafOperations(TorchDispatchMode):
         return self.run(operation, args, kwargs)
 
 
+@cache
 def _is_composite(operation: OpOverload) -> bool:
     if operation.namespace == "prim":
         return False

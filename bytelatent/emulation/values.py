@@ -50,6 +50,8 @@ class ComputingOnTheHost(LeafOperations):
         is_view = operation.is_view or torch.Tag.inplace_view in operation.tags
         if operation.namespace != "aten" or is_view or name in _COMPUTE_NOTHING:
             return operation(*args, **kwargs)
+        if name == "zero_" and args[0].numel() > _LARGEST_TENSOR and args[0].is_pinned():
+            return args[0]  # Offloaded moments steer nothing, and may outgrow this machine.
         arguments = arguments_by_name(operation, args, kwargs)
         inputs = device_tensors(arguments)
         if inputs and _is_sized_by_values(name, arguments):

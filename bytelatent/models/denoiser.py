@@ -143,7 +143,9 @@ class Denoiser(Decoder):
         """Zeros for the other rows, whose first pass is therefore left out."""
         if not self.diffusion.self_conditioning or not (len(rows) or self.in_lockstep):
             return None
-        run = rows if len(rows) else rows.new_zeros(1)
+        # The compiler takes a size of 1 as a case of its own, so on a GPU a lone row gets company.
+        fewest = min(len(noisy), 2) if noisy.is_cuda else 1
+        run = torch.cat([rows, rows.new_zeros(max(0, fewest - len(rows)))])
         with torch.no_grad():
             own = {layer: (key[run], value[run]) for layer, (key, value) in keys.items()}
             hidden = self._denoise(noisy[run], positions[run], own, None)[: len(rows)]

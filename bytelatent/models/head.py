@@ -10,6 +10,7 @@ from torch import Tensor
 from bytelatent.core.errors import UserError
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import to_compute_dtype
+from bytelatent.core.transfers import to_device
 from bytelatent.models.chunked import CrossEntropy, Mixed, Moments, Vocabulary, aligned
 from bytelatent.models.cross_entropy import find_targets
 from bytelatent.models.kernels import softcapped
@@ -52,7 +53,7 @@ class VocabularyHead:
         return self.vocabulary.holders.gather(own, -1, self.vocabulary.size)
 
     def logits_of(self, hidden: Tensor, tokens: Sequence[int]) -> Tensor:
-        ids = self.vocabulary.local(torch.tensor(tokens, device=hidden.device))
+        ids = self.vocabulary.local(to_device(torch.tensor(tokens), hidden.device))
         places, is_here = find_targets(ids, len(self.weight))
         bias = None if self.bias is None else self.bias[places[:, 0]]
         own = F.linear(hidden, self.weight[places[:, 0]], bias).float() * is_here.T

@@ -113,8 +113,11 @@ class PlainExecutor:
         return totals
 
     def score(self, batches: Sequence[Batch], read: Reading) -> list[Tensor]:
+        return all_to_host(self.score_on_device(batches, read))
+
+    def score_on_device(self, batches: Sequence[Batch], read: Reading) -> list[Tensor]:
         with self.forward.scoring():
-            return [self.forward.read(batch, read).cpu() for batch in batches]
+            return [self.forward.read(batch, read) for batch in batches]
 
     def _tell_fsdp(self, is_last: bool) -> None:
         """What it may put off until the update's last microbatch."""
@@ -122,3 +125,11 @@ class PlainExecutor:
             model.set_reshard_after_backward(is_last or not self.keeps_weights)
             model.set_requires_gradient_sync(is_last or not self.holds_gradients)
             model.set_requires_all_reduce(is_last)  # Copies of the model always meet just once.
+
+
+def all_to_host(scores: Sequence[Tensor]) -> list[Tensor]:
+    """Tensors [n, ...] that differ only in n travel as one, so the host waits only once."""
+    if not scores or scores[0].is_cpu:
+        return list(scores)
+    parts = torch.cat(list(scores)).cpu().split([len(each) for each in scores])
+    return [part.clone() for part in parts]  # A pickled view would take the whole tensor along.

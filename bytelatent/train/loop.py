@@ -54,6 +54,8 @@ class Loop:
     callbacks: Sequence[Callback] = ()
     go_back: Callable[["Loop"], bool] | None = None
     """May undo steps after an update, before any callback sees it. Says whether it did."""
+    rehearse: Callable[[Sequence[Batch]], None] | None = None
+    """Is given the first update's batches beforehand. Any gradients that it leaves are dropped."""
     step: int = 0
     """Updates done."""
     tokens: int = 0
@@ -94,6 +96,9 @@ class Loop:
             self._batches = self._batches or self.source.next_update()
             batches = [self.objective.prepare(each) for each in self._batches]
         counts, statistics, tokens = self._agree(batches)
+        if self.rehearse:
+            self.rehearse(self._batches)
+            self.rehearse = None
         self.optimizer.zero_grad()
         terms = self.world.sum_tensors(self.executor.accumulate_gradients(batches, counts))
         with signals.postponing_interrupt():  # half an update could not be tried again

@@ -18,7 +18,7 @@ from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.links import Links
 from bytelatent.parallel.mesh import Mesh
 from bytelatent.parallel.stages import ONE_STAGE_EACH, Pipeline
-from bytelatent.train.executor import ForwardPass
+from bytelatent.train.executor import ForwardPass, all_to_host
 from bytelatent.train.torch_pipelining import (
     CAN_SPLIT_BACKWARD,
     SCHEDULES,
@@ -64,6 +64,12 @@ class PipelineExecutor:
         return self._totals
 
     def score(self, batches: Sequence[Batch], read: Reading) -> list[Tensor]:
+        scores = self.score_on_device(batches, read)
+        results = [None if scores is None else all_to_host(scores)]
+        dist.broadcast_object_list(results, group=self._group, group_src=self._rank_of_head)
+        return cast(list[Tensor], results[0])
+
+    def score_on_device(self, batches: Sequence[Batch], read: Reading) -> list[Tensor] | None:
         """With no backward passes to fit in, a rank does all batches of a stage, then its next."""
         outputs: list[Any] = [()] * len(batches)
         sending: list[dist.Work] = []
@@ -72,10 +78,11 @@ class PipelineExecutor:
                 outputs = self._score_stage(index, batches, read, outputs, sending)
         for work in sending:
             work.wait()
-        last = self._pipeline.rank_of(len(self._pipeline.stages) - 1)
-        results = [each.cpu() if last == self._world.pipeline_rank else None for each in outputs]
-        dist.broadcast_object_list(results, group=self._group, group_src=last)
-        return cast(list[Tensor], results)
+        return outputs if self._rank_of_head == self._world.pipeline_rank else None
+
+    @property
+    def _rank_of_head(self) -> int:
+        return self._pipeline.rank_of(len(self._pipeline.stages) - 1)
 
     def _score_stage(
         self,

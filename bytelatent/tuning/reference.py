@@ -1,5 +1,6 @@
 """Gives each batch its reference log-probabilities, in `extras["reference"]`."""
 
+import gc
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -14,13 +15,15 @@ from torch import Tensor
 from bytelatent.core.batch import Batch
 from bytelatent.core.files import replacing
 from bytelatent.core.protocols import BatchSource, Executor, Head
+from bytelatent.core.transfers import to_device
 from bytelatent.data.examples.loader import PlannedRows
 from bytelatent.parallel.world import World
 
 logger = logging.getLogger(__name__)
 
-# Batches -> for each, a value for every position that has weight.
-Scorer = Callable[[Sequence[Batch]], list[Tensor]]
+# Batches -> for each, a value for every position that has weight. None on a pipeline's ranks
+# that do not hold the head, and so need none.
+Scorer = Callable[[Sequence[Batch]], list[Tensor] | None]
 
 
 def log_probs(batch: Batch, head: Head, hidden: Tensor, temperature: float = 1.0) -> Tensor:
@@ -28,7 +31,9 @@ def log_probs(batch: Batch, head: Head, hidden: Tensor, temperature: float = 1.0
 
 
 def with_reference(batch: Batch, scores: Tensor) -> Batch:
-    spread = torch.zeros_like(batch.loss_weights).masked_scatter(batch.loss_weights != 0, scores)
+    """Scores that are on a GPU stay there, so the host does not wait for them."""
+    is_scored = to_device(batch.loss_weights != 0, scores.device)
+    spread = scores.new_zeros(is_scored.shape).masked_scatter(is_scored, scores)
     return replace(batch, extras=batch.extras | {"reference": spread})
 
 
@@ -39,7 +44,8 @@ class WithReference:
 
     def next_update(self) -> list[Batch]:
         batches = self.source.next_update()
-        return list(map(with_reference, batches, self.score(batches)))
+        scores = self.score(batches)
+        return batches if scores is None else list(map(with_reference, batches, scores))
 
     def state(self) -> dict[str, Any]:
         return self.source.state()
@@ -68,6 +74,7 @@ def cached_scorer(
     if missing:
         logger.info("Scoring %d row(s) with the reference. The scores are cached.", len(missing))
         _score_into(table, missing, rows, build(), world)
+        gc.collect()  # Wrapped blocks refer to themselves, and would keep their weights until then.
         if world.is_main:
             with FileLock(path.with_suffix(".lock")), replacing(path) as file:
                 np.save(file, np.fmin(table, np.load(path)) if path.exists() else table)

@@ -96,7 +96,9 @@ def live_weights(model: Decoder, world: World) -> Iterator[tuple[str, Tensor]]:
     held = {name.replace("quantized.codes", "weight") for name in model.state_dict()}
     holders = world.gather((world.pipeline_rank, held))
     for name, shape in shapes.items():
-        stage = next(stage for stage, names in holders if name in names)
+        # Some stage has it. On the emulated GPU the others are absent, and do not say which.
+        another = (world.pipeline_rank + 1) % world.layout.pipeline
+        stage = next((stage for stage, names in holders if name in names), another)
         weight = torch.empty(shape, device=world.device)
         if stage == world.pipeline_rank:
             weight = _effective(model, name).contiguous()

@@ -29,6 +29,10 @@ class Collator:
     """Into which the layout cuts each row."""
     is_uniform: bool = False
     """A pipeline needs one shape for all microbatches of an update."""
+    shortest: int = 1
+    """Shorter microbatches are padded to this length."""
+    always_has_segments: bool = False
+    """Even where each row holds one example, for which a plain causal mask would do."""
 
     def __call__(self, rows: Rows) -> list[Batch]:
         """Rows of like length share a microbatch, so that little of it is padding."""
@@ -38,7 +42,8 @@ class Collator:
         for start in range(0, len(order), size):
             longest = lengths[order[0 if self.is_uniform else start]]
             members = {id_: rows[id_] for id_ in order[start : start + size]}
-            batches.append(to_batch(members, self._padded(longest)))
+            length = self._padded(max(longest, self.shortest))
+            batches.append(to_batch(members, length, self.always_has_segments))
         return batches
 
     def _padded(self, length: int) -> int:
@@ -48,7 +53,7 @@ class Collator:
         return min(padded, config.seq_len) if length <= config.seq_len else padded
 
 
-def to_batch(rows: Rows, length: int) -> Batch:
+def to_batch(rows: Rows, length: int, with_segments: bool = False) -> Batch:
     """Padding comes last, where causality hides it."""
     everything = [example for examples in rows.values() for example in examples]
     kinds: dict[str, Any] = dict.fromkeys(
@@ -68,13 +73,14 @@ def to_batch(rows: Rows, length: int) -> Batch:
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     segments, branches = tensors.pop("segment"), tensors.pop("branch")
     has_branches = bool(branches.any())
+    has_segments = with_segments or has_branches or len(everything) > len(rows)
     return Batch(
         tokens=tensors.pop("token"),
         targets=tensors.pop("target"),
         loss_weights=tensors.pop("weight"),
         positions=tensors.pop("position"),
         row_ids=torch.tensor(list(rows)),
-        segment_ids=segments if has_branches or len(everything) > len(rows) else None,
+        segment_ids=segments if has_segments else None,
         branch_ids=branches if has_branches else None,
         extras=tensors,
         lengths=(segments > 0).sum(1),

@@ -17,6 +17,7 @@
 namespace emulator {
 namespace {
 
+const size_t PAGE = 4096;
 const size_t LARGEST_COPY = 16 << 20;
 const size_t PINNED_WINDOW = 64 << 20;
 
@@ -180,12 +181,26 @@ size_t free_bytes() {
 
 bool is_small(size_t bytes) { return bytes <= LARGEST_COPY; }
 
+// A page takes real memory once it is written, but not when it is read. Most of what is copied or
+// set is zeros onto zeros, so these two write only what would change.
+
 void copy(void* to, const void* from, size_t bytes) {
-    if (is_small(bytes)) memmove(to, from, bytes);
+    if (!is_small(bytes)) return;
+    for (size_t at = 0; at < bytes; at += PAGE) {
+        char* target = (char*)to + at;
+        const char* source = (const char*)from + at;
+        size_t length = std::min(PAGE, bytes - at);
+        if (memcmp(target, source, length)) memmove(target, source, length);
+    }
 }
 
 void fill(void* to, int byte, size_t bytes) {
-    if (is_small(bytes)) memset(to, byte, bytes);
+    if (!is_small(bytes)) return;
+    char page[PAGE];
+    memset(page, byte, PAGE);
+    for (size_t at = 0; at < bytes; at += PAGE) {
+        copy((char*)to + at, page, std::min(PAGE, bytes - at));
+    }
 }
 
 void note(const char* kind, const char* name, uint64_t amount) {
