@@ -4,6 +4,7 @@ On a GPU the groups' ends stay on the device. torch has such a kernel for bf16 o
 Blackwell. Elsewhere its `grouped_mm` reads the ends on the host, so ours in Triton stand in.
 """
 
+import logging
 from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
@@ -13,7 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.models import products
-from bytelatent.models.kernel_trial import passes_trial
+from bytelatent.models.kernel_trial import find_fault
+
+logger = logging.getLogger(__name__)
 
 _FEWEST_ROWS_FOR_ONEDNN, _ROWS_AT_A_TIME = 128, 32
 _ALIGNMENT_BYTES = 16  # of a row, for torch's `grouped_mm`
@@ -107,12 +110,14 @@ def _triton_or_plain(
         noise = [torch.empty_like(each).normal_(generator=generator) for each in (left, right)]
         numbers = torch.arange(1, len(ends) + 1, device=ends.device)
         even_ends = (numbers * len(left) // len(ends)).int()
-        is_better = passes_trial(
-            f"experts of widths {left.shape[1]} and {right.shape[1]} in {left.dtype}",
-            lambda: kernel(noise[0], noise[1], even_ends),
-            lambda: plain(noise[0], noise[1], even_ends),
+        fault = find_fault(
+            lambda: [kernel(noise[0], noise[1], even_ends)],
+            lambda: [plain(noise[0], noise[1], even_ends)],
+            is_timed=not torch.are_deterministic_algorithms_enabled(),
         )
-        _CHOSEN[key] = kernel if is_better else plain
+        if fault:
+            logger.warning("The experts' Triton kernel gives way to the plain form: %s.", fault)
+        _CHOSEN[key] = plain if fault else kernel
     return _CHOSEN[key](left, right, ends)
 
 

@@ -85,13 +85,3 @@ def test_each_kernel_passes_its_trial_and_a_wrong_one_fails(monkeypatch):
     assert "differ from the plain form's by 10.0%" in trial.find_fault(trials["swiglu"], False)
     monkeypatch.setattr(trial.swiglu, "swiglu", lambda x: right(x) * torch.nan)
     assert "differ" in trial.find_fault(trials["swiglu"], False)
-
-
-@pytest.mark.parametrize(("ratio", "gives_way"), [(1.05, False), (1.5, True)])
-def test_a_kernel_gives_way_if_it_is_clearly_slower(ratio, gives_way, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    times = iter([ratio, 1.0])
-    monkeypatch.setattr(trial, "_time", lambda work: next(times))
-    trials = trial.trials_for(random_decoder().config, 1, torch.float32, CPU)
-    expected = "it takes 1.50 times as long as the plain form" if gives_way else None
-    assert trial.find_fault(trials["swiglu"], is_timed=True) == expected

@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from bytelatent.models import kernel_trial
 from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
 from bytelatent.parallel import fusing
@@ -33,7 +34,8 @@ def test_the_kernels_have_the_plain_forms_values_in_tritons_interpreter():
 def test_the_trials_compile_run_and_are_timed_on_cuda(gpu, monkeypatch):
     from bytelatent.models.fused import trial
 
-    monkeypatch.setattr(trial, "largest_error", lambda found, expected: 0.0)  # There are no values.
+    monkeypatch.setattr(kernel_trial, "is_emulated", lambda: False)
+    monkeypatch.setattr(kernel_trial, "_relative_difference", lambda *_: 0.0)  # It has no values.
     for name, each in trial.trials_for(MODEL, 1, torch.bfloat16, torch.device("cuda")).items():
         with gpu.watch() as seen:
             assert trial.find_fault(each, is_timed=True) is None, name

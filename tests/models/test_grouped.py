@@ -36,7 +36,7 @@ def test_any_widths_with_empty_groups_and_unrouted_rows(form, dtype, inputs, out
     assert_right_products(linear, outer, inputs, outputs, [0, 5, 5, 18], 21, dtype)
 
 
-def test_a_kernel_that_fails_its_trial_is_not_tried_again(monkeypatch):
+def test_a_kernel_that_fails_its_trial_is_not_tried_again(monkeypatch, caplog):
     calls = []
 
     def wrong(x, weight, ends):
@@ -48,4 +48,5 @@ def test_a_kernel_that_fails_its_trial_is_not_tried_again(monkeypatch):
     for weight in (torch.zeros(2, 3, 5), torch.ones(2, 3, 5)):  # as an adapter starts, and goes on
         y = grouped._triton_or_plain(wrong, grouped._plain_linear, torch.ones(6, 5), weight, ends)
     assert calls == [6]
+    assert "gives way to the plain form: its results differ" in caplog.text
     assert torch.equal(y, torch.full((6, 3), 5.0))

@@ -9,37 +9,30 @@ EXPECTED = torch.linspace(-1, 1, 64)
 
 
 def plain():
-    return EXPECTED
+    return [EXPECTED]
 
 
 def broken():
     raise ImportError("No module named 'triton'")
 
 
-@pytest.fixture
-def warnings(monkeypatch):
-    messages = []
-    monkeypatch.setattr(kernel_trial.logger, "warning", lambda text, *a: messages.append(text % a))
-    return messages
-
-
 @pytest.mark.parametrize(
-    ("kernel", "milliseconds", "objection"),
+    ("kernel", "milliseconds", "fault"),
     [
-        (lambda: EXPECTED + 1e-7, 0.5, None),
-        (lambda: EXPECTED + 1e-7, 1.5, "is slower"),
-        (lambda: EXPECTED * 1.001, 0.5, "gives other values"),
-        (lambda: EXPECTED.where(EXPECTED < 1, torch.nan), 0.5, "gives other values"),
+        (lambda: [EXPECTED + 1e-7], 0.5, None),
+        (lambda: [EXPECTED + 1e-7], 1.01, None),
+        (lambda: [EXPECTED + 1e-7], 1.1, "takes 1.10 times as long"),
+        (lambda: [EXPECTED * 1.001], 0.5, "differ from the plain form's by 0.1%"),
+        (lambda: [EXPECTED.where(EXPECTED < 1, torch.nan)], 0.5, "differ"),
         (broken, 0.5, "No module named 'triton'"),
     ],
 )
-def test_the_verdict(kernel, milliseconds, objection, warnings, monkeypatch):
-    monkeypatch.setattr(kernel_trial, "_milliseconds", {kernel: milliseconds, plain: 1.0}.get)
-    assert kernel_trial.passes_trial("sums", kernel, plain) == (objection is None)
-    assert [objection in message for message in warnings] == [True] * (objection is not None)
+def test_a_kernel_must_be_right_and_no_slower(kernel, milliseconds, fault, monkeypatch):
+    monkeypatch.setattr(kernel_trial, "milliseconds", {kernel: milliseconds, plain: 1.0}.get)
+    found = kernel_trial.find_fault(kernel, plain, is_timed=True)
+    assert fault in found if fault else found is None
 
 
 def test_a_deterministic_run_chooses_by_no_timing(monkeypatch):
-    monkeypatch.setattr(kernel_trial, "_milliseconds", lambda work: 1.0 if work is plain else 2.0)
-    monkeypatch.setattr(torch, "are_deterministic_algorithms_enabled", lambda: True)
-    assert kernel_trial.passes_trial("sums", EXPECTED.clone, plain)
+    monkeypatch.setattr(kernel_trial, "milliseconds", lambda work: 1.0 if work is plain else 2.0)
+    assert kernel_trial.find_fault(lambda: [EXPECTED], plain, is_timed=False) is None

@@ -1,6 +1,5 @@
 """Tries each Triton kernel against its plain form, on the GPU that is about to use it."""
 
-import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,13 +8,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from triton.testing import do_bench
 
+from bytelatent.models import kernel_trial
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.fused import rms_norm, rope, swiglu
 from bytelatent.models.positions import Rotation
-
-logger = logging.getLogger(__name__)
 
 # Field of `Fusion` -> its kernel.
 KERNELS: dict[str, Callable[..., Any]] = {
@@ -26,10 +23,6 @@ KERNELS: dict[str, Callable[..., Any]] = {
 
 # So many items that a kernel's time is its memory's, and not that of its launch or of the cache.
 _ITEMS = 2**26
-# Of the norm of a difference, relative to the result's. Rounding to bf16 gives about 0.003.
-_LARGEST_ERROR = {torch.bfloat16: 0.02, torch.float32: 0.002}
-# A tie must not fall differently when the run resumes, and the kernels also save memory.
-_SLOWEST_RATIO = 1.15
 # RoPE and SwiGLU work in place on a matmul's output. This one is too thin to weigh in the timing.
 _THIN = 16
 
@@ -46,45 +39,24 @@ class Trial:
 
 
 def find_fault(make_trial: Callable[[], Trial], is_timed: bool) -> str | None:
-    """Why the fused form should give way, if it should."""
-    try:
-        trial = make_trial()
-        fused = _with_gradients(torch.compile(trial.fused, dynamic=False), trial.inputs)
-        plain = _with_gradients(torch.compile(trial.plain, dynamic=False), trial.inputs)
-        error = largest_error(fused(), plain())
-        if not error <= _LARGEST_ERROR[trial.inputs[0].dtype]:
-            return f"its results differ from the plain form's by {error:.1%}"
-        if is_timed and (ratio := _time(fused) / _time(plain)) > _SLOWEST_RATIO:
-            return f"it takes {ratio:.2f} times as long as the plain form"
-    except Exception as error:  # Triton may lack this GPU, or the GPU the registers.
-        logger.debug("A fused kernel failed.", exc_info=True)
-        return f"it does not run here ({type(error).__name__})"
-    return None
-
-
-def largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    errors = [
-        (ours.float() - theirs.float()).norm() / theirs.float().norm()
-        for ours, theirs in zip(found, expected, strict=True)
+    """Why the fused form should give way, if it should. Both forms are compiled, as in a block."""
+    trial = make_trial()
+    generator = torch.Generator(trial.inputs[0].device).manual_seed(1)
+    incoming = [
+        _random(generator, output.dtype, *output.shape).detach()
+        for output in trial.plain(*trial.inputs)
     ]
-    return torch.stack(errors).max().item()
 
+    def outputs_and_gradients(form: Form) -> list[Tensor]:
+        outputs = form(*trial.inputs)
+        gradients = torch.autograd.grad(outputs, trial.inputs, incoming)
+        return [*(output.detach() for output in outputs), *gradients]
 
-def _time(work: Callable[[], object]) -> float:
-    return do_bench(work, return_mode="median")
-
-
-def _with_gradients(form: Form, inputs: Sequence[Tensor]) -> Callable[[], list[Tensor]]:
-    """The outputs, and the inputs' gradients for the same random ones at the outputs."""
-    generator = torch.Generator(inputs[0].device).manual_seed(1)
-    incoming = [_random(generator, each.dtype, *each.shape).detach() for each in form(*inputs)]
-
-    def run() -> list[Tensor]:
-        outputs = form(*inputs)
-        gradients = torch.autograd.grad(outputs, inputs, incoming)
-        return [*(each.detach() for each in outputs), *gradients]
-
-    return run
+    return kernel_trial.find_fault(
+        partial(outputs_and_gradients, torch.compile(trial.fused, dynamic=False)),
+        partial(outputs_and_gradients, torch.compile(trial.plain, dynamic=False)),
+        is_timed,
+    )
 
 
 def trials_for(
