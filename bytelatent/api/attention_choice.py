@@ -1,7 +1,7 @@
 """On a GPU, `model.attn_impl=auto` times the kernels on a pretraining run's own masks."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 
@@ -53,33 +53,56 @@ def fastest_by_window(
     data, dtype = config.data, DTYPES[config.distributed.model_dtype]
     places = torch.arange(data.seq_len, device=world.device).repeat(data.batch_size, 1)
     segments = places // _TYPICAL_DOCUMENT if data.doc_masking else None
-    record = RunFolder.at(config.dump_dir).attention if config.dump_dir else None
-    known = read_json(record) if record and record.exists() else {}
-    layers = {model.window_of(layer): model.of_layer(layer) for layer in range(model.n_layers)}
-
+    known = _recorded(config)
     chosen: dict[int | None, AttentionBackend] = {}
-    for window, layer in layers.items():
-        own = _with_own_heads(layer, world.layout.tensor)
+    for window, layer in _layers_by_window(model, world).items():
         mask = MaskSpec(places, segments, window=window)
-        rivals = names or _candidates(mask, own, config)
-        case = (
-            f"{device_name(world.device)}, torch {torch.__version__}, {dtype}, "
-            f"{data.batch_size} rows of {data.seq_len}, "
-            f"{own.n_heads}/{own.kv_heads} heads of {own.head_width}, "
-            f"window {window}, doc_masking {data.doc_masking}"
-        )
-        if known.get(case) in rivals:
-            logger.info("Attention with window %s uses %s, as before.", window, known[case])
-        elif seconds := time_kernels(own, mask, dtype, rivals):
-            known[case] = choose_kernel(seconds)
+        rivals = names or _candidates(mask, layer, config)
+        earlier = known.get(_case(config, layer, window, world))
+        if earlier and earlier in rivals:
+            chosen[window] = earlier
+            logger.info("Attention with window %s uses %s, as before.", window, earlier)
+        elif seconds := time_kernels(layer, mask, dtype, rivals):
+            chosen[window] = choose_kernel(seconds)
             timings = ", ".join(f"{name} {1e3 * each:.2f} ms" for name, each in seconds.items())
-            logger.info("Attention with window %s uses %s (%s).", window, known[case], timings)
-        else:
-            continue
-        chosen[window] = known[case]
-    if record and record.parent.is_dir() and world.is_main:
-        write_json(record, known)
+            logger.info("Attention with window %s uses %s (%s).", window, chosen[window], timings)
     return chosen
+
+
+def record_attention(
+    config: RunConfig, model: ModelConfig, world: World, chosen: Mapping[int | None, str]
+) -> None:
+    """For the rank that holds the run folder."""
+    cases = {
+        _case(config, layer, window, world): chosen[window]
+        for window, layer in _layers_by_window(model, world).items()
+        if window in chosen
+    }
+    if cases:
+        write_json(RunFolder.at(config.dump_dir).attention, _recorded(config) | cases)
+
+
+def _recorded(config: RunConfig) -> dict[str, AttentionBackend]:
+    record = RunFolder.at(config.dump_dir).attention
+    return read_json(record) if record.exists() else {}
+
+
+def _case(config: RunConfig, layer: ModelConfig, window: int | None, world: World) -> str:
+    """All that a kernel's speed depends on."""
+    data = config.data
+    return (
+        f"{device_name(world.device)}, torch {torch.__version__}, "
+        f"{config.distributed.model_dtype}, {data.batch_size} rows of {data.seq_len}, "
+        f"{layer.n_heads}/{layer.kv_heads} heads of {layer.head_width}, "
+        f"window {window}, doc_masking {data.doc_masking}"
+    )
+
+
+def _layers_by_window(model: ModelConfig, world: World) -> dict[int | None, ModelConfig]:
+    return {
+        model.window_of(layer): _with_own_heads(model.of_layer(layer), world.layout.tensor)
+        for layer in range(model.n_layers)
+    }
 
 
 def _with_own_heads(layer: ModelConfig, tensor_ranks: int) -> ModelConfig:

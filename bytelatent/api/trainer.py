@@ -10,12 +10,13 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Self
+from typing import Self, cast
 
 from rich.console import Console
 from torch import nn
 
 from bytelatent.api.assembly import build_callbacks, build_loop, check_parts
+from bytelatent.api.attention_choice import record_attention
 from bytelatent.api.earlier_runs import EARLIER_RUNS
 from bytelatent.api.entropy_run import entropy_run_of
 from bytelatent.api.idle_settings import idle_settings
@@ -32,6 +33,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import Objective
 from bytelatent.models.building import on_meta
+from bytelatent.models.decoder import Decoder
 from bytelatent.objectives.config import Online
 from bytelatent.parallel.device import device_name, kernel_settings, one_thread
 from bytelatent.parallel.world import World
@@ -200,6 +202,8 @@ class Trainer:
                     taken.enter_context(holding(self._run.folder, self._newest_saved))
                     facts = device_name(world.device), world.size, self._parameters
                     record_start(self._run, loop.step, describe_environment(*facts))
+                    kernels = cast(Decoder, loop.model).attn_impls
+                    record_attention(self.config, self._run.manifest.model, world, kernels)
             self._held.push(taken.pop_all())
         self._held.callback(loop.source.close)
         self._is_open = True

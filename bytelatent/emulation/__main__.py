@@ -34,6 +34,7 @@ def main() -> None:
         parser.error("--ranks must be 1 or more")
 
     if not is_emulated():
+        print("This GPU is emulated: its losses, scores and speeds mean nothing.", file=sys.stderr)
         # The stub must be loaded before NVIDIA's libraries, so Python starts again.
         try:
             os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], emulating_environment())

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.fsdp import FSDPModule
 
 from bytelatent.core.batch import Batch
+from bytelatent.core.errors import UserError
 from bytelatent.core.precision import compute_in
 from bytelatent.core.protocols import Head, Objective, Reading
 from bytelatent.core.randomness import seeded
@@ -93,23 +94,31 @@ class ForwardPass:
         return derive_seed(self.seed, "dropout", int(batch.row_ids[0]), within, str(stage))
 
 
-@dataclass(frozen=True)
+@dataclass
 class PlainExecutor:
     forward: ForwardPass
     keeps_weights: bool = False
     """FSDP gathers them once in an update, for all its microbatches."""
     holds_gradients: bool = False
     """They add up unsharded, and FSDP reduces them once in an update."""
+    _has_unreduced_gradients: bool = False
 
     def accumulate_gradients(
         self, batches: Sequence[Batch], counts: Mapping[str, float]
     ) -> dict[str, Tensor]:
+        if self._has_unreduced_gradients:  # They lie within FSDP, where `zero_grad` does not reach.
+            raise UserError(
+                "An error cut the last update short, and its gradients would count twice. "
+                "Make a new Trainer, which goes on from the newest checkpoint."
+            )
+        self._has_unreduced_gradients = self.holds_gradients and self.forward.world.is_distributed
         totals: dict[str, Tensor] = {}
         for number, batch in enumerate(batches, 1):
             self._tell_fsdp(is_last=number == len(batches))
             terms = self.forward.terms(batch, counts)
             terms["loss"].backward()
             totals = {name: term.detach() + totals.get(name, 0) for name, term in terms.items()}
+        self._has_unreduced_gradients = False
         return totals
 
     def score(self, batches: Sequence[Batch], read: Reading) -> list[Tensor]:

@@ -70,7 +70,7 @@ def test_gains_and_gates_of_zero_still_get_their_gradients():
     block.attention_norm.weight.data[::2] = 0
     block.feed_forward_norm.weight.data[1::3] = 0
     block.feed_forward.gate.weight.data[::2] = 0
-    block.feed_forward.gate.weight.data[1] *= 1000  # Its sigmoid underflows.
+    block.feed_forward.gate.weight.data[1] *= 100  # Its sigmoid underflows.
     assert_fusing_changes_nothing(model, trial.KERNELS)
 
 

@@ -23,7 +23,9 @@ def choose(monkeypatch, folder, winner, *overrides):
     monkeypatch.setattr(attention_choice, "time_kernels", time_kernels)
     monkeypatch.setattr(attention_choice, "compiles_for_gpu", lambda: True)
     config = debug_config(folder, "distributed.model_dtype=bf16", *overrides)
-    return attention_choice.fastest_by_window(config, config.model, World.alone())
+    chosen = attention_choice.fastest_by_window(config, config.model, World.alone())
+    attention_choice.record_attention(config, config.model, World.alone(), chosen)
+    return chosen
 
 
 @pytest.mark.parametrize(("masks", "expected"), [(False, "cudnn"), (True, "flex_attention")])
