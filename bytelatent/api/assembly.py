@@ -10,7 +10,14 @@ from rich.console import Console
 
 from bytelatent.api.attention_choice import choose_attention
 from bytelatent.api.clusters import evaluation_cluster
-from bytelatent.api.models import adapted, build_executor, fill_start, find_start, materialize
+from bytelatent.api.models import (
+    adapted,
+    build_executor,
+    describe_headroom,
+    fill_start,
+    find_start,
+    materialize,
+)
 from bytelatent.api.post_training import prepare_source
 from bytelatent.api.preflight import Preflight, check_own_tasks
 from bytelatent.api.publishing import evaluate_and_publish
@@ -91,6 +98,8 @@ def build_loop(
 
     flops_per_token = model.flops_per_token(config.data.seq_len)
     model.attn_impls = choose_attention(config, run.manifest.model, world)
+    if world.device.type == "cuda":
+        logger.info("With the memory of these GPUs, the run has %s.", describe_headroom(run, world))
     materialize(model, run, world)
     objective = objective or build_objective(run.recipe, run.manifest.model)
     executor = build_executor(model, objective, run, world)

@@ -20,7 +20,7 @@ from bytelatent.objectives.next_token import NextToken
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.passes import parallelize
 from bytelatent.parallel.world import World
-from bytelatent.planning.headroom import spend_headroom
+from bytelatent.planning.headroom import SPENDING, spend_headroom
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import find_origin, locate, origin_of
 from bytelatent.pretrained.patchers import PREFIX
@@ -59,6 +59,12 @@ def settled_distributed(run: Preflight, world: World) -> DistributedConfig:
     setting = setting_of(Arrangement(config, run.layout, run.pipeline))
     smallest = min(world.gather(torch.cuda.get_device_properties(world.device).total_memory))
     return spend_headroom(setting, smallest).distributed
+
+
+def describe_headroom(run: Preflight, world: World) -> str:
+    """Collective. As overrides, with which a user can repeat the choice or undo a part of it."""
+    settled = settled_distributed(run, world)
+    return " ".join(f"distributed.{key}={str(getattr(settled, key)).lower()}" for key in SPENDING)
 
 
 def materialize(model: Decoder, run: Preflight, world: World) -> None:

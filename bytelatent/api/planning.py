@@ -103,8 +103,14 @@ def emulated_rank(config: RunConfig, setting: Setting) -> int:
 def setting_of(arrangement: Arrangement, on_gpu: bool = True) -> Setting:
     config, blt = arrangement.config, arrangement.config.model.blt
     return Setting(
-        *(config.model, config.data, config.optim, config.distributed),
-        *(arrangement.layout, arrangement.pipeline, anatomy(config.model, config.data.seq_len)),
+        model=config.model,
+        data=config.data,
+        objective=config.objective,
+        optim=config.optim,
+        distributed=config.distributed,
+        layout=arrangement.layout,
+        pipeline=arrangement.pipeline,
+        anatomy=anatomy(config.model, config.data.seq_len),
         on_gpu=on_gpu,
         patches=config.patching.room(config.data.seq_len, blt.patcher) if blt else 0,
     )
@@ -129,7 +135,8 @@ def _ranked(config: RunConfig, ranks: int, settings: PlanConfig) -> list[dict[st
     gpu, best = settings.device, []
     for split in splits_of(ranks):
         timed = [(step_seconds(s, gpu), s, changes) for s, changes in _tried(config, ranks, split)]
-        for seconds, setting, changes in sorted(timed, key=lambda each: each[0]):
+        for seconds, lean, changes in sorted(timed, key=lambda each: each[0]):
+            setting = spend_headroom(lean, gpu.memory_gib * _GIB)
             ends = {0, min(1, setting.layout.pipeline - 1), setting.layout.pipeline - 1}
             peak = max(_total_gib(peak_memory(setting, rank)) for rank in ends)
             if peak <= _USABLE * gpu.memory_gib:

@@ -8,15 +8,23 @@ from bytelatent.core.holding import Holding
 from bytelatent.core.schema import Heads, RecordKind, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
+# What an objective asks of the head, which decides the memory that the loss takes.
+HeadWork = Literal["cross_entropy", "log_probs", "entropies", "few_logits", "values"]
 
 
 class _Objective(Section):
     reads: ClassVar[RecordKind] = "text"
     heads: ClassVar[Heads] = "vocabulary"
+    head_work: ClassVar[HeadWork] = "cross_entropy"
 
     @property
     def needs_reference(self) -> bool:
         return False
+
+    @property
+    def holds_reference(self) -> bool:
+        """Whether the reference model stays in memory while the run trains."""
+        return self.needs_reference
 
     @property
     def rows_per_record(self) -> int:
@@ -55,6 +63,8 @@ class Referenced(_Objective):
 
 
 class PairLoss(_Objective):
+    head_work = "log_probs"
+
     beta: PositiveFloat = 0.1
     """Preferences: multiplies the margin between the two sides."""
     loss: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
@@ -77,6 +87,10 @@ class DpoConfig(Referenced, PairLoss):
     cache_reference: bool = True
     """dpo: score with the reference once, before training, and keep only the scores."""
 
+    @property
+    def holds_reference(self) -> bool:
+        return not self.cache_reference
+
 
 class SimpoConfig(PairLoss):
     reads = "pairs"
@@ -88,11 +102,13 @@ class SimpoConfig(PairLoss):
 
 class OrmConfig(_Objective):
     reads, heads = "outcomes", "value"
+    head_work = "values"
     name: Literal["orm"] = "orm"
 
 
 class PrmConfig(_Objective):
     reads = "steps"
+    head_work = "few_logits"
     name: Literal["prm"] = "prm"
     placeholder: Annotated[str, Field(min_length=1)] = "ки"
     """prm: the text after each step, at which the model judges it."""
@@ -141,6 +157,8 @@ class Online(Referenced):
 
 
 class PolicyGradientConfig(Online):
+    head_work = "entropies"
+
     samples: PositiveInt = 8
     """grpo, ppo: completions of each prompt."""
     clip: PositiveFloat = 0.2

@@ -8,16 +8,16 @@ from bytelatent.planning.setting import Setting
 # The rest is for the estimate's error, for CUDA and NCCL, and for what a user's own code holds.
 _SPENDABLE = 0.7
 # A key of `distributed` -> its value that takes memory, in the order of gain for each byte.
-_SPENDING = {"fuse_kernels": True, "reshard_after_forward": False, "reduce_each_microbatch": False}
+SPENDING = {"fuse_kernels": True, "reshard_after_forward": False, "reduce_each_microbatch": False}
 
 
 def spend_headroom(setting: Setting, device_bytes: float) -> Setting:
     """Settles each of these keys that is unset. The outcome depends on the config and on the kind
     of GPU alone, so a resume computes as the run did."""
-    unset = [key for key in _SPENDING if getattr(setting.distributed, key) is None]
-    setting = _with(setting, {key: not _SPENDING[key] for key in unset})
+    unset = [key for key in SPENDING if getattr(setting.distributed, key) is None]
+    setting = _with(setting, {key: not SPENDING[key] for key in unset})
     for key in unset:
-        spending = _with(setting, {key: _SPENDING[key]})
+        spending = _with(setting, {key: SPENDING[key]})
         stages = range(setting.layout.pipeline)
         peak = max(sum(peak_memory(spending, stage).values()) for stage in stages)
         if peak <= _SPENDABLE * device_bytes:

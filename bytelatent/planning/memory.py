@@ -1,7 +1,9 @@
 """Estimates the bytes in a rank's tensors at their peak."""
 
-from bytelatent.models.chunked import CHUNK_LOGITS
 from bytelatent.models.stage import Stage
+from bytelatent.objectives.config import Online
+from bytelatent.planning.head_memory import loss_workspace, saved_by_head
+from bytelatent.planning.other_models import resident_bytes, sampling_workspace
 from bytelatent.planning.setting import BYTES, Setting
 
 # Kind -> bytes.
@@ -9,13 +11,15 @@ Memory = dict[str, float]
 
 
 def peak_memory(setting: Setting, rank: int) -> Memory:
-    """Of a pipeline rank, at the fuller of two moments: the loss, and the backward pass's end."""
+    """Of a pipeline rank, at its fullest: the loss, the backward pass's end, or sampling."""
     config, layout, value = setting.distributed, setting.layout, setting.value_bytes
     blocks, rest = setting.parameters_of(rank)
     held, largest = sum(blocks) + rest, max(blocks, default=0)
     shard, gradient = setting.shard_of(rank), BYTES[config.gradient_dtype]
     moments = 0 if config.offload_optimizer else setting.moment_bytes
     state = {"weights": 4 * shard, "optimizer": moments * shard}
+    if others := resident_bytes(setting, rank):
+        state["other models"] = others
 
     if layout.ranks == 1:
         gradients, gathered = gradient * held, value * held * (value < 4)
@@ -34,7 +38,7 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
         "gathered weights": gathered,
         "activations": _activations(setting, rank),
         "buffers": _transfers(setting, rank)
-        + max(_loss_workspace(setting) * has_head, value * largest + _block_workspace(setting)),
+        + max(loss_workspace(setting) * has_head, value * largest + _block_workspace(setting)),
     }
     # The embedding's gradient is formed whole, and FSDP copies it to reduce it.
     reducing = (value + gradient) * max(rest, largest) * (layout.ranks > 1)
@@ -44,7 +48,16 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
         "activations": 0.0,
         "buffers": _transfers(setting, rank) + max(reducing, 4 * table),
     }
-    return state | max(at_the_loss, at_the_end, key=lambda kinds: sum(kinds.values()))
+    moments_of_a_step = [at_the_loss, at_the_end]
+    if isinstance(setting.objective, Online):
+        while_sampling = {
+            "gradients": 4 * shard,  # The last update's are still there.
+            "gathered weights": 0.0,
+            "activations": 0.0,
+            "buffers": sampling_workspace(setting, setting.objective),
+        }
+        moments_of_a_step.append(while_sampling)
+    return state | max(moments_of_a_step, key=lambda kinds: sum(kinds.values()))
 
 
 def _activations(setting: Setting, rank: int) -> float:
@@ -53,7 +66,7 @@ def _activations(setting: Setting, rank: int) -> float:
     passes = _passes_in_flight(setting, rank)
     heads = -(-passes // len(stages)) if setting.pipeline.schedule == "gpipe" else 1
     each += _saved_by_patching(setting)
-    return each * passes + _saved_by_head(setting) * heads * any(s.is_last for s in stages)
+    return each * passes + saved_by_head(setting) * heads * any(s.is_last for s in stages)
 
 
 def _saved_by_patching(setting: Setting) -> float:
@@ -167,20 +180,6 @@ def _block_workspace(setting: Setting) -> float:
     )
     widest = 2 * setting.tokens * setting.value_bytes * setting.hidden_width / setting.layout.tensor
     return _saved_by_block(setting) * is_rebuilt + max(widest, _scores(setting))
-
-
-def _saved_by_head(setting: Setting) -> float:
-    """It forms its gradients in the forward pass."""
-    table = setting.anatomy.vocabulary.on_each_of(setting.layout.tensor)
-    return 4 * table + (2 + setting.layout.tensor) * setting.stream_bytes
-
-
-def _loss_workspace(setting: Setting) -> float:
-    layout, value = setting.layout, setting.value_bytes
-    logits = setting.tokens * (setting.model.vocab_size or 0) / layout.tensor
-    chunks = -(-logits // CHUNK_LOGITS["cuda" if setting.on_gpu else "cpu"])
-    rows = 2 * setting.stream_bytes * layout.ranks_per_pass
-    return logits / chunks * (4 if value == 4 else 8) + rows
 
 
 def _transfers(setting: Setting, rank: int) -> float:

@@ -10,6 +10,7 @@ from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import count_active
 from bytelatent.models.stage import Stage
+from bytelatent.objectives.config import ObjectiveConfig, Online
 from bytelatent.optim.config import OptimConfig
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.layout import Layout
@@ -95,6 +96,7 @@ def _own_count(module: nn.Module) -> Count:
 class Setting:
     model: ModelConfig
     data: DataConfig
+    objective: ObjectiveConfig
     optim: OptimConfig
     distributed: DistributedConfig
     layout: Layout
@@ -128,8 +130,27 @@ class Setting:
     @property
     def tokens(self) -> float:
         """Of one microbatch, on one context rank."""
-        canvas = self.model.diffusion.canvas_length if self.model.diffusion else 0
-        return self.data.batch_size * (self.data.seq_len + canvas) / self.layout.context
+        length = self.data.seq_len
+        if self.model.diffusion:
+            length += self.model.diffusion.canvas_length
+        if isinstance(self.objective, Online):
+            # A row has room for its prompt and one completion. A pair's second one comes on top.
+            length += self._sampled_tokens_in_a_row - self.objective.rollout.max_new_tokens
+        return self.data.batch_size * length / self.layout.context
+
+    @property
+    def scored_tokens(self) -> float:
+        """The most of those that reach the head."""
+        if isinstance(self.objective, Online):
+            return self.data.batch_size * self._sampled_tokens_in_a_row / self.layout.context
+        return self.tokens
+
+    @property
+    def _sampled_tokens_in_a_row(self) -> int:
+        objective = self.objective
+        assert isinstance(objective, Online)
+        completions = objective.completions_per_prompt // objective.rows_per_record
+        return completions * objective.rollout.max_new_tokens
 
     @property
     def stream_bytes(self) -> float:

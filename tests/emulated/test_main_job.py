@@ -29,7 +29,8 @@ def test_rank_0_of_64_compiles_trains_saves_evaluates_and_resumes(tmp_path, monk
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    assert "(emulated), as FSDP 64" in train()
+    started = train()
+    assert "(emulated), as FSDP 64" in started and "distributed.fuse_kernels=true" in started
     assert {row["step"] for row in read_rows(folder / "evals.jsonl")} == {2}
     assert list(read_json(folder / "attention.json").values()) == ["cudnn"]
 

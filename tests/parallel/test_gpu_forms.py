@@ -3,9 +3,12 @@
 import pytest
 import torch
 
+import bytelatent as bl
+from bytelatent.core.errors import UserError
 from bytelatent.models import chunked
 from bytelatent.models.cross_entropy import loss_for_compiler
 from bytelatent.models.fused.fusion import Fusion
+from bytelatent.objectives.next_token import NextToken
 from bytelatent.parallel.fusing import fuse_block
 from tests.helpers import losses_and_gradients, on_ranks
 from tests.parallel.layouts import config_of, one_process, starve
@@ -42,3 +45,27 @@ def test_joined_projections_and_a_padded_vocabulary_match_one_process(ranks, cas
     for (model, _), (losses, gradients) in zip(cases, outcomes, strict=True):
         torch.testing.assert_close(losses, one_process(model)[0], rtol=0, atol=1e-4)
         torch.testing.assert_close(gradients, one_process(model)[1], rtol=0, atol=1e-5)
+
+
+class FailingInTheSecondMicrobatch(NextToken):
+    calls = 0
+
+    def sums(self, batch, head, hidden):
+        self.calls += 1
+        if self.calls == 2:
+            raise ValueError("a slip in a notebook")
+        return super().sums(batch, head, hidden)
+
+
+def step_after_an_error(config):
+    with bl.Trainer(config, objective=FailingInTheSecondMicrobatch()) as trainer:
+        with pytest.raises(ValueError, match="a slip"):
+            trainer.step()
+        with pytest.raises(UserError) as refusal:
+            trainer.step()
+    return str(refusal.value)
+
+
+def test_gradients_that_an_error_left_unreduced_never_join_the_next_update(tmp_path):
+    config = config_of(tmp_path, "llama", f"{ONCE_AN_UPDATE} data.batch_size=2")
+    assert all("would count twice" in each for each in on_ranks(2, step_after_an_error, config))

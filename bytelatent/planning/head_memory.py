@@ -1,0 +1,31 @@
+"""Estimates the bytes that the head and the loss take."""
+
+from bytelatent.models.chunked import CHUNK_LOGITS
+from bytelatent.objectives.config import HeadWork
+from bytelatent.planning.setting import Setting
+
+# What is asked of the head -> the bytes for each logit of a chunk, in fp32 and in bf16.
+_BYTES_PER_LOGIT: dict[HeadWork, tuple[int, int]] = {
+    "cross_entropy": (4, 8),
+    "log_probs": (4, 6),
+    "entropies": (8, 10),
+    "few_logits": (0, 0),
+    "values": (0, 0),
+}
+
+
+def saved_by_head(setting: Setting) -> float:
+    """Its weight's gradient exists in fp32 while all activations still do."""
+    table = setting.anatomy.vocabulary.on_each_of(setting.layout.tensor)
+    has_gradient = setting.objective.head_work != "values"
+    return 4 * table * has_gradient + (2 + setting.layout.tensor) * setting.stream_bytes
+
+
+def loss_workspace(setting: Setting) -> float:
+    """One chunk of logits, and the final hidden states of whole rows."""
+    layout = setting.layout
+    logits = setting.scored_tokens * (setting.model.vocab_size or 0) / layout.tensor
+    chunks = -(-logits // CHUNK_LOGITS["cuda" if setting.on_gpu else "cpu"])
+    in_fp32, in_bf16 = _BYTES_PER_LOGIT[setting.objective.head_work]
+    rows = 2 * setting.stream_bytes * layout.ranks_per_pass
+    return logits / chunks * (in_fp32 if setting.value_bytes == 4 else in_bf16) + rows

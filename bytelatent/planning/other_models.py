@@ -1,0 +1,43 @@
+"""Estimates the bytes of the models that post-training holds beside the one that it trains.
+
+A reward model is left out, since only its own files say how large it is.
+"""
+
+from bytelatent.objectives.config import Online, RolloutConfig
+from bytelatent.planning.setting import BYTES, Setting
+
+
+def resident_bytes(setting: Setting, rank: int) -> float:
+    """The weights of the reference, which is laid out as the policy is, and of the sampler."""
+    objective = setting.objective
+    total = 4 * setting.shard_of(rank) if objective.holds_reference else 0.0
+    if isinstance(objective, Online) and objective.rollout.gpus is None:
+        total += _sampler_weights(setting, objective.rollout)
+    return total
+
+
+def sampling_workspace(setting: Setting, objective: Online) -> float:
+    """The cache of the sampler's fullest batch, and one block's work on its prompts."""
+    model, data, rollout = setting.model, setting.data, objective.rollout
+    if rollout.gpus is not None:
+        return 0
+    completions = data.rows_per_update * rollout.minibatches * objective.completions_per_prompt
+    own_completions = -(-completions // (setting.layout.ranks // rollout.tp_size))
+    tokens = min(own_completions * data.seq_len, max(rollout.max_tokens, data.seq_len))
+    cached = 2 * model.n_layers * model.kv_heads * model.head_width
+    in_a_block = 4 * model.dim * rollout.tp_size + 3 * setting.hidden_width
+    return tokens * (cached + in_a_block) * _value_bytes(setting, rollout) / rollout.tp_size
+
+
+def _sampler_weights(setting: Setting, rollout: RolloutConfig) -> float:
+    experts = sum(setting.anatomy.experts)
+    held = setting.anatomy.total - experts + experts / rollout.ep_size
+    if rollout.fsdp_type == "full_shard":
+        held = setting.anatomy.total * rollout.tp_size / setting.layout.ranks
+    return held / rollout.tp_size * _value_bytes(setting, rollout)
+
+
+def _value_bytes(setting: Setting, rollout: RolloutConfig) -> int:
+    if rollout.dtype == "auto":
+        return BYTES["bf16" if setting.on_gpu else "fp32"]
+    return BYTES[rollout.dtype]
