@@ -53,7 +53,8 @@ def test_asynchronous_tp_puts_sends_in_the_place_of_the_blocks_gathers(tmp_path)
 @pytest.mark.parametrize("rank", [0, 1])
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_a_pipeline_neither_waits_nor_compiles(schedule, rank, tmp_path):
-    settings = [*DENSE, *spelt(f"pp_size=2 pp_schedule={schedule}")]
+    # With fewer layers, the rank at both ends of a V would hold only the embedding and the head.
+    settings = [*DENSE, "model.n_layers=6", *spelt(f"pp_size=2 pp_schedule={schedule}")]
     assert_steady(later_updates(tmp_path, settings, ranks=2, rank=rank, updates=1))
 
 
