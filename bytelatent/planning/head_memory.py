@@ -26,6 +26,13 @@ def loss_workspace(setting: Setting) -> float:
     layout = setting.layout
     logits = setting.scored_tokens * (setting.model.vocab_size or 0) / layout.tensor
     chunks = -(-logits // CHUNK_LOGITS["cuda" if setting.on_gpu else "cpu"])
-    in_fp32, in_bf16 = _BYTES_PER_LOGIT[setting.objective.head_work]
     rows = 2 * setting.stream_bytes * layout.ranks_per_pass
-    return logits / chunks * (in_fp32 if setting.value_bytes == 4 else in_bf16) + rows
+    return logits / chunks * _bytes_per_logit(setting) + rows
+
+
+def _bytes_per_logit(setting: Setting) -> int:
+    work = setting.objective.head_work
+    if work == "cross_entropy" and setting.on_gpu and setting.distributed.compile:
+        return 2 * setting.value_bytes  # One kernel reads the logits, and writes their gradient.
+    in_fp32, in_bf16 = _BYTES_PER_LOGIT[work]
+    return in_fp32 if setting.value_bytes == 4 else in_bf16

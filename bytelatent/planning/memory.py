@@ -9,6 +9,9 @@ from bytelatent.planning.setting import BYTES, Setting
 # Kind -> bytes.
 Memory = dict[str, float]
 
+# On an H100, torch keeps 32 MiB for the forward pass's thread, and as much for the backward's.
+_CUBLAS_WORKSPACES = 2 * 32 * 2**20
+
 
 def peak_memory(setting: Setting, rank: int) -> Memory:
     """Of a pipeline rank, at its fullest: the loss, the backward pass's end, or sampling."""
@@ -33,12 +36,13 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
         gathered = value * (held if keeps_weights else rest + 3 * largest)
     table = setting.anatomy.vocabulary.on_each_of(layout.tensor) * bool(rest)
     has_head = any(stage.is_last for stage in setting.stages_of(rank))
+    # A table's gradient comes only at the end, when the activations are gone.
+    in_a_block = value * max(setting.blocks_of(rank), default=0) + _block_workspace(setting)
     at_the_loss = {
         "gradients": gradients * (setting.pipeline.microbatches > 1),
         "gathered weights": gathered,
         "activations": _activations(setting, rank),
-        "buffers": _transfers(setting, rank)
-        + max(loss_workspace(setting) * has_head, value * largest + _block_workspace(setting)),
+        "buffers": _transfers(setting, rank) + max(loss_workspace(setting) * has_head, in_a_block),
     }
     # The embedding's gradient is formed whole, and FSDP copies it to reduce it.
     reducing = (value + gradient) * max(rest, largest) * (layout.ranks > 1)
@@ -57,7 +61,9 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
             "buffers": sampling_workspace(setting, setting.objective),
         }
         moments_of_a_step.append(while_sampling)
-    return state | max(moments_of_a_step, key=lambda kinds: sum(kinds.values()))
+    fullest = max(moments_of_a_step, key=lambda kinds: sum(kinds.values()))
+    fullest["buffers"] += _CUBLAS_WORKSPACES * setting.on_gpu
+    return state | fullest
 
 
 def _activations(setting: Setting, rank: int) -> float:

@@ -46,7 +46,9 @@ class Anatomy:
     """The rest of what comes before the first block."""
     closing: Count
     other_units: list[Count]
-    """A BLT's, besides its local decoder's blocks."""
+    """A BLT's blocks, besides its local decoder's."""
+    other_tables: list[Count]
+    """A BLT's tables of n-grams."""
     total: int
     hidden: int
     active: int
@@ -68,6 +70,10 @@ def _anatomy(model: str, length: int) -> Anatomy:
     def together(*names: str) -> Count:
         return sum((parts.get(name, Count()) for name in names), Count())
 
+    def others(are_tables: bool) -> list[Count]:
+        units = [u for u in decoder.units if u.layer is None and u.is_table == are_tables]
+        return [sum(map(_own_count, unit.module.modules()), Count()) for unit in units]
+
     hidden = decoder.hidden_matrices
     return Anatomy(
         [parts[str(layer)] for layer in decoder.blocks],
@@ -75,11 +81,8 @@ def _anatomy(model: str, length: int) -> Anatomy:
         parts["embedding"],
         together("position_embedding", "embedding_norm", "canvas", "into_latent", "from_latent"),
         together("norm", ""),
-        [
-            sum(map(_own_count, unit.module.modules()), Count())
-            for unit in decoder.units
-            if unit.layer is None
-        ],
+        others(are_tables=False),
+        others(are_tables=True),
         total=sum(parameter.numel() for parameter in decoder.parameters()),
         hidden=sum(p.numel() for name, p in decoder.named_parameters() if name in hidden),
         active=count_active((each.shape for each in decoder.parameters()), decoder.config),
@@ -172,18 +175,20 @@ class Setting:
         return list(self.pipeline.stages_of(rank).values())
 
     def parameters_of(self, rank: int) -> tuple[list[float], float]:
-        """Of each block that a pipeline rank has, and of the rest, before FSDP shards them."""
+        """Of each FSDP unit that a pipeline rank has, and of the rest, before FSDP shards them."""
         stages, parts, tensor = self.stages_of(rank), self.anatomy, self.layout.tensor
         is_first, is_last = any(s.is_first for s in stages), any(s.is_last for s in stages)
         rest = [parts.opening] * is_first + [parts.closing] * is_last
         tables = is_first or is_last if self.model.weight_tying else is_first + is_last
-        blocks = [
-            parts.blocks[layer].on_each_of(tensor) + self._experts_in(layer)
-            for stage in stages
-            for layer in stage.layers
-        ]
-        blocks += [unit.on_each_of(tensor) for unit in parts.other_units]
-        return blocks, sum(rest + [parts.vocabulary] * tables, Count()).on_each_of(tensor)
+        units = self.blocks_of(rank) + [each.on_each_of(tensor) for each in parts.other_tables]
+        return units, sum(rest + [parts.vocabulary] * tables, Count()).on_each_of(tensor)
+
+    def blocks_of(self, rank: int) -> list[float]:
+        """The parameters of each."""
+        parts, tensor = self.anatomy, self.layout.tensor
+        layers = [layer for stage in self.stages_of(rank) for layer in stage.layers]
+        blocks = [parts.blocks[n].on_each_of(tensor) + self._experts_in(n) for n in layers]
+        return blocks + [unit.on_each_of(tensor) for unit in parts.other_units]
 
     def shard_of(self, rank: int) -> float:
         """The parameters that it stores."""
