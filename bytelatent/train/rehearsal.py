@@ -27,8 +27,6 @@ def _padded(batch: Batch, padding: int) -> Batch:
         return F.pad(tensor, (0, padding)) if tensor.shape == batch.tokens.shape else tensor
 
     values = {each.name: getattr(batch, each.name) for each in fields(batch)}
-    return replace(
-        batch,
-        extras={name: pad(tensor) for name, tensor in batch.extras.items()},
-        **{name: pad(value) for name, value in values.items() if isinstance(value, Tensor)},
-    )
+    values |= {name: pad(value) for name, value in values.items() if isinstance(value, Tensor)}
+    values["extras"] = {name: pad(tensor) for name, tensor in batch.extras.items()}
+    return replace(batch, **values)
