@@ -59,13 +59,14 @@ def fastest_by_window(
         mask = MaskSpec(places, segments, window=window)
         rivals = names or _candidates(mask, layer, config)
         earlier = known.get(_case(config, layer, window, world))
+        subject = f"Attention with a window of {window}" if window else "Attention"
         if earlier and earlier in rivals:
             chosen[window] = earlier
-            logger.info("Attention with window %s uses %s, as before.", window, earlier)
+            logger.info("%s uses %s, as before.", subject, earlier)
         elif seconds := time_kernels(layer, mask, dtype, rivals):
             chosen[window] = choose_kernel(seconds)
             timings = ", ".join(f"{name} {1e3 * each:.2f} ms" for name, each in seconds.items())
-            logger.info("Attention with window %s uses %s (%s).", window, chosen[window], timings)
+            logger.info("%s uses %s (%s).", subject, chosen[window], timings)
     return chosen
 
 

@@ -7,8 +7,10 @@ import torch
 
 import bytelatent as bl
 from bytelatent.api.emulated_updates import count_run
+from bytelatent.api.planning import size_up
 from bytelatent.models import chunked
 from bytelatent.models.head import VocabularyHead
+from bytelatent.planning.config import PlanConfig
 from tests.helpers import debug_config
 
 pytestmark = pytest.mark.emulated
@@ -36,6 +38,8 @@ def test_eight_microbatches_share_one_gather_and_one_reduction(gpu):
     assert counts.bytes_by_collective["all_gather"] == 2 * PARAMETERS
     assert counts.bytes_by_collective["reduce_scatter"] == 4 * PARAMETERS
     assert counts.host_syncs == 0
+    plan = size_up(large_lm(), PlanConfig(world_size=8))
+    assert plan["memory_gib"] * 2**30 == pytest.approx(counts.peak_bytes, rel=0.1)
 
 
 def collectives_of(gpu, folder, *overrides):

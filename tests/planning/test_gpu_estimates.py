@@ -1,0 +1,21 @@
+"""The estimate, against peaks that scripts.bench.gpu_memory has found on the emulated H100."""
+
+import pytest
+
+from bytelatent.api.planning import size_up
+from bytelatent.config.commands import load_plan_command
+
+
+@pytest.mark.parametrize(
+    ("experiment", "emulated_gib"),
+    [
+        ("debug", 0.069),  # Nearly all of it is cuBLAS's workspaces.
+        ("blt_1b", 44.74),  # Its tables are larger than all of its blocks.
+        ("orm", 4.37),  # It forms no logits.
+        ("grpo", 8.20),  # It holds a reference and a sampler.
+        ("online_dpo", 9.01),  # A row has two completions.
+    ],
+)
+def test_the_estimate_is_within_a_tenth(experiment, emulated_gib):
+    plan = size_up(*load_plan_command([f"+experiment={experiment}"]))
+    assert plan["memory_gib"] == pytest.approx(emulated_gib, rel=0.1)
