@@ -89,9 +89,11 @@ def _split(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
 
 
 def _split_experts(model: Decoder, mesh: Mesh) -> None:
+    # All ranks make the groups together, even those whose pipeline stages have no experts.
+    expert_mesh = mesh.experts
     for experts in (each for each in model.modules() if isinstance(each, Experts)):
-        _cut(experts, mesh.experts, Shard(0))
-        experts.holders = Group.of(mesh.experts.get_group("expert"))
+        _cut(experts, expert_mesh, Shard(0))
+        experts.holders = Group.of(expert_mesh.get_group("expert"))
         # The sizes of its messages are known only once the tokens are routed.
         experts.forward = torch.compiler.disable(experts.forward)  # type: ignore[method-assign]
 

@@ -53,6 +53,12 @@ def test_four_ranks(model, tmp_path):
 
 
 @slow
+def test_a_pipeline_stage_may_have_no_experts(tmp_path):
+    model = "deepseek model.n_layers=2"  # Its first layer is dense.
+    assert_all_match_one_process(4, [(model, f"{EP} pp_size=2")], tmp_path)
+
+
+@slow
 def test_experts_cut_three_ways(tmp_path):
     assert_all_match_one_process(8, [("deepseek", f"{EP} tp_size=2")], tmp_path)
 

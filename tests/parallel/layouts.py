@@ -49,8 +49,9 @@ def spelt(layout):
 
 
 def config_of(folder, model, layout=""):
+    name, *changes = model.split()
     settings = ["eval=none", "data.load_async=false", "checkpoint.dump.every=null"]
-    settings += ["checkpoint.eval.every=null", *(MODELS | WITH_EXPERTS)[model].split()]
+    settings += ["checkpoint.eval.every=null", *(MODELS | WITH_EXPERTS)[name].split(), *changes]
     rows = 2 if "pp_size" in layout else 8  # each microbatch costs dozens of collectives
     return debug_config(folder, *settings, f"data.batch_size={rows}", *spelt(layout))
 
