@@ -3,6 +3,7 @@
 import torch
 
 from bytelatent.config.schema import RunConfig
+from bytelatent.core.gpus import is_emulated
 from bytelatent.launchers.side_jobs import LocalCluster, SlurmCluster, side_request
 from bytelatent.objectives.config import Online
 from bytelatent.train.callbacks.evaluations import Cluster
@@ -22,7 +23,8 @@ def sampling_cluster(config: RunConfig, objective: Online) -> Cluster:
 
 
 def _cluster(config: RunConfig, purpose: str, gpus: int, unit: int, minutes: int) -> Cluster:
-    if SlurmCluster.is_reachable():
+    # An emulated run keeps its jobs here, since SLURM would spend real GPUs on its empty weights.
+    if SlurmCluster.is_reachable() and not is_emulated():
         return SlurmCluster(
             side_request(config.launcher, f"{config.name}-{purpose}", gpus, minutes)
         )

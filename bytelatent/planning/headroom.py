@@ -13,9 +13,12 @@ SPENDING = {"fuse_kernels": True, "reshard_after_forward": False, "reduce_each_m
 
 def spend_headroom(setting: Setting, device_bytes: float) -> Setting:
     """Settles each of these keys that is unset. The outcome depends on the config and on the kind
-    of GPU alone, so a resume computes as the run did."""
+    of GPU alone, so a resume settles them as the run did."""
     unset = [key for key in SPENDING if getattr(setting.distributed, key) is None]
     setting = _with(setting, {key: not SPENDING[key] for key in unset})
+    if setting.distributed.gradient_dtype != "fp32":
+        # Unreduced gradients add up in this type, which would round once for every microbatch.
+        unset = [key for key in unset if key != "reduce_each_microbatch"]
     for key in unset:
         spending = _with(setting, {key: SPENDING[key]})
         stages = range(setting.layout.pipeline)

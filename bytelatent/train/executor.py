@@ -111,7 +111,8 @@ class PlainExecutor:
                 "An error cut the last update short, and its gradients would count twice. "
                 "Make a new Trainer, which goes on from the newest checkpoint."
             )
-        self._has_unreduced_gradients = self.holds_gradients and self.forward.world.is_distributed
+        holds_any = self.holds_gradients and len(batches) > 1
+        self._has_unreduced_gradients = holds_any and self.forward.world.is_distributed
         totals: dict[str, Tensor] = {}
         for number, batch in enumerate(batches, 1):
             self._tell_fsdp(is_last=number == len(batches))

@@ -6,8 +6,10 @@ import psutil
 import pytest
 
 import bytelatent as bl
+from bytelatent.api.clusters import evaluation_cluster
+from bytelatent.core.gpus import EMULATED_GPU
 from bytelatent.core.ranks import own_place
-from bytelatent.launchers.side_jobs import LocalCluster
+from bytelatent.launchers.side_jobs import LocalCluster, SlurmCluster
 from tests.helpers import (
     ROOT,
     column,
@@ -123,6 +125,14 @@ def test_a_local_evaluation_takes_the_gpus_that_training_leaves(
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible or "")
     monkeypatch.setenv("LOCAL_WORLD_SIZE", str(training))
     assert LocalCluster.beside_training(wanted, 1, gpu_count=4).gpus == expected
+
+
+def test_an_emulated_run_inside_slurm_submits_no_job(tmp_path, monkeypatch):
+    config = debug_config(tmp_path)
+    monkeypatch.setattr(SlurmCluster, "is_reachable", lambda: True)
+    assert isinstance(evaluation_cluster(config, 1), SlurmCluster)
+    monkeypatch.setenv(EMULATED_GPU, "H100")
+    assert isinstance(evaluation_cluster(config, 1), LocalCluster)
 
 
 @pytest.mark.parametrize("nodes", ["gpu[07-09,12],cpu1", "gpu07,gpu08"])

@@ -2,8 +2,10 @@
 
 import pytest
 
-from bytelatent.api.planning import size_up
+from bytelatent.api.planning import setting_of, size_up
 from bytelatent.config.commands import load_plan_command
+from bytelatent.config.layouts import arrange
+from bytelatent.planning.headroom import spend_headroom
 
 
 @pytest.mark.parametrize(
@@ -19,3 +21,11 @@ from bytelatent.config.commands import load_plan_command
 def test_the_estimate_is_within_a_tenth(experiment, emulated_gib):
     plan = size_up(*load_plan_command([f"+experiment={experiment}"]))
     assert plan["memory_gib"] == pytest.approx(emulated_gib, rel=0.1)
+
+
+@pytest.mark.parametrize(("gradient_dtype", "reduces_each"), [("fp32", False), ("bf16", True)])
+def test_gradients_add_up_unreduced_only_in_fp32(gradient_dtype, reduces_each):
+    overrides = ["+experiment=debug", f"distributed.gradient_dtype={gradient_dtype}"]
+    config, _ = load_plan_command([*overrides, "model.vocab_size=512"])
+    setting = spend_headroom(setting_of(arrange(config, 8)), device_bytes=80e9)
+    assert setting.distributed.reduce_each_microbatch is reduces_each
