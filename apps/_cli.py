@@ -7,7 +7,7 @@ import sys
 from collections.abc import Callable
 
 from bytelatent.config.keys import describe_keys
-from bytelatent.core.errors import UserError
+from bytelatent.core.errors import UserError, explaining_file_errors
 from bytelatent.core.schema import Section
 
 
@@ -29,7 +29,9 @@ def run(main: Callable[[], None]) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # under an ASCII locale too, text can be shown
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        main()
+        with explaining_file_errors():
+            main()
+            sys.stdout.flush()
     except UserError as error:
         # In one write, or the lines of several ranks would mix.
         sys.stderr.write(f"error: {error}\n")

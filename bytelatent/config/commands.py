@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
 from bytelatent.config.compose import compose, load_config
+from bytelatent.config.file_names import with_names_restored
 from bytelatent.config.keys import all_keys, validate
 from bytelatent.config.overrides import (
     LAYERS,
@@ -117,7 +118,7 @@ def load_command(
             elif isinstance(section := look_up(values, parents), dict):
                 others = {name: value for name, value in section.items() if name != last}
                 values = replaced_at(values, parents, others)
-    return validate(schema, values)
+    return validate(schema, with_names_restored(values))
 
 
 def _as_in_training(arguments: Sequence[str], section: str) -> list[str]:

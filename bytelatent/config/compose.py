@@ -1,6 +1,5 @@
 """Hydra composes; the schema validates."""
 
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,12 +14,15 @@ from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
 from bytelatent.config.cases import apply_cases
+from bytelatent.config.experiment_files import escaped
+from bytelatent.config.file_names import with_names_restored
 from bytelatent.config.init_from import adopt_pretrained
 from bytelatent.config.keys import defaults, sections_in, validate
 from bytelatent.config.overrides import given_values, keys_given, rewrite
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError, did_you_mean
 from bytelatent.core.host import HYDRA_VERSION, conf_dir
+from bytelatent.core.yaml_limits import check_interpolations
 from bytelatent.launchers.config import LAUNCHERS
 from bytelatent.objectives.config import ObjectiveConfig
 
@@ -91,12 +93,13 @@ def compose(arguments: Sequence[str]) -> dict[str, Any]:
             hydra.initialize_config_dir(str(conf_dir()), version_base=HYDRA_VERSION),
         ):
             composed = hydra.compose("config", list(arguments))
+            raw: Any = OmegaConf.to_container(composed)
+            check_interpolations(raw, "The config")
             given = given_values(arguments)
             if "scale" in given and "name" not in given:  # keep out of the real run's folder
-                raw: Any = OmegaConf.to_container(composed)
                 composed.name = f"{raw['name']}_{given['scale']}"
             values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-            return values
+            return with_names_restored(values)
     finally:
         GlobalHydra.instance().hydra = callers
 
@@ -122,14 +125,3 @@ def config_errors() -> Iterator[None]:
 def to_yaml(config: RunConfig) -> str:
     """Loads as an experiment file to the same config."""
     return OmegaConf.to_yaml(escaped(config.model_dump()))
-
-
-def escaped(value: Any) -> Any:
-    """Users' text must not turn into an interpolation."""
-    if isinstance(value, dict):
-        return {key: escaped(inner) for key, inner in value.items()}
-    if isinstance(value, list | tuple):
-        return list(map(escaped, value))
-    if isinstance(value, int | float | None):
-        return value
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", str(value))

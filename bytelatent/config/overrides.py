@@ -4,13 +4,15 @@ import difflib
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from bytelatent.config.experiment_files import register_experiment
+from bytelatent.config.experiment_files import check_config_folder, register_experiment
+from bytelatent.config.file_names import as_dotted_entry, restored_text, with_names_disguised
 from bytelatent.config.keys import all_keys, free_mapping_of, holds_text, unknown_key
 from bytelatent.config.schema import GROUPS, RunConfig
 from bytelatent.core.errors import UserError
@@ -18,15 +20,22 @@ from bytelatent.core.schema import Section
 
 # Each is merged over what comes before it, in whichever order the user names them.
 LAYERS = ("experiment", "scale")
+_MIXES = ("data.sources", "data.sources_after")
 
 
 def parse(argument: str) -> Override:
     try:
         return OverridesParser.create().parse_override(argument)
     except HydraException:
-        key, equals, value = argument.partition("=")
+        key, equals, value = restored_text(argument).partition("=")
         advice = f"""quote the value: "{key}='{value}'\"""" if equals else "write it as key=value"
-        raise UserError(f"Cannot parse the override {argument}. If it is text, {advice}.") from None
+        if value.startswith(("{", "[")):
+            advice = """put it in quotes within the brackets, as in ["a, b"] or {key:"a, b"}"""
+        raise UserError(
+            f"Cannot parse the override {key}{equals}{value}. If it is text, {advice}."
+        ) from None
+    except RecursionError:
+        raise UserError(f"The override {argument[:60]}... is nested too deeply.") from None
 
 
 def quoted(text: str) -> str:
@@ -38,6 +47,13 @@ def keeping_text(schema: type[Section], argument: str) -> str:
     key, equals, value = argument.partition("=")
     if key.lstrip("+") == "data.split" and re.fullmatch(r"[\d., ]+", value):
         return f"{key}=[{value}]"  # Megatron's spelling, which Hydra would take for a sweep
+    if key.lstrip("+") == "data" and value.startswith("{"):
+        return f"{key}={with_names_disguised(value)}"
+    if equals and (mix := _mix_of(schema, key.lstrip("+"))):
+        entry = key.lstrip("+").removeprefix(mix).removeprefix(".")
+        if not entry or value.startswith("{"):
+            return f"{key}={with_names_disguised(value)}"
+        return f"{key.removesuffix(entry)}{as_dotted_entry(entry)}={value}"
     if not equals or not holds_text(schema, key.lstrip("+")):
         return argument
     with suppress(UserError):
@@ -45,6 +61,12 @@ def keeping_text(schema: type[Section], argument: str) -> str:
         if override.is_sweep_override() or isinstance(override.value(), str | None):
             return argument
     return f"{key}={quoted(value)}"
+
+
+def _mix_of(schema: type[Section], key: str) -> str | None:
+    """The mapping from files' names to their weights that `key` is, or lies in."""
+    mapping = free_mapping_of(schema, key)
+    return mapping if mapping in _MIXES else None
 
 
 def given_values(arguments: Sequence[str]) -> dict[str, str]:
@@ -72,6 +94,8 @@ def rewrite(arguments: Sequence[str], experiment: str | None = "quickstart") -> 
             layers[key] = value
         elif key == "hydra.searchpath":
             others.append(argument)
+            for place in _as_list(parse(argument).value()):
+                check_config_folder(Path(str(place).removeprefix("file://")))
         elif key in GROUPS and not value.startswith("{"):
             others.append(f"{key}={value}")
         elif layer := difflib.get_close_matches(key, LAYERS, cutoff=0.75):
@@ -82,6 +106,10 @@ def rewrite(arguments: Sequence[str], experiment: str | None = "quickstart") -> 
         given = given_values(others)
         layers["experiment"] = register_experiment(file, given, is_scaled="scale" in layers)
     return [f"+{key}={layers[key]}" for key in LAYERS if layers.get(key)] + others
+
+
+def _as_list(value: object) -> list[object]:
+    return value if isinstance(value, list) else [value]
 
 
 def _is_a_name(value: str) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from hydra.core.override_parser.types import Glob
 
 from bytelatent.config.compose import load_run
+from bytelatent.config.file_names import restored_text
 from bytelatent.config.overrides import keeping_text, parse
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
@@ -39,5 +40,6 @@ def _axis(argument: str) -> list[tuple[str, bool]]:
 
 def _label(swept: str) -> str:
     """A folder name that no other values give."""
+    swept = restored_text(swept)
     label = re.sub(r"[^\w.,=+-]", "_", swept)[:_LONGEST_LABEL]
     return label if label == swept else f"{label}-{hashlib.sha256(swept.encode()).hexdigest()[:8]}"

@@ -10,6 +10,7 @@ from typing import Any
 import yaml
 
 from bytelatent.config.commands import load_command
+from bytelatent.config.file_names import with_names_restored
 from bytelatent.config.keys import free_mapping_of
 from bytelatent.config.overrides import given_values, keeping_text, parse, rewrite_value
 from bytelatent.config.schema import GROUPS, Name, RunConfig
@@ -17,6 +18,7 @@ from bytelatent.core.display import printable
 from bytelatent.core.errors import UserError, did_you_mean
 from bytelatent.core.files import write_file
 from bytelatent.core.schema import Section
+from bytelatent.core.yaml_limits import check_yaml
 from bytelatent.recipes import automodel, azureml, experiment, lingua
 from bytelatent.recipes.megatron import command as megatron
 from bytelatent.recipes.tables import Status
@@ -98,7 +100,7 @@ def _overrides(arguments: Sequence[str]) -> dict[str, Any]:
             values[key] = parse(f"entry={text}").value()
         else:
             for override in map(parse, rewrite_value(RunConfig, keeping_text(RunConfig, argument))):
-                values[override.key_or_group] = override.value()
+                values[override.key_or_group] = with_names_restored(override.value())
     return values
 
 
@@ -113,6 +115,7 @@ def translate(recipe: str, request: Request) -> Translation:
         raise UserError(f"Cannot read the recipe {recipe}: {error.strerror}.") from None
     text = re.sub(r"\r\n?", "\n", text)
     is_yaml = Path(recipe).suffix.lower() in (".yaml", ".yml", ".json")
+    check_yaml(text, recipe)
     try:
         values = yaml.safe_load(text)
     except (yaml.YAMLError, ValueError) as error:

@@ -7,7 +7,8 @@ from typing import Any
 
 from omegaconf import OmegaConf
 
-from bytelatent.config.compose import escaped, load_config
+from bytelatent.config.compose import load_config
+from bytelatent.config.experiment_files import escaped
 from bytelatent.config.keys import defaults, free_mapping_of
 from bytelatent.config.layouts import arrange
 from bytelatent.config.schema import GROUPS, RunConfig
