@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from bytelatent.api.run_status import job_states
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_file
+from bytelatent.core.ownership import is_our_report
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.reporting.comparison import Comparison
 from bytelatent.reporting.page import render
@@ -60,6 +61,8 @@ class Report:
         target = RunFolder(self._home).report if path is None else Path(path).expanduser()
         if target.suffix.lower() not in (".html", ".htm"):
             raise UserError(f"A report is a web page, so {target} must end in .html.")
+        if target.exists() and not is_our_report(target):
+            raise UserError(f"{target} is not a report of ours. Move it, or name another file.")
         try:
             target.parent.mkdir(parents=True, exist_ok=True)
             write_file(target, self.html)

@@ -1,5 +1,6 @@
 """Takes a run folder for writing, and records what is about to run in it."""
 
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -7,12 +8,15 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from bytelatent.api.preflight import Preflight
-from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.checkpoint.store import CheckpointStore, Manifest
 from bytelatent.config.compose import to_yaml
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import write_file, write_json
+from bytelatent.core.files import remove_drafts, write_file, write_json
+from bytelatent.core.long_tables import last_row
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.train.config import ResumeConfig
+
+logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -43,6 +47,8 @@ def record_start(run: Preflight, step: int, environment: dict[str, Any]) -> None
     folder = run.folder
     is_first = step == 0 or not folder.environment.exists()
     path = folder.environment if is_first else folder.logs / f"environment-{step}.json"
+    remove_drafts(path)
+    remove_drafts(folder.config)
     write_json(path, environment)
     # Changes were accepted this once, not for every later start from the file.
     write_file(folder.config, to_yaml(run.config.model_copy(update={"resume": ResumeConfig()})))
@@ -50,8 +56,29 @@ def record_start(run: Preflight, step: int, environment: dict[str, Any]) -> None
     store.remove_unfinished()
     for damaged in run.damaged.keys() & {each for each in store.steps() if each > step}:
         store.set_aside(damaged)
+    if not run.damaged and (newest := folder.last_saved_step()) > step:
+        logger.warning(
+            "The checkpoint of step %d is gone, so the run goes on from step %d. "
+            "The rows of later steps move to %s.",
+            *(newest, step, folder.rewound),
+        )
+    folder.note_save(step)
     folder.forget_last_end()
     folder.rewind(step)
+    if run.resumes and step == run.manifest.step:
+        _warn_of_lost_rows(folder, run.resumes.manifest)
     # Under the first step that they affect, so that a rewind forgets them with that step.
     changes = [{"step": run.manifest.step + 1, **change._asdict()} for change in run.changes]
     folder.record(folder.changes, changes, ("step", "key"))
+
+
+def _warn_of_lost_rows(folder: RunFolder, saved: Manifest) -> None:
+    """A step's row is written before its checkpoint, but a crash of the machine may lose it."""
+    frequency = saved.config["logging"]["freq"]
+    expected = max(1, saved.step // frequency * frequency)
+    if (last := last_row(folder.metrics).get("step", 0)) < expected:
+        first = (last // frequency + 1) * frequency if last else 1
+        steps = f"step {expected}" if first == expected else f"steps {first} to {expected}"
+        logger.warning(
+            "%s has lost the rows of %s. Training is not affected.", folder.metrics, steps
+        )

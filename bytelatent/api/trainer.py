@@ -29,7 +29,7 @@ from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.layouts import changed
 from bytelatent.config.schema import RunConfig
 from bytelatent.core import signals
-from bytelatent.core.errors import UserError
+from bytelatent.core.errors import UserError, explaining_file_errors
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import Objective
 from bytelatent.models.building import on_meta
@@ -74,7 +74,11 @@ class Trainer:
         self._path = Path(config.dump_dir).expanduser().resolve()
         if earlier := _LATEST.get(self._path):
             earlier.close()
-        with logging_to_console(self._console, world.is_main), keeping_records() as self._records:
+        with (
+            explaining_file_errors(),
+            logging_to_console(self._console, world.is_main),
+            keeping_records() as self._records,
+        ):
             with world.together():
                 self._run = preflight(config, world.size, partial(find_damage, world))
             with self._noting_failures(False):
@@ -160,12 +164,14 @@ class Trainer:
             raise UserError(f"A newer Trainer has taken over {self._path}. Use that one.")
         world, folder = self._world, self._run.folder
         with ExitStack() as call:
+            call.enter_context(explaining_file_errors())
             call.enter_context(logging_to_console(self._console, world.is_main))
             call.enter_context(kernel_settings(self.config.distributed, world.device))
             was_open = self._is_open
             if not was_open:
-                with self._noting_failures(False):
+                with self._noting_failures(False), keeping_records() as records:
                     self._take_folder()
+                self._records += records
             call.enter_context(logging_to_file(folder.log_of(world.rank), self._records))
             call.enter_context(self._noting_failures(True))
             if not was_open:

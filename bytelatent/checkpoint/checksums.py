@@ -33,6 +33,14 @@ def find_damage(folder: Path, share: slice) -> str | None:
     return None
 
 
+def listed_files(folder: Path) -> set[str]:
+    """Empty if the list cannot be read."""
+    try:
+        return {FILE, *json.loads((folder / FILE).read_bytes())}
+    except (OSError, ValueError, TypeError):
+        return set()
+
+
 def _hash(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -14,6 +14,13 @@ class Retention(Section):
     def is_due(self, step: int) -> bool:
         return self.every is not None and step % self.every == 0
 
+    def next_steps(self, after: int, last: int) -> range:
+        """The family's coming saves, as far as they push earlier ones out."""
+        if self.every is None:
+            return range(0)
+        first = (after // self.every + 1) * self.every
+        return range(first, last + 1, self.every)[: max(0, self.keep)]
+
 
 class CheckpointConfig(Section):
     dump: Retention = Retention()
@@ -32,3 +39,9 @@ class CheckpointConfig(Section):
             members = sorted(filter(family.is_due, steps))
             kept.update(members[-family.keep :] if family.keep > 0 else members)
         return kept
+
+    def survivors_at(self, last: int, steps: list[int]) -> set[int]:
+        """Those of today's `steps` that are still there after the step `last`."""
+        newest = max(steps, default=0)
+        coming = {*self.dump.next_steps(newest, last), *self.eval.next_steps(newest, last)}
+        return self.survivors([*steps, *coming]) - coming

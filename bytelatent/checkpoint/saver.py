@@ -1,8 +1,8 @@
 """Writes checkpoints behind training's back."""
 
 import logging
-import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,10 @@ from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.checkpoint.staging import Staging
 from bytelatent.checkpoint.store import CheckpointStore, Manifest
 from bytelatent.checkpoint.tensors import write_tensors
+from bytelatent.core.display import abridged
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import write_file
+from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.tokenizers import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -39,6 +41,7 @@ class Saver:
         self._staging = Staging()
         self._pending: Future[None] | None = None
         self._pruning: Future[None] | None = None
+        self._spared: set[int] = set()
 
     def start(
         self, manifest: Manifest, tensors: dict[str, Tensor], data: dict[str, Any], evaluate: bool
@@ -70,9 +73,16 @@ class Saver:
 
     def _prune(self) -> None:
         try:
-            self.store.prune(self.config)
+            spared = self.store.prune(self.config)
         except OSError as error:
             logger.warning("Could not delete an old checkpoint: %s", error)
+            return
+        for step in spared.keys() - self._spared:
+            logger.warning(
+                "%s is not deleted, since it holds files that the run does not know as its own: %s",
+                *(self.store[step].path, abridged(spared[step])),
+            )
+        self._spared = set(spared)
 
     def _checksums_of_all_ranks(self, folder: Path) -> checksums.Checksums:
         """Each reads the files that it has just written, and so still has in memory."""
@@ -97,9 +107,11 @@ class Saver:
                 if evaluate:
                     draft.evaluation_mark.touch()
                 self.store.commit(manifest.step)
+                RunFolder(self.store.path.parent).note_save(manifest.step)
         except OSError as error:
             if self._is_main:
-                shutil.rmtree(draft.path, ignore_errors=True)
+                with suppress(OSError):
+                    self.store.discard_draft(manifest.step)
             raise UserError(
                 f"Could not save step {manifest.step} in {self.store.path}: {error}. Earlier "
                 "checkpoints are intact: make room or mend the disk, and run the command again."

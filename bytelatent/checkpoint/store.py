@@ -20,6 +20,7 @@ from bytelatent.data.tokenizers import TEMPLATE_FILE, Tokenizer, load_tokenizer
 from bytelatent.models.config import ModelConfig
 
 FORMAT_VERSION = 1
+_STEP = "[0-9]" * 10
 _UNFINISHED = ".unfinished"
 
 
@@ -127,10 +128,22 @@ class Checkpoint:
         """While this file exists, an evaluation is owed and the checkpoint is not pruned."""
         return self.path / "awaits_evaluation"
 
+    def foreign_files(self) -> list[str]:
+        """What someone has put into its folder since, such as an export or notes."""
+        ours = checksums.listed_files(self.path) | {self.evaluation_mark.name}
+        files = (file for file in self.path.rglob("*") if not file.is_dir() or file.is_symlink())
+        # NFS names a deleted file so for as long as a reader has it open.
+        names = {str(f.relative_to(self.path)) for f in files if not f.name.startswith(".nfs")}
+        return sorted(names - ours)
+
 
 @dataclass(frozen=True)
 class CheckpointStore:
-    """A step's folder appears by a rename and goes by one, so it is complete or absent."""
+    """A step's folder appears by a rename from its draft, and goes by a rename to it.
+
+    On a disk it is therefore complete or absent. A mounted object store renames file by file, so
+    a step that lacks files while its draft is still there counts as absent too.
+    """
 
     path: Path
 
@@ -138,7 +151,11 @@ class CheckpointStore:
         return Checkpoint(self.path / f"{step:010d}")
 
     def steps(self) -> list[int]:
-        return sorted(int(folder.name) for folder in self.path.glob("[0-9]" * 10))
+        steps = sorted(int(folder.name) for folder in self.path.glob(_STEP))
+        return [step for step in steps if not self._is_half_renamed(step)]
+
+    def _is_half_renamed(self, step: int) -> bool:
+        return self.draft(step).path.exists() and self[step].find_damage() is not None
 
     def newest(self) -> Checkpoint | None:
         return self[steps[-1]] if (steps := self.steps()) else None
@@ -175,14 +192,34 @@ class CheckpointStore:
         self.draft(step).path.rename(self[step].path)
         _sync(self.path)
 
-    def prune(self, config: CheckpointConfig) -> None:
-        steps = self.steps()
+    def prune(self, config: CheckpointConfig) -> dict[int, list[str]]:
+        """Returns the steps that are spared because they hold others' files, with those files."""
+        steps, spared = self.steps(), {}
         for step in set(steps) - config.survivors(steps) - set(self.awaiting_evaluation()):
-            shutil.rmtree(self[step].path.rename(self.draft(step).path))
+            checkpoint = self[step]
+            if checkpoint.path.is_symlink():  # Whoever moved it elsewhere wants it kept there.
+                checkpoint.path.unlink()
+            elif foreign := checkpoint.foreign_files():
+                spared[step] = foreign
+            else:
+                shutil.rmtree(checkpoint.path.rename(self.draft(step).path))
+        return spared
+
+    def discard_draft(self, step: int) -> None:
+        if self[step].path.exists() and self._is_half_renamed(step):
+            _remove(self[step].path)
+        _remove(self.draft(step).path)
 
     def remove_unfinished(self) -> None:
-        for folder in self.path.glob(f".*{_UNFINISHED}"):
-            shutil.rmtree(folder)
+        for draft in self.path.glob(f".{_STEP}{_UNFINISHED}"):
+            self.discard_draft(int(draft.stem.lstrip(".")))
+
+
+def _remove(folder: Path) -> None:
+    if folder.is_symlink():
+        folder.unlink()
+    elif folder.exists():
+        shutil.rmtree(folder)
 
 
 def _sync(folder: Path) -> None:

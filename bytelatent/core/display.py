@@ -1,5 +1,6 @@
 """Figures and text, for people."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
 from bytelatent.core.files import Row
@@ -24,3 +25,8 @@ def figure_name(row: Row) -> str:
 def printable(text: str) -> str:
     """A model can write anything, the codes that control a terminal included."""
     return "".join(c if c.isprintable() or c.isspace() else "\ufffd" for c in text)
+
+
+def abridged(names: Sequence[str], most: int = 8) -> str:
+    rest = f" and {len(names) - most:,} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest

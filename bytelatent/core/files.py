@@ -1,5 +1,6 @@
 """Writes that survive a kill, and the cache folder."""
 
+import glob
 import json
 import math
 import os
@@ -17,14 +18,25 @@ Row = dict[str, Any]
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Opens a file that takes the place of `path` only once it is whole."""
-    draft = path.with_name(f".{path.name}.{uuid.uuid4().hex}")
+    # A name may be near the file system's limit of 255 bytes already.
+    draft = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}")
     try:
         with draft.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(draft)):
+            error.filename, error.filename2 = str(path), None  # The user knows no other name.
+        raise
     finally:
+        draft.unlink(missing_ok=True)
+
+
+def remove_drafts(path: Path) -> None:
+    """Those that `replacing` had open when its process was killed."""
+    for draft in path.parent.glob(f".{glob.escape(path.name[:50])}.{'[0-9a-f]' * 32}"):
         draft.unlink(missing_ok=True)
 
 

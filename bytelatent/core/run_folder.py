@@ -1,5 +1,6 @@
 """The layout of a run folder."""
 
+import re
 import socket
 import time
 from collections.abc import Iterable, Iterator
@@ -14,10 +15,13 @@ from filelock import FileLock
 
 from bytelatent.core.display import format_figure
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import Row, read_rows, write_rows
+from bytelatent.core.files import Row, read_json, remove_drafts, write_json, write_rows
 from bytelatent.core.gpus import is_emulated
+from bytelatent.core.long_tables import end_of_step, last_row, move_end, rows_from
+from bytelatent.core.yaml_limits import check_yaml
 
 JOB_RECORD = "job.json"  # beside a submitted job's logs
+_SAVED = re.compile(rb" INFO Saved .*/(\d{10})$")
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,21 @@ class RunFolder:
         return self.logs / ".ended"
 
     @property
+    def last_save(self) -> Path:
+        """Holds the step of the newest checkpoint, and stays when the checkpoints are moved."""
+        return self.logs / ".saved"
+
+    @property
+    def tables(self) -> list[Path]:
+        """The JSONL files, whose rows are in order of step."""
+        return [self.metrics, self.probes, self.evals, self.samples, self.rollouts, self.changes]
+
+    @property
+    def rewound(self) -> Path:
+        """The folder that keeps the tables' rows of steps that were trained again."""
+        return self.logs / "rewound"
+
+    @property
     def is_in_use(self) -> bool:
         """By a run, by one that waits in a queue, or for the results of apps.eval."""
         marks = (self.environment, self.evals, self.claim, self.logs / JOB_RECORD)
@@ -126,10 +145,26 @@ class RunFolder:
                 "Give this one another name or dump_dir."
             )
 
+    def note_save(self, step: int) -> None:
+        self.logs.mkdir(exist_ok=True)
+        write_json(self.last_save, step)
+
+    def last_saved_step(self, search_log: bool = False) -> int:
+        """0 if the run has never saved. Older runs show it only by their scores and their log."""
+        if self.last_save.exists():
+            return read_json(self.last_save)
+        steps = [last_row(self.evals).get("step", 0)]
+        if search_log and self.log_of(0).is_file():
+            with self.log_of(0).open("rb") as log:
+                steps += [int(saved[1]) for line in log if (saved := _SAVED.search(line))]
+        return max(steps)
+
     def read_config(self) -> dict[str, Any]:
         """Not validated, so that any release's will do. Empty if there is none."""
         try:
-            values = yaml.safe_load(self.config.read_bytes()) if self.config.exists() else {}
+            content = self.config.read_bytes() if self.config.exists() else b""
+            check_yaml(content, self.config)
+            values = yaml.safe_load(content)
         except (OSError, yaml.YAMLError) as error:
             raise UserError(f"Cannot read {self.config}: {error}") from None
         return values if isinstance(values, dict) else {}
@@ -164,7 +199,7 @@ class RunFolder:
 
     def describe_evaluation(self, step: int) -> Iterator[str]:
         """A line for each task."""
-        rows = (row for row in read_rows(self.evals) if row["step"] == step)
+        rows = (row for row in rows_from(self.evals) if row["step"] == step)
         for task, figures in groupby(rows, key=lambda row: row["task"]):
             text = "  ".join(f"{row['metric']} {format_figure(row['value'])}" for row in figures)
             yield f"eval of step {step}  {task}  {text}"
@@ -180,19 +215,19 @@ class RunFolder:
             ) from None
 
     def rewind(self, step: int, keep_changes: bool = False) -> None:
-        """Forgets the steps after `step`, which are about to be trained again."""
+        """Sets aside the rows of the steps after `step`, which are about to be trained again."""
         with self._results_lock():
-            tables = [self.metrics, self.probes, self.evals, self.samples, self.rollouts]
-            for table in tables if keep_changes else [*tables, self.changes]:
-                if table.exists():
-                    write_rows(table, [row for row in read_rows(table) if row["step"] <= step])
+            for table in self.tables:
+                remove_drafts(table)
+                if table.exists() and not (keep_changes and table == self.changes):
+                    move_end(table, end_of_step(table, step), self.rewound / table.name)
 
     def record(self, table: Path, rows: list[Row], identity: tuple[str, ...]) -> None:
         """Adds rows in order of step, replacing those that agree with one of them on `identity`."""
         if not rows:
             return
         with self._results_lock():
-            merged = {tuple(map(row.get, identity)): row for row in read_rows(table) + rows}
+            merged = {tuple(map(row.get, identity)): row for row in [*rows_from(table), *rows]}
             write_rows(table, sorted(merged.values(), key=lambda row: row["step"]))
 
     def _results_lock(self) -> FileLock:

@@ -1,12 +1,15 @@
 """Where the library's log lines go during a run."""
 
 import logging
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
+
+from bytelatent.core.errors import explaining_file_errors
 
 _LIBRARY = logging.getLogger("bytelatent")
 
@@ -28,6 +31,23 @@ class _ConsoleHandler(logging.Handler):
             self._warnings.add(line.plain)
             line = Text.assemble((f"{record.levelname.lower()}: ", "bold yellow"), line)
         self._console.print(line, soft_wrap=True)
+
+
+class _FileHandler(logging.FileHandler):
+    """A disk without room for the log has none for results, so the first failure ends the run."""
+
+    def handleError(self, record: logging.LogRecord) -> None:
+        if not isinstance(error := sys.exception(), OSError):
+            super().handleError(record)
+            return
+        self.addFilter(lambda record: False)
+        error.filename = self.baseFilename
+        with explaining_file_errors():
+            raise error
+
+    def close(self) -> None:
+        with suppress(OSError):  # It tries the line that has failed once more.
+            super().close()
 
 
 class _Keeper(logging.Handler):
@@ -66,12 +86,12 @@ def keeping_records() -> Iterator[list[logging.LogRecord]]:
 @contextmanager
 def logging_to_file(path: Path, earlier: list[logging.LogRecord]) -> Iterator[None]:
     """Empties `earlier` into the file first."""
-    handler = logging.FileHandler(path, encoding="utf-8", errors="backslashreplace")
+    handler = _FileHandler(path, encoding="utf-8", errors="backslashreplace")
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s", "%F %T"))
     handler.addFilter(lambda record: not getattr(record, "is_in_the_file", False))
-    while earlier:
-        handler.handle(earlier.pop(0))
     with _attached(handler):
+        while earlier:
+            handler.handle(earlier.pop(0))
         yield
 
 

@@ -1,15 +1,21 @@
 """All that a report shows of one run, read once."""
 
 import json
+import math
 import statistics
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from bytelatent.core.display import figure_name
-from bytelatent.core.files import Row, read_json, read_rows
+from bytelatent.core.files import Row, read_json
+from bytelatent.core.long_tables import count_lines, evenly_spaced_rows, last_rows, rows_from
 from bytelatent.core.nested import leaves
 from bytelatent.core.run_folder import RunFolder
+
+_MOST_ROWS = 12_000  # Each point of a chart is then the mean of 40.
 
 
 class JobState(NamedTuple):
@@ -28,17 +34,23 @@ class Record:
     """The config, by dotted key."""
     environment: Row = field(default_factory=dict)
     metrics: list[Row] = field(default_factory=list)
+    """Of a long run, an even sample that ends with the last row."""
     evals: dict[str, list[Row]] = field(default_factory=dict)
     """By the figure's name, in order of step."""
+    recent_means: dict[str, float] = field(default_factory=dict)
+    """Each metric's, over the last tenth of all rows."""
 
     @classmethod
     def of(cls, name: str, folder: RunFolder, jobs: list[JobState]) -> "Record":
         evals: dict[str, list[Row]] = {}
-        for row in sorted(read_rows(folder.evals), key=lambda row: row["step"]):
+        for row in sorted(rows_from(folder.evals), key=lambda row: row["step"]):
             evals.setdefault(figure_name(row), []).append(row)
         environment = read_json(folder.environment) if folder.environment.exists() else {}
         keys = leaves(folder.read_config())
-        return cls(name, folder, jobs, keys, environment, read_rows(folder.metrics), evals)
+        count = count_lines(folder.metrics)
+        metrics = evenly_spaced_rows(folder.metrics, stride=math.ceil(count / _MOST_ROWS) or 1)
+        means = _means(last_rows(folder.metrics, max(1, count // 10)))
+        return cls(name, folder, jobs, keys, environment, metrics, evals, means)
 
     def shown(self, key: str) -> str:
         """A launcher's variables may hold secrets, and pages get passed on."""
@@ -63,8 +75,8 @@ class Record:
     def figures(self) -> dict[str, float]:
         """Where it stands: each evaluation's newest value, validation's mean over the sources, and
         each metric's mean over the last tenth of the rows."""
-        tail = self.metrics[-max(1, len(self.metrics) // 10) :]
-        values = {key: [row.get(key) for row in tail] for key in self.last}
+        current = [key for key, value in self.last.items() if isinstance(value, int | float)]
+        values = {key: [self.recent_means.get(key)] for key in current}
         for name, rows in self.evals.items():
             values[name] = [rows[-1]["value"]]
             if rows[-1]["task"].startswith("validation/"):
@@ -75,3 +87,14 @@ class Record:
             for name, each in values.items()
             if isinstance(each[-1], int | float)
         }
+
+
+def _means(rows: Iterable[Row]) -> dict[str, float]:
+    totals: dict[str, float] = defaultdict(float)
+    counts: dict[str, int] = defaultdict(int)
+    for row in rows:
+        for key, value in row.items():
+            if isinstance(value, int | float):
+                totals[key] += value
+                counts[key] += 1
+    return {key: total / counts[key] for key, total in totals.items()}

@@ -12,6 +12,7 @@ from rich.text import Text
 from bytelatent.core.display import format_figure, printable
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row, read_rows
+from bytelatent.core.long_tables import last_row
 from bytelatent.core.run_folder import RunFolder
 
 if TYPE_CHECKING:
@@ -33,10 +34,10 @@ class Run:
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         lines = [repr(self)]
-        for row in read_rows(self._folder.metrics)[-1:]:
+        if row := last_row(self._folder.metrics):
             loss = format_figure(row["loss"])
             lines.append(f"step {row['step']:,}  loss {loss}  {row['tokens']:,} tokens")
-        for row in read_rows(self._folder.evals)[-1:]:
+        if row := last_row(self._folder.evals):
             lines += self._folder.describe_evaluation(row["step"])
         printer.text("\n  ".join(lines))
 

@@ -1,19 +1,22 @@
 """The charts and tables of a report."""
 
+import math
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import chain, cycle
+from itertools import chain, cycle, groupby, islice
 from typing import NamedTuple
 
-from bytelatent.core.files import Row, read_json, read_rows
+from bytelatent.core.files import Row, read_json
+from bytelatent.core.long_tables import count_lines, rows_from, rows_of_last_step
 from bytelatent.reporting.charts import Chart, Point, Series, colour, shade
 from bytelatent.reporting.comparison import Comparison
 from bytelatent.reporting.record import Record
 from bytelatent.reporting.scaling import ScalingLaw
 
 _MOST_EVALUATION_CHARTS = 24
+_MOST_PROBE_ROWS = 60_000
 # Heading -> the metrics below it, and their titles. Other metrics go under their own names.
 _GROUPS = {
     "Throughput and memory": {
@@ -113,7 +116,7 @@ def mix_charts(record: Record) -> list[Chart]:
 def probe_charts(record: Record) -> list[Chart]:
     """A line for each block, and for each matrix outside them."""
     rows: dict[tuple[str, str], dict[int, list[Row]]] = defaultdict(lambda: defaultdict(list))
-    for row in read_rows(record.folder.probes):
+    for row in _probes_of_some_steps(record):
         part = re.match(r".*?\.\d+|[^.]*", row["name"])
         rows[row["kind"], part[0] if part else ""][row["step"]].append(row)
     charts = []
@@ -131,6 +134,14 @@ def probe_charts(record: Record) -> list[Chart]:
         logs = kind != "attention_entropy"
         charts.append(Chart(title, "step", series, "y" if logs else "", has_legend=True))
     return [*filter(None, charts)]
+
+
+def _probes_of_some_steps(record: Record) -> Iterator[Row]:
+    """A step has a row for each parameter, so a long run's are thinned by whole steps."""
+    stride = math.ceil(count_lines(record.folder.probes) / _MOST_PROBE_ROWS) or 1
+    steps = groupby(rows_from(record.folder.probes), key=lambda row: row["step"])
+    for _, rows in islice(steps, 0, None, stride):
+        yield from rows
 
 
 def _in_order(name: str) -> tuple[str, int]:
@@ -156,8 +167,7 @@ def profiles(record: Record) -> dict[str, Row]:
 
 def samples(record: Record) -> list[Row]:
     """The newest evaluation's, and the newest rollouts."""
-    tables = map(read_rows, (record.folder.samples, record.folder.rollouts))
-    newest = (row for rows in tables for row in rows if row["step"] == rows[-1]["step"])
+    newest = rows_of_last_step(record.folder.samples) + rows_of_last_step(record.folder.rollouts)
     return [row | {"prompt": _as_text(row["prompt"])} for row in newest]
 
 

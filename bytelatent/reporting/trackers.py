@@ -8,15 +8,19 @@ import logging
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
 from typing import Any, NamedTuple, Protocol
 
 from filelock import FileLock, Timeout
 
 from bytelatent.core.display import figure_name
-from bytelatent.core.files import Row, read_rows, write_file
+from bytelatent.core.files import Row, write_file
+from bytelatent.core.long_tables import rows_backwards, rows_from
 from bytelatent.core.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
+
+_ENTRIES_AT_A_TIME = 1000
 
 
 class Entry(NamedTuple):
@@ -36,12 +40,23 @@ class Entry(NamedTuple):
         return cls(ascii((row["step"], figures)), row["step"], figures)
 
 
+def _step_of(identity: str) -> int:
+    return int(identity.lstrip("(").partition(",")[0])
+
+
+def _is_of_training(identity: str) -> bool:
+    return "{" not in identity
+
+
 def _is_finite(value: object) -> bool:
     return isinstance(value, int | float) and abs(value) < float("inf")
 
 
 class Writer(Protocol):
     def write(self, entries: Iterable[Entry]) -> None: ...
+
+    def hide_from(self, step: int) -> None:
+        """What it has of this step and of later ones is out of date."""
 
     def close(self) -> None: ...
 
@@ -57,6 +72,14 @@ class _TensorBoard:
             for name, value in entry.figures.items():
                 self._writer.add_scalar(name, value, entry.step)
         self._writer.flush()
+
+    def hide_from(self, step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        # This is the mark that `purge_step` writes. TensorBoard passes over a run's first one.
+        mark = Event(step=step, session_log=SessionLog(status=SessionLog.START))
+        for _ in range(2):
+            self._writer._get_file_writer().add_event(mark)
 
     def close(self) -> None:
         self._writer.close()
@@ -87,6 +110,9 @@ class _WeightsAndBiases:
         for entry in entries:
             self._run.log({"step": entry.step, **entry.figures})
 
+    def hide_from(self, step: int) -> None:
+        """Its history cannot be taken back, so it shows both values of such a step."""
+
     def close(self) -> None:
         self._run.finish()
 
@@ -106,27 +132,40 @@ class Tracker:
         self._held, self._has_failed = ExitStack(), False
         self._writer: Writer | None = None
         self._sent: set[str] = set()
+        self._newest_step = 0  # of the metrics that were sent
 
     def send(self, entries: Iterable[Entry] = ()) -> None:
         """The first call that finds the tracker free sends all that it lacks."""
         with self._surviving():
             if self._writer is None:
-                self._writer, entries = self._open(), self._lacking()
-            if self._writer and (new := [e for e in entries if e.identity not in self._sent]):
-                self._writer.write(new)
-                self._sent.update(entry.identity for entry in new)
-                with self._ledger.open("a") as ledger:
-                    ledger.writelines(f"{entry.identity}\n" for entry in new)
+                self._writer = self._open()
+                entries = self._lacking()
+            if self._writer:
+                self._write(self._writer, iter(entries))
 
     def finish(self) -> None:
         """Looks again after letting go, since a process that found it taken has left its rows."""
         with self._surviving():
-            while self._writer or self._lacking():
+            while self._writer or any(self._lacking()):
                 self.send(self._lacking())
                 if self._writer is None:
                     return
                 self._writer = None
                 self._held.close()
+
+    def _write(self, writer: Writer, entries: Iterator[Entry]) -> None:
+        unsent = (entry for entry in entries if entry.identity not in self._sent)
+        while batch := list(islice(unsent, _ENTRIES_AT_A_TIME)):
+            steps = [entry.step for entry in batch if _is_of_training(entry.identity)]
+            if steps and steps[0] <= self._newest_step:  # It came out differently this time.
+                writer.hide_from(steps[0])
+                self._sent = {each for each in self._sent if _step_of(each) < steps[0]}
+                write_file(self._ledger, "".join(f"{each}\n" for each in self._sent))
+            writer.write(batch)
+            self._sent.update(entry.identity for entry in batch)
+            self._newest_step = steps[-1] if steps else self._newest_step
+            with self._ledger.open("a") as ledger:
+                ledger.writelines(f"{entry.identity}\n" for entry in batch)
 
     def _open(self) -> Writer | None:
         if not self._has_failed:
@@ -138,13 +177,19 @@ class Tracker:
                 return writer
         return None
 
-    def _lacking(self) -> list[Entry]:
+    def _lacking(self) -> Iterator[Entry]:
         if self._writer is None and self._has_failed:
-            return []
-        self._sent = set(self._ledger.read_text().splitlines() if self._ledger.exists() else ())
-        entries = [*map(Entry.of_metrics, read_rows(self._folder.metrics))]
-        entries += map(Entry.of_evaluation, read_rows(self._folder.evals))
-        return [entry for entry in entries if entry.identity not in self._sent]
+            return
+        ledger = self._ledger.read_text() if self._ledger.exists() else ""
+        self._sent = {line for line in ledger.splitlines() if line.endswith(")")}
+        self._newest_step = max(map(_step_of, filter(_is_of_training, self._sent)), default=0)
+
+        # Metrics are sent in order, so only those after the last that it has are read.
+        rows = rows_backwards(self._folder.metrics)
+        offset = next((end for row, end in rows if Entry.of_metrics(row).identity in self._sent), 0)
+        yield from map(Entry.of_metrics, rows_from(self._folder.metrics, offset))
+        evaluations = map(Entry.of_evaluation, rows_from(self._folder.evals))
+        yield from (entry for entry in evaluations if entry.identity not in self._sent)
 
     @contextmanager
     def _surviving(self) -> Iterator[None]:

@@ -4,12 +4,13 @@ import json
 import sys
 
 import pytest
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bytelatent as bl
 from bytelatent.api.publishing import publish, trackers_of
 from bytelatent.core.display import figure_name
-from bytelatent.core.files import read_rows
+from bytelatent.core.files import append_rows, read_rows
 from bytelatent.core.run_folder import RunFolder
 from tests.helpers import debug_config, fit, run_app
 
@@ -115,3 +116,25 @@ def test_a_tracker_that_fails_costs_a_warning_and_catches_up_later(tmp_path, cap
     (tmp_path / "tensorboard").unlink()
     fit(debug_config(tmp_path, "steps=2", "eval=none", BOTH[0]))
     assert_same(in_tensorboard(tmp_path), in_the_folder(tmp_path))
+
+
+def test_tensorboard_shows_one_value_for_a_step_that_came_out_differently(tmp_path):
+    folder = RunFolder(tmp_path)
+    folder.logs.mkdir()
+    folder.config.write_text("logging: {tensorboard: true}")
+
+    def train(steps, loss):
+        folder.rewind(steps[0] - 1)
+        append_rows(folder.metrics, [{"step": step, "loss": loss} for step in steps])
+        trackers_of(folder)[0].finish()
+
+    train(range(1, 7), loss=1.0)
+    train(range(4, 6), loss=2.0)
+    folder.record(folder.evals, [LATE], ("step",))  # It must not hide the later steps.
+    trackers_of(folder)[0].finish()
+    train(range(6, 8), loss=1.0)  # Step 6 is as it first was, but has been hidden since.
+
+    events = plugin_event_accumulator.EventAccumulator(str(folder.tensorboard)).Reload()
+    shown = [(each.step, each.tensor_proto.float_val[0]) for each in events.Tensors("loss")]
+    assert shown == [(row["step"], row["loss"]) for row in read_rows(folder.metrics)]
+    assert [each.step for each in events.Tensors("eval/late/acc")] == [2]
