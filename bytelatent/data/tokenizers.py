@@ -113,7 +113,7 @@ class Tokenizer(ABC):
     @cached_property
     def fingerprint(self) -> str:
         """Equal for tokenizers that give the same ids, wherever their files lie."""
-        vocabulary = self.files.get(MODEL_FILE) or self.files.get(HF_FILES[0], b"")
+        vocabulary = self.files.get(HF_FILES[0]) or self.files.get(MODEL_FILE, b"")
         facts = f"{self.name} {self.bos_id} {self.eos_id} ".encode()
         return hashlib.sha256(facts + vocabulary).hexdigest()
 
@@ -325,10 +325,7 @@ def load_tokenizer(name: TokenizerName, path: str | Path | None = None) -> Token
 
 
 def download_tokenizer(hub_name: str) -> Path:
-    folder = download(hub_name, HF_FILES)
-    return (
-        folder if (folder / HF_FILES[0]).exists() else download(hub_name, [*HF_FILES, MODEL_FILE])
-    )
+    return download(hub_name, [*HF_FILES, MODEL_FILE])
 
 
 def _find_files(name: TokenizerName, path: Path) -> dict[str, Path]:
@@ -343,7 +340,7 @@ def _find_files(name: TokenizerName, path: Path) -> dict[str, Path]:
             f"The {name} tokenizer file {main.absolute()} does not exist. "
             "Put it there, or set data.tokenizer.path."
         )
-    beside = {
-        key: main.with_name(key) for key in (HF_FILES[1:] if name == "hf" else [TEMPLATE_FILE])
-    }
+    # Beside a tokenizer.json, SentencePiece's model is kept only for exports: llama.cpp reads it.
+    others = [*HF_FILES[1:], MODEL_FILE] if name == "hf" else [TEMPLATE_FILE]
+    beside = {key: main.with_name(key) for key in others}
     return {main_name: main} | {key: file for key, file in beside.items() if file.is_file()}
