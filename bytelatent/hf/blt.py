@@ -51,6 +51,7 @@ class _FourNetworks(Dialect):
             sizes = own.model_dump() | {"n_kv_heads": own.kv_heads, "ffn_dim": own.ffn_width}
             theirs[name] = {key: sizes[ours] for key, ours in _KEYS.items()} | {
                 "rope_parameters": {"rope_type": "default", "rope_theta": own.rope_theta},
+                "rope_theta": own.rope_theta,  # where transformers 4 looks for it
                 "max_position_embeddings": config.context_length,
                 **({} if stack == "latent" else {"vocab_size": config.vocab_size}),
             }
@@ -138,6 +139,11 @@ BLT = Family(
         *_blocks("patcher.", "entropy.", "entropy"),
     ),
     only={"encoder_hash_byte_group_nb_functions": 1, "tie_word_embeddings": False},
-    unread=("patching_batch_size", "rope_parameters", "rope_theta"),
+    unread=(
+        *("patching_batch_size", "rope_parameters", "rope_theta"),
+        # transformers' converter copies these from the original code, and its model reads none.
+        *("realtime_patching", "patching_device", "monotonicity", "pm_size"),
+        "patching_threshold_add",
+    ),
     dialect=_FourNetworks(),
 )

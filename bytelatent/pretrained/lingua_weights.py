@@ -25,6 +25,8 @@ THEIR_WORDS = {
     "down": "w2",
     "up": "w3",
 }
+# Under weight_tying, Lingua saves the embedding a second time, under one of these names.
+_TIED_HEADS = ("output.tied_module.weight", "output.weight")
 
 
 def open_weights(path: Path, config: ModelConfig) -> Reader:
@@ -37,9 +39,11 @@ def open_weights(path: Path, config: ModelConfig) -> Reader:
                 f"{path} has no tensor {theirs} of the shape {list(shape)}, "
                 "which its params.json calls for."
             )
-    head, embedding = stored.get("output.weight"), tensors["embedding.weight"]
-    if isinstance(head, Tensor) and embedding is not None and torch.equal(head, embedding):
-        del stored["output.weight"]  # a tied head that was saved twice
+    embedding = tensors["embedding.weight"]
+    for name in _TIED_HEADS:
+        head = stored.get(name)
+        if isinstance(head, Tensor) and embedding is not None and torch.equal(head, embedding):
+            del stored[name]
     if spare := sorted(name for name in stored if str(name).endswith((".weight", ".bias"))):
         raise UserError(
             f"{path} has tensors that its params.json has no place for: {', '.join(spare[:4])}. "

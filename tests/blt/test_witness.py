@@ -102,3 +102,19 @@ def test_settings_that_cannot_be_followed_are_refused(imported, tmp_path, change
     file.write_text(json.dumps(json.loads(file.read_text()) | changes))
     with pytest.raises(bl.UserError, match=message):
         locate(file.parent)
+
+
+@pytest.mark.parametrize("monotonicity", [False, True])
+@torch.no_grad()
+def test_a_config_in_the_form_of_transformers_converter_loads(monotonicity, imported, tmp_path):
+    shutil.copytree(imported, folder := tmp_path / "converted")
+    config = json.loads((folder / "config.json").read_text())
+    del config["architectures"]
+    config |= {"realtime_patching": True, "patching_device": "cuda", "pm_size": 0}
+    config |= {"monotonicity": monotonicity, "patching_threshold_add": 0.3}
+    for name in ("encoder_config", "decoder_config", "global_config", "patcher_config"):
+        config[name] |= {"norm_eps": 0.3, "rope_scaling": {"rope_type": "default"}}
+        config[name]["rope_theta"] = config[name].pop("rope_parameters")["rope_theta"]
+        del config[name]["rms_norm_eps"]
+    (folder / "config.json").write_text(json.dumps(config))
+    close(bl.load(folder).logits(TOKENS), reload(folder)(TOKENS).logits)

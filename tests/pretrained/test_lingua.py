@@ -89,3 +89,17 @@ def test_tensors_that_the_settings_leave_out_are_refused(weights, tmp_path):
     params.write_text(json.dumps({"model": MODEL | {"weight_tying": True}}))
     with pytest.raises(bl.UserError, match=r"no place for: output\.weight"):
         bl.load(params.parent)
+
+
+def test_a_tied_head_as_lingua_saves_it_is_passed_over(weights, tmp_path):
+    folder = tmp_path / "0000000100/consolidated"
+    (folder / "params.json").write_text(json.dumps({"model": MODEL | {"weight_tying": True}}))
+    state = {f"{name}.weight": tensor for name, tensor in weights.items() if name != "output"}
+    head = weights["output"] = weights["tok_embeddings"]
+    torch.save({"model": state | {"output.tied_module.weight": head}}, folder / "consolidated.pth")
+    torch.testing.assert_close(
+        bl.load(folder).logits(TOKENS), linguas_logits(weights), rtol=0, atol=1e-4
+    )
+    torch.save({"model": state | {"output.tied_module.weight": -head}}, folder / "consolidated.pth")
+    with pytest.raises(bl.UserError, match=r"no place for: output\.tied_module"):
+        bl.load(folder)
