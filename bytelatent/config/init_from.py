@@ -3,14 +3,16 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.checkpoint.store import CheckpointStore, Manifest
 from bytelatent.config.keys import validate
 from bytelatent.config.overrides import keys_given
+from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.nested import merged
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.corpus import config_tokenizer
+from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.models.config import NOT_ARCHITECTURE, SECTIONS, ModelConfig, dotted
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import from_checkpoint, locate
@@ -25,7 +27,7 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
     origin, data = str(values["init_from"]), dict(values["data"])
     # A resume needs nothing of the origin, which may be gone.
     own, _ = CheckpointStore(RunFolder.at(str(values["dump_dir"])).checkpoints).newest_sound()
-    resumed = own if own and own.manifest.config.get("init_from") == origin else None
+    resumed = own if own and _may_go_on(own.manifest, origin) else None
     stored = from_checkpoint(resumed) if resumed else locate(origin)
 
     if stored.tokenizer_config is not None:
@@ -55,6 +57,24 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         model["blt"]["patcher"]["patch_size"] = asked["blt"]["patcher"]["patch_size"]
     model |= {key: value for key, value in settings.items() if value is not None}
     return values | {"model": model, "data": data}
+
+
+def adapters_tokenizer(config: RunConfig) -> Tokenizer | None:
+    """That of a PEFT adapter that a new run starts from, which data.tokenizer cannot spell out."""
+    if not config.init_from:
+        return None
+    start = locate(config.init_from)
+    if start.tokenizer_config != config.data.tokenizer:
+        return None
+    if config.lora.load and (loaded := locate(config.lora.load)).open_tokenizer:
+        start = loaded
+    return start.tokenizer if start.open_tokenizer else None
+
+
+def _may_go_on(saved: Manifest, origin: str) -> bool:
+    """Weights that a run knows by their hash may have moved. `follow_moves` checks them."""
+    hashed = [each for each in (saved.base, saved.reference) if each and each.path]
+    return saved.config.get("init_from") == origin or bool(hashed)
 
 
 def _diffusion(stored: Values | None, asked: Any, given: Mapping[str, str]) -> Any:

@@ -11,6 +11,13 @@ WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 PEFT_SETTINGS, PEFT_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
 
+def unreadable_weights(path: Path, error: Exception) -> UserError:
+    return UserError(
+        f"{path} is cut short or is not a safetensors file ({error}). Download it again; "
+        "in a git clone, run git lfs pull."
+    )
+
+
 @dataclass(frozen=True)
 class ModelFiles:
     folder: Path

@@ -15,6 +15,7 @@ from torch import Tensor
 from bytelatent.core.errors import UserError
 from bytelatent.core.shards import Region, WeightSource
 from bytelatent.hf.family import Family, Link, Settings
+from bytelatent.hf.files import unreadable_weights
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.feed_forward import holds_experts
@@ -240,9 +241,7 @@ def _list_tensors(path: Path) -> list[_Stored]:
     try:
         file = safe_open(path, "pt")
     except (SafetensorError, OSError) as error:
-        raise UserError(
-            f"{path} is cut short or is not a safetensors file ({error}). Download it again."
-        ) from None
+        raise unreadable_weights(path, error) from None
     slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
     return [
         _Stored(path, name, each.get_shape(), each.get_dtype()) for name, each in slices.items()

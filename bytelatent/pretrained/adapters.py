@@ -1,7 +1,7 @@
 """LoRA's result apart from any layout: small tensors that change a base model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -23,6 +23,14 @@ class LowRank:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """Some tokens' rows of an embedding or a head, which were trained in full."""
+
+    tokens: Tensor
+    values: Tensor
+
+
+@dataclass(frozen=True)
 class Adapters:
     model: ModelConfig
     base: Pretrained
@@ -32,6 +40,8 @@ class Adapters:
     """Parameters that were trained in full."""
     quantized: Mapping[str, int]
     """The weights that training saw in 4 bits -> their block size."""
+    rows: Mapping[str, Rows] = field(default_factory=dict)
+    """By the name of the weight whose rows they replace."""
 
     @classmethod
     def of_run(
@@ -54,7 +64,7 @@ class Adapters:
         read_base = self.base.open_weights()
 
         def read(tensors: Mapping[str, Tensor]) -> None:
-            special = {*self.low_rank, *self.replaced, *self.quantized}
+            special = {*self.low_rank, *self.replaced, *self.quantized, *self.rows}
             read_base({name: tensor for name, tensor in tensors.items() if name not in special})
 
             def region_of(name: str, region: Region) -> Tensor:
@@ -70,9 +80,36 @@ class Adapters:
             read_base({name: (weight := torch.empty(shape))})
         if name in self.quantized:
             weight = nf4.dequantize(**nf4.quantize(weight, self.quantized[name]))
+        weight = weight.float()
+        if rows := self.rows.get(name):
+            weight = weight.index_copy(0, rows.tokens, rows.values)
         if change := self.low_rank.get(name):
             weight = weight + change.scale * change.b @ change.a
         return weight
+
+    def changes_alike(self, first: str, second: str) -> bool:
+        """Whether two weights that are equal in the base stay so."""
+        ours, theirs = self._changes_to(first), self._changes_to(second)
+        return ours.keys() == theirs.keys() and all(torch.equal(ours[k], theirs[k]) for k in ours)
+
+    def _changes_to(self, name: str) -> dict[str, Tensor]:
+        changes = {"whole": self.replaced[name]} if name in self.replaced else {}
+        if rows := self.rows.get(name):
+            changes |= {"tokens": rows.tokens, "rows": rows.values}
+        if change := self.low_rank.get(name):
+            changes |= {"a": change.a, "b": change.scale * change.b}
+        return changes
+
+    @property
+    def goes_beyond_lora_runs(self) -> bool:
+        """A PEFT adapter may change the embedding or the head in ways that our runs do not."""
+        base = self.base.model
+        return bool(
+            self.rows
+            or any(name.endswith(("embedding.weight", "output.weight")) for name in self.low_rank)
+            or self.model.vocab_size != base.vocab_size
+            or self.model.weight_tying != base.weight_tying
+        )
 
 
 def quantized_weights(model: ModelConfig, lora: LoraConfig) -> dict[str, int]:

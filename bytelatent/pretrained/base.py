@@ -49,6 +49,8 @@ class Pretrained:
     """If it is another model with adapters, which `open_weights` merges."""
     carried: Callable[[], bytes | None] = lambda: None
     """Parts that are not trained and not run, such as a vision tower, for an export to restore."""
+    open_tokenizer: Callable[[], Tokenizer] | None = None
+    """If its files lie in more places than `tokenizer_config` names, as an adapter's do."""
 
     def fingerprint(self) -> str:
         """Of samples from all over its files, so that it takes a moment."""
@@ -67,9 +69,12 @@ class Pretrained:
                 f"{self.origin} has no tokenizer, which text needs. Add its tokenizer.json, "
                 "or name one: data.tokenizer.name=<kind> data.tokenizer.path=<file>."
             )
-        tokenizer = config_tokenizer(self.tokenizer_config)
-        if self.chat_template:
-            tokenizer = type(tokenizer)(tokenizer.files | {TEMPLATE_FILE: self.chat_template})
+        if self.open_tokenizer:
+            tokenizer = self.open_tokenizer()
+        else:
+            tokenizer = config_tokenizer(self.tokenizer_config)
+            if self.chat_template:
+                tokenizer = type(tokenizer)(tokenizer.files | {TEMPLATE_FILE: self.chat_template})
         if tokenizer.ids_in_use > (self.model.vocab_size or 0):
             raise UserError(
                 f"The tokenizer has {tokenizer.ids_in_use} tokens, but {self.origin} has only "

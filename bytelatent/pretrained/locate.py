@@ -1,5 +1,6 @@
 """Tells what a path or hub name holds."""
 
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -27,6 +28,7 @@ from bytelatent.models.config import ModelConfig
 from bytelatent.models.lora_config import LoraConfig
 from bytelatent.pretrained import lingua
 from bytelatent.pretrained.base import Pretrained, Reader
+from bytelatent.pretrained.peft_folder import from_peft
 
 if TYPE_CHECKING:
     from bytelatent.pretrained.adapters import Adapters
@@ -35,14 +37,15 @@ if TYPE_CHECKING:
 def locate(path: str | Path, tokenizer: TokenizerConfig | None = None) -> Pretrained:
     """`tokenizer` takes the place of the model's own."""
     found = _locate(str(path))
-    return replace(found, tokenizer_config=tokenizer) if tokenizer else found
+    if tokenizer is None or tokenizer == found.tokenizer_config:
+        return found
+    return replace(found, tokenizer_config=tokenizer, open_tokenizer=None)
 
 
-def _locate(path: str) -> Pretrained:
+def _locate(path: str, revision: str | None = None) -> Pretrained:
+    """As in transformers, a `revision` applies only to a hub name."""
     if is_hub_name(path):
-        if (cached := download_tokenizer(path)).joinpath("config.json").exists():
-            return _from_hugging_face(ModelFiles(cached, path))
-        return _from_peft(download(path, [*HF_FILES, PEFT_SETTINGS]), path, hub_name=path)
+        return _from_hub(path, revision)
     folder = Path(path).expanduser().absolute()
     if not folder.exists():
         raise UserError(f"There is no model at {folder}. Check the path.")
@@ -52,7 +55,7 @@ def _locate(path: str) -> Pretrained:
     if (folder / "config.json").exists():
         return _from_hugging_face(ModelFiles(folder))
     if (folder / PEFT_SETTINGS).exists():
-        return _from_peft(folder, str(folder))
+        return from_peft(folder, str(folder), _locate)
     if found := lingua.find(folder) or lingua.find(checkpoint.path):
         return found
     raise UserError(
@@ -60,6 +63,18 @@ def _locate(path: str) -> Pretrained:
         "a Hugging Face folder (with config.json), a PEFT adapter or a consolidated Lingua "
         "checkpoint."
     )
+
+
+def _from_hub(name: str, revision: str | None) -> Pretrained:
+    small_files = [*HF_FILES, MODEL_FILE]
+    folder = download(name, small_files, revision) if revision else download_tokenizer(name)
+    if not (folder / "config.json").exists():
+        folder = download(name, [*small_files, PEFT_SETTINGS, PEFT_WEIGHTS], revision)
+        return from_peft(folder, name, _locate)
+    stored = _from_hugging_face(ModelFiles(folder, name))
+    if revision and stored.tokenizer_config == TokenizerConfig(name="hf", path=name):
+        return replace(stored, tokenizer_config=TokenizerConfig(name="hf", path=str(folder)))
+    return stored
 
 
 def origin_of(path: str | None, seed: int) -> Origin:
@@ -70,8 +85,24 @@ def origin_of(path: str | None, seed: int) -> Origin:
     return Origin(path=stored.origin, fingerprint=stored.fingerprint())
 
 
-def find_origin(origin: Origin, model: ModelConfig, moved_to: str | None = None) -> Pretrained:
-    """`model` is the run's. A mounted folder may have another path in each job."""
+def locate_weights(path: str, fingerprint: str) -> Pretrained:
+    """The model with that hash. Of a run folder, any checkpoint may be it."""
+    if (stored := locate(path)).fingerprint() == fingerprint:
+        return stored
+    store = CheckpointStore(RunFolder(Path(path).expanduser().absolute()).checkpoints)
+    for step in store.steps():
+        if (stored := from_checkpoint(store[step])).fingerprint() == fingerprint:
+            return stored
+    raise UserError(f"{path} has other weights.")
+
+
+def find_origin(
+    origin: Origin, model: ModelConfig, moved_to: str | None = None, key: str | None = "init_from"
+) -> Pretrained:
+    """`model` is the run's. `moved_to` is what its config names today, under `key`.
+
+    Without a `key`, the user has no way to name another place.
+    """
     if origin.path is None:
 
         def open_weights() -> Reader:
@@ -82,17 +113,19 @@ def find_origin(origin: Origin, model: ModelConfig, moved_to: str | None = None)
         return Pretrained(
             f"the initial values of seed {origin.fingerprint}", model, open_weights, None
         )
-    cause = ""
     for path in filter(None, (origin.path, moved_to)):
-        try:
-            if (stored := locate(path)).fingerprint() == origin.fingerprint:
-                return stored
-            cause = cause or "It has other weights now."
-        except UserError as error:
-            cause = cause or str(error)
+        with suppress(UserError):
+            return locate_weights(path, origin.fingerprint)
+    try:
+        locate(origin.path).fingerprint()
+        cause = "It has other weights now."
+    except UserError as error:
+        is_gone = Path(origin.path).is_absolute() and not Path(origin.path).exists()
+        cause = "They are not there now." if is_gone else str(error)
+    remedy = f"Set {key} to where they are." if key else "Put them back there, or a link to them."
     raise UserError(
         f"This run needs the weights that {origin.path} had when it began, as its base or its "
-        f"reference. {cause} Put them back there."
+        f"reference. {cause} {remedy}"
     )
 
 
@@ -111,7 +144,7 @@ def from_checkpoint(checkpoint: Checkpoint) -> Pretrained:
         from bytelatent.pretrained.adapters import Adapters
 
         origin, named = manifest.base, manifest.config["init_from"]
-        base = find_origin(origin, manifest.model, named) if origin else None
+        base = find_origin(origin, manifest.model, named, key=None) if origin else None
         return Adapters.of_run(open_own_weights(), manifest.model, lora, base)
 
     path = None if manifest.tokenizer == "bytes" else str(checkpoint.path / "tokenizer")
@@ -126,43 +159,6 @@ def from_checkpoint(checkpoint: Checkpoint) -> Pretrained:
         files=lambda: [checkpoint.path / checksums.FILE],
         open_adapters=open_adapters if lora.rank else None,
         carried=checkpoint.carried,
-    )
-
-
-def _from_peft(folder: Path, origin: str, hub_name: str | None = None) -> Pretrained:
-    settings = read_json(folder / PEFT_SETTINGS)
-    name = settings.get("base_model_name_or_path") if isinstance(settings, dict) else None
-    if not isinstance(name, str) or not name or Path(name).resolve() == folder.resolve():
-        raise UserError(f"{folder / PEFT_SETTINGS} names no model in base_model_name_or_path.")
-    try:
-        base = locate(name)
-    except UserError as error:
-        raise UserError(f"{origin} is an adapter of {name}: {error}") from None
-    model = base.model
-    if settings.get("task_type") == "SEQ_CLS":
-        model = model.model_copy(update={"heads": "value"})
-
-    def files() -> list[Path]:
-        if hub_name:
-            download(hub_name, [PEFT_SETTINGS, PEFT_WEIGHTS], revision=folder.name)
-        if not (folder / PEFT_WEIGHTS).exists():
-            raise UserError(f"{origin} has no {PEFT_WEIGHTS}. Save the adapter as safetensors.")
-        return [folder / PEFT_SETTINGS, folder / PEFT_WEIGHTS]
-
-    def open_adapters() -> "Adapters":
-        from bytelatent.pretrained.peft import read_peft
-
-        return read_peft(settings, files()[1], model, base)
-
-    return replace(
-        base,
-        origin=origin,
-        model=model,
-        open_weights=lambda: open_adapters().merged(),
-        manifest=None,
-        chat_template=_bytes_of(folder / TEMPLATE_FILE) or base.chat_template,
-        files=lambda: [*files(), *base.files()],
-        open_adapters=open_adapters,
     )
 
 

@@ -13,7 +13,8 @@ def reference_of(manifest: Manifest) -> Adapters:
     assert manifest.reference is not None
     config, model = manifest.config, manifest.model.model_copy(update={"heads": "vocabulary"})
     lora, named = LoraConfig.model_validate(config["lora"]), config["objective"]["reference"]
-    stored = find_origin(manifest.reference, model, named or lora.load or config["init_from"])
+    key = "objective.reference" if named else "lora.load" if lora.load else "init_from"
+    stored = find_origin(manifest.reference, model, named or lora.load or config["init_from"], key)
     adapters = Adapters(model, stored, {}, {}, {})
     if lora.quantize and lora.load and not named and stored.open_adapters:
         adapters = stored.open_adapters()

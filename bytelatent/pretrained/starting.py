@@ -46,6 +46,12 @@ def fill_from(
 
 def load_adapters(model: Decoder, adapters: Adapters, lora: LoraConfig) -> None:
     """They must have the same ranks and places as the model's."""
+    if adapters.goes_beyond_lora_runs:
+        raise UserError(
+            f"lora.load={lora.load} adds tokens, or adapts the embedding or the head, which a "
+            f"LoRA run cannot go on with. To start from the merged model, "
+            f"set init_from={lora.load} and lora.load=null."
+        )
     state = model.state_dict()
     theirs = dict(adapters.replaced)
     for name, change in adapters.low_rank.items():
