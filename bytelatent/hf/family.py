@@ -77,6 +77,8 @@ class Family:
     """Our settings that the architecture implies."""
     only: Mapping[str, Any] = field(default_factory=dict)
     """Their keys of which we support one value."""
+    stated: tuple[str, ...] = ()
+    """Those of `only` that an export spells out, since servers assume another value."""
     unread: tuple[str, ...] = ()
     """Their keys that do not change the logits."""
     aliases: Mapping[str, str] = field(default_factory=dict)

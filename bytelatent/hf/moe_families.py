@@ -131,6 +131,7 @@ MOE_FAMILIES = {
         ),
         fixed={"moe.scoring": "sigmoid", "moe.selection_bias": True},
         only={"scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1},
+        stated=("scoring_func", "topk_method", "moe_layer_freq"),
         unread=(
             *("head_dim", "qk_head_dim", "ep_size", "aux_loss_alpha", "seq_aux"),
             *("num_nextn_predict_layers", "num_mtp_layers"),
@@ -162,6 +163,7 @@ MOE_FAMILIES = {
         only={"use_qk_norm": True, "qk_norm_type": "per_layer", "use_routing_bias": True}
         | {"scoring_func": "sigmoid", "shared_intermediate_size": 0}
         | {f"layernorm_{part}_beta": 1 for part in ("full_attention", "linear_attention", "mlp")},
+        stated=("scoring_func", "use_routing_bias", "use_qk_norm", "qk_norm_type"),
         # Of draft layers, which are left out, and of the MiniMax before it.
         unread=(
             *(*_TRAINING, "use_mtp", "num_mtp_modules", "mtp_transformer_layers"),

@@ -11,6 +11,7 @@ from bytelatent.core.nested import merged_at
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.family import FULL, SLIDING, Family, Settings, sliding_layers
 from bytelatent.models.config import ModelConfig, dotted, shortest_pattern
+from bytelatent.models.rope_config import LongRopeScaling
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -191,7 +192,7 @@ def _take_rope(name: str, left: Settings, ours: Settings) -> Settings:
 
 def write_settings(config: ModelConfig) -> Settings:
     """For the first family that expresses the model, which reading the result back proves."""
-    wanted, misfits = dotted(config.architecture()), {}
+    wanted, misfits = _in_effect(config), {}
     for name in sorted(FAMILIES, key=lambda name: name != config.family):
         if not all(getattr(config, section) for section in FAMILIES[name].sections):
             continue
@@ -199,7 +200,7 @@ def write_settings(config: ModelConfig) -> Settings:
         if name in ("llama", "gemma2") and config.dim % config.n_heads:  # which they refuse
             continue
         try:
-            got = dotted(read_settings(theirs, name).architecture())
+            got = _in_effect(read_settings(theirs, name))
         except UserError:  # its heads do not fit this family's rules
             continue
         misfits[name] = [
@@ -217,6 +218,14 @@ def write_settings(config: ModelConfig) -> Settings:
         f"No Hugging Face architecture expresses this model: {cause}. "
         "bl.load, apps.eval and apps.generate read it as it is."
     )
+
+
+def _in_effect(config: ModelConfig) -> Settings:
+    """Its architecture. LongRoPE's factor only sets an amplitude, which has several spellings."""
+    if isinstance(scaling := config.rope_scaling, LongRopeScaling):
+        same = {"factor": 1.0, "attention_factor": round(scaling.amplitude, 9)}
+        config = config.model_copy(update={"rope_scaling": scaling.model_copy(update=same)})
+    return dotted(config.architecture())
 
 
 def _nearest_settings(name: str, config: ModelConfig) -> Settings:
@@ -237,8 +246,11 @@ def _nearest_settings(name: str, config: ModelConfig) -> Settings:
     for key, (our_keys, _) in family.keys.items():
         value = ours[our_keys.split()[0]]
         theirs[key] = (value or 0.0) if our_keys.endswith("dropout") else value
+    theirs |= {key: family.only[key] for key in family.stated}
     if family.dialect:
         return family.dialect.nest(theirs, config)
+    if name == "gpt2":
+        theirs["n_ctx"] = config.context_length  # llama.cpp's name for it
     if name in _LAYER_BY_LAYER:
         windows = map(config.window_of, range(config.n_layers))
         theirs["layer_types"] = [SLIDING if window else FULL for window in windows]
@@ -266,7 +278,21 @@ def _rope_settings(name: str, config: ModelConfig) -> Settings:
         return {"rope_theta": config.rope_theta, "rope_scaling": scaling}
     return {
         "rope_theta": config.rope_theta,
-        "rope_scaling": scaling if config.short_context else None,  # it has only LongRoPE
+        "rope_scaling": _phis_scaling(config),
         "partial_rotary_factor": config.rope_fraction,
         "original_max_position_embeddings": config.short_context or config.context_length,
     }
+
+
+def _phis_scaling(config: ModelConfig) -> Settings | None:
+    """Phi-3 has only LongRoPE, and transformers 4 takes it only with exactly three keys."""
+    scaling = config.rope_scaling
+    if not isinstance(scaling, LongRopeScaling):
+        return None
+    theirs: Settings = {"type": "longrope"}
+    theirs |= scaling.model_dump(include={"short_factor", "long_factor"})
+    factor = config.context_length / scaling.original_max_position_embeddings
+    implied = scaling.model_copy(update={"factor": factor, "attention_factor": None})
+    if not math.isclose(scaling.amplitude, implied.amplitude):
+        theirs |= scaling.model_dump(include={"factor", "attention_factor"}, exclude_none=True)
+    return theirs

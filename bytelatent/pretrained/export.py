@@ -1,17 +1,13 @@
 """Writes a stored model as a folder that transformers loads."""
 
 import logging
-import shutil
-import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 from safetensors.torch import save_file
 
 from bytelatent.core.errors import UserError
@@ -22,10 +18,12 @@ from bytelatent.hf.blt import OWN_PATCHER
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.family import Family, Settings
 from bytelatent.hf.files import INDEX, WEIGHTS
+from bytelatent.hf.reader_limits import unfollowed_settings
 from bytelatent.hf.settings import write_settings
 from bytelatent.hf.tokenizer_export import QWEN2, export_tokenizer, splits_like_qwen
 from bytelatent.hf.weights import Stack, stacks, unpack_carried
 from bytelatent.pretrained.base import Pretrained, Reader
+from bytelatent.pretrained.drafts import drafting
 from bytelatent.pretrained.peft import write_peft
 from bytelatent.pretrained.verify import verify
 
@@ -46,10 +44,17 @@ def export(
     if is_qwen2 and stored.tokenizer_config and not splits_like_qwen(stored.tokenizer):
         stored = _as_llama(stored)
         settings = write_settings(stored.model)
-    with _drafting(out) as draft:
+    for reader, keys in unfollowed_settings(stored.model, settings).items():
+        logger.warning(
+            "%s does not follow this model's %s: there it fails, or gives other logits.",
+            *(reader, ", ".join(keys)),
+        )
+    with drafting(out) as draft:
         name, family = str(DTYPES[dtype]).removeprefix("torch."), FAMILIES[settings["model_type"]]
         outer, carried = _carried(stored, family)
-        settings |= outer | _write_tokenizer(stored, draft) | {"dtype": name}
+        settings |= (
+            outer | _write_tokenizer(stored, draft, settings["model_type"]) | {"dtype": name}
+        )
         write_json(draft / "config.json", settings)
         layout = list(stacks(family, stored.model))
         _write_weights(stored, layout, carried, draft, DTYPES[dtype], shard_bytes)
@@ -70,26 +75,9 @@ def export_adapters(stored: Pretrained, out: Path, dtype: Precision) -> None:
         raise UserError(f"{stored.origin} has no adapters. Leave out merge=false.")
     if stored.model.diffusion or stored.model.blt:
         raise UserError("Adapters of block diffusion or a BLT are merged. Leave out merge=false.")
-    with _drafting(out) as draft:
+    with drafting(out) as draft:
         write_peft(stored.open_adapters(), draft, DTYPES[dtype])
         _write_tokenizer(stored, draft)
-
-
-@contextmanager
-def _drafting(out: Path) -> Iterator[Path]:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise UserError(f"{out} exists already. Choose another out=, or delete it first.")
-    draft = out.with_name(f".{out.name}.{uuid.uuid4().hex[:8]}")
-    try:
-        draft.mkdir(parents=True)
-        yield draft
-        draft.rename(out)
-    except (OSError, SafetensorError) as error:
-        raise UserError(
-            f"Cannot write {out}: {error}. Choose another out=, or make room."
-        ) from None
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def _as_llama(stored: Pretrained) -> Pretrained:
@@ -114,7 +102,9 @@ def _as_llama(stored: Pretrained) -> Pretrained:
     )
 
 
-def _write_tokenizer(stored: Pretrained, folder: Path) -> dict[str, Any]:
+def _write_tokenizer(
+    stored: Pretrained, folder: Path, model_type: str | None = None
+) -> dict[str, Any]:
     """Returns the special ids. They are spelled out, since each family has defaults of its own."""
     ids: dict[str, Any] = dict.fromkeys(("bos_token_id", "eos_token_id", "pad_token_id"))
     ids |= stored.token_ids
@@ -122,7 +112,7 @@ def _write_tokenizer(stored: Pretrained, folder: Path) -> dict[str, Any]:
         logger.warning("%s has no tokenizer, so the export has none.", stored.origin)
         return ids
     tokenizer = stored.tokenizer
-    export_tokenizer(tokenizer, stored.add_bos, folder)
+    export_tokenizer(tokenizer, stored.add_bos, folder, model_type)
     ids |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     if ids["pad_token_id"] is None:
         ids["pad_token_id"] = tokenizer.settings("config.json").get("pad_token_id")

@@ -1,0 +1,112 @@
+"""The hidden folder in which an export grows until it is whole."""
+
+import fcntl
+import logging
+import re
+import shutil
+import signal
+import threading
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from types import FrameType
+
+from safetensors import SafetensorError
+
+from bytelatent.core.errors import UserError
+
+logger = logging.getLogger(__name__)
+
+# This file tells a draft from a user's folder. Its writer holds a lock on it while it lives.
+_MARK = ".unfinished-export"
+
+
+@contextmanager
+def drafting(out: Path) -> Iterator[Path]:
+    """Yields a folder whose files become `out` if the block ends well. Otherwise nothing stays."""
+    try:
+        with _cleaning_up_when_terminated(), ExitStack() as cleanup:
+            target = out.resolve()
+            for folder in filter(Path.is_dir, (target.parent, target)):
+                _remove_dead_drafts(folder, target.name)
+            _check_is_free(target)
+            for parent in reversed(target.parents):
+                if not parent.exists():
+                    parent.mkdir(exist_ok=True)
+                    cleanup.callback(_remove_if_empty, parent)
+
+            # An empty folder is filled rather than replaced, since it may be a mount point.
+            home = target if target.exists() else target.parent
+            draft = home / f".{target.name}.{uuid.uuid4().hex[:8]}"
+            draft.mkdir()
+            cleanup.callback(shutil.rmtree, draft, ignore_errors=True)
+            with (draft / _MARK).open("w") as mark:
+                with suppress(OSError):  # Some cluster file systems have no locks.
+                    fcntl.flock(mark, fcntl.LOCK_EX)
+                yield draft
+                _publish(draft, target)
+            (target / _MARK).unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise UserError(
+            f"Cannot write {out}: {error}. Choose another out=, or make room."
+        ) from None
+
+
+def _publish(draft: Path, out: Path) -> None:
+    _check_is_free(out, draft)  # Somebody may have written there in the meantime.
+    if not out.exists():
+        draft.rename(out)
+        return
+    # Readers know a model by its config, so that comes last.
+    for file in sorted(draft.iterdir(), key=lambda file: file.name.endswith("config.json")):
+        if file.name != _MARK:
+            file.rename(out / file.name)
+
+
+def _check_is_free(out: Path, own_draft: Path | None = None) -> None:
+    if out.exists() and (not out.is_dir() or set(out.iterdir()) - {own_draft}):
+        raise UserError(f"{out} exists already. Choose another out=, or delete it first.")
+
+
+def _remove_dead_drafts(folder: Path, name: str) -> None:
+    draft_name = re.compile(rf"\.{re.escape(name)}\.[0-9a-f]{{8}}")
+    for draft in folder.iterdir():
+        if not draft_name.fullmatch(draft.name) or draft.is_symlink() or not draft.is_dir():
+            continue
+        try:
+            with (draft / _MARK).open("r+") as mark:
+                fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise UserError(
+                f"Another export is writing {name}, in {draft}. "
+                "Wait for it, or choose another out=."
+            ) from None
+        except OSError:  # Without the mark, or without locks, there is no telling.
+            logger.warning(
+                "%s may be left from an export that was killed. If so, delete it.", draft
+            )
+        else:
+            logger.info("Removing %s, which an export left when it was killed.", draft)
+            shutil.rmtree(draft)
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
+@contextmanager
+def _cleaning_up_when_terminated() -> Iterator[None]:
+    """By default these signals end Python at once, and no `finally` runs."""
+
+    def leave(number: int, frame: FrameType | None) -> None:
+        raise SystemExit(128 + number)
+
+    with ExitStack() as restore:
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGHUP):
+                if signal.getsignal(number) == signal.SIG_DFL:
+                    signal.signal(number, leave)
+                    restore.callback(signal.signal, number, signal.SIG_DFL)
+        yield
