@@ -14,7 +14,7 @@ from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.display import last_lines
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_rows
+from bytelatent.core.long_tables import last_row
 from bytelatent.core.progress import bar_for
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.launchers.local import BackgroundProcess
@@ -128,8 +128,8 @@ class Job:
         start, name = time.monotonic(), self._folder.path.name
         with closing(bar_for(Console())) as bar:
             while True:
-                is_done, rows = self.done(), read_rows(self._folder.metrics)
-                step = rows[-1]["step"] if rows else 0
+                is_done = self.done()
+                step = last_row(self._folder.metrics).get("step", 0)
                 bar.show(step, self._folder.read_config().get("steps", self._config.steps), name)
                 if is_done:
                     return

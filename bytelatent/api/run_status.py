@@ -1,14 +1,14 @@
 """Tells from outside whether a run is finished, or has a job."""
 
-import fcntl
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
-from bytelatent.core.files import read_rows
+from bytelatent.core import locks
+from bytelatent.core.long_tables import last_row, rows_from
 from bytelatent.core.run_folder import RunFolder
-from bytelatent.launchers.slurm import SlurmJob
+from bytelatent.launchers.slurm_jobs import SlurmJob
 from bytelatent.reporting.record import JobState
 
 
@@ -42,7 +42,7 @@ def job_states(folder: RunFolder) -> list[JobState]:
     """Training's, and that of each evaluation that is done or owed."""
     owed = CheckpointStore(folder.checkpoints).awaiting_evaluation()
     training = _training_state(folder)
-    done = sorted({row["step"] for row in read_rows(folder.evals)} - {*owed})
+    done = sorted({row["step"] for row in rows_from(folder.evals)} - {*owed})
     states = [JobState("evaluation", "finished", f"steps {', '.join(map(str, done))}")] * bool(done)
     for step in owed:
         name, logs = f"evaluation of step {step}", folder.eval_logs(step)
@@ -59,7 +59,7 @@ def job_states(folder: RunFolder) -> list[JobState]:
 def _training_state(folder: RunFolder) -> JobState:
     saved = CheckpointStore(folder.checkpoints).steps()
     detail = f"newest checkpoint: step {saved[-1]}" if saved else "no checkpoint"
-    steps, [last] = folder.read_config().get("steps"), read_rows(folder.metrics)[-1:] or [{}]
+    steps, last = folder.read_config().get("steps"), last_row(folder.metrics)
     if last.get("loss", 0) is None:
         return JobState("training", "diverged", f"The loss of step {last['step']} is not finite.")
     if saved[-1:] == [steps]:
@@ -79,20 +79,11 @@ def _training_state(folder: RunFolder) -> JobState:
 def claiming(folders: Sequence[RunFolder]) -> Iterator[list[int]]:
     """Marks runs as launched before their trainers start, for as long as these files are open."""
     with ExitStack() as opened:
-        files = [opened.enter_context(folder.claim.open("a")) for folder in folders]
-        for file in files:
-            fcntl.flock(file, fcntl.LOCK_SH)
-        yield [file.fileno() for file in files]
+        # On a file system without locks there is no mark until the trainer has taken its folder.
+        held = (locks.hold(folder.claim, shared=True) for folder in folders)
+        yield [opened.enter_context(file).fileno() for file in held if file]
 
 
 def is_being_written(folder: RunFolder) -> bool:
     """By any trainer, however it was started, or soon by one that has a claim."""
-    try:
-        for lock in (each for each in (folder.lock, folder.claim) if each.exists()):
-            with lock.open("a") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return True
-    except OSError:  # someone else's folder
-        pass
-    return False
+    return locks.is_held(folder.lock) or locks.is_held(folder.claim, shared=True)

@@ -12,6 +12,8 @@ from bytelatent.launchers.config import AzureLauncher
 from bytelatent.launchers.snapshot import snapshot
 
 _SCHEMA = "https://azuremlschemas.azureedge.net/latest/commandJob.schema.json"
+# By default a mount keeps a file's attributes for ever, and so misses what other nodes write.
+_MOUNT_SETTINGS = {"DATASET_MOUNT_ATTRIBUTE_CACHE_TTL": "1000"}  # milliseconds
 
 
 @dataclass(frozen=True)
@@ -49,16 +51,26 @@ def write_job(
         overrides.append(f"{key}=${{{{inputs.{mount}}}}}")
     # The same at each submission, so that a second one resumes the first.
     output = "/".join([launcher.output.rstrip("/"), *PurePosixPath(dump_dir.lstrip("/")).parts])
+    outputs = {"run": output}
+    command = shlex.join(["python", "-m", "apps.train", "+experiment=run.yaml", *overrides])
+    if "BYTELATENT_CACHE" not in launcher.env:
+        outputs["cache"] = f"{launcher.output.rstrip('/')}/.cache"
+        # AzureML fills in a mount's path in the command only, not in the job's variables.
+        command = "export BYTELATENT_CACHE='${{outputs.cache}}' && " + command
+    variables = {"LOCAL_WORLD_SIZE": str(launcher.ranks_per_node), **_MOUNT_SETTINGS}
     job = {
         "$schema": _SCHEMA,
         "display_name": name,
         "experiment_name": re.sub(r"[^A-Za-z0-9_-]", "_", name),
-        "command": shlex.join(["python", "-m", "apps.train", "+experiment=run.yaml", *overrides]),
+        "command": command,
         "code": str(code.relative_to(folder)),
         "environment": launcher.environment,
-        "environment_variables": {"LOCAL_WORLD_SIZE": str(launcher.ranks_per_node), **launcher.env},
+        "environment_variables": variables | launcher.env,
         "inputs": inputs,
-        "outputs": {"run": {"type": "uri_folder", "mode": "rw_mount", "path": output}},
+        "outputs": {
+            mount: {"type": "uri_folder", "mode": "rw_mount", "path": path}
+            for mount, path in outputs.items()
+        },
         "compute": launcher.compute,
         "distribution": {"type": "pytorch", "process_count_per_instance": launcher.ranks_per_node},
         "resources": {"instance_count": launcher.nodes},

@@ -68,6 +68,15 @@ class SlurmLauncher(_Launcher):
     """slurm: shell lines that run first, such as `module load cuda`."""
     sbatch: dict[Option, OneLine | bool] = {}
     """slurm: other options of sbatch, such as {exclusive: true, exclude: node7}."""
+    srun_args: list[OneLine] = []
+    """slurm: further arguments of srun, such as ['--container-image=pytorch.sqsh']."""
+    python: OneLine | None = None
+    """slurm: the shell command that starts Python, such as `apptainer exec a.sif python`."""
+
+    @property
+    def sbatch_options(self) -> dict[str, str | bool]:
+        """With their names spelt as sbatch does."""
+        return {key.replace("_", "-"): value for key, value in self.sbatch.items()}
 
     def typed_gpus(self, count: int) -> str | int:
         return f"{self.gpu_type}:{count}" if self.gpu_type and count else count
@@ -91,7 +100,7 @@ class AzureLauncher(_Launcher):
     inputs: dict[MountedKey, str] = {}
     """azureml: config key -> the datastore path that is mounted for it."""
     output: str = "azureml://datastores/workspaceblobstore/paths/bytelatent"
-    """azureml: the datastore folder below which dump_dir is mounted."""
+    """azureml: the datastore folder below which dump_dir and the cache are kept."""
 
 
 Launcher = Annotated[LocalLauncher | SlurmLauncher | AzureLauncher, Field(discriminator="name")]

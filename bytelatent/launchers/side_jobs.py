@@ -13,7 +13,8 @@ import submitit
 from bytelatent.core.host import python_path, usable_cores
 from bytelatent.launchers.config import Launcher, SlurmLauncher
 from bytelatent.launchers.environment import outside_this_job
-from bytelatent.launchers.slurm import NO_WARNING, Request, SlurmJob, check_log_folder
+from bytelatent.launchers.slurm import NO_WARNING, Request, check_log_folder
+from bytelatent.launchers.slurm_jobs import SlurmJob
 from bytelatent.launchers.tasks import run_task
 
 logger = logging.getLogger(__name__)
@@ -119,7 +120,9 @@ def side_request(launcher: Launcher, name: str, gpus: int, minutes: int) -> Requ
             qos=env.get("SLURM_JOB_QOS"),
         )
     has_gpus = launcher.gpus_per_node > 0 or "gpu" in str(launcher.sbatch.get("gres"))
-    share = launcher.ranks_per_node * launcher.cpus_per_gpu
+    own = launcher.sbatch_options
+    cores = str(own.get("cpus-per-task") or own.get("cpus-per-gpu"))
+    share = launcher.ranks_per_node * (int(cores) if cores.isdigit() else launcher.cpus_per_gpu)
     changes = {
         **dict.fromkeys(_ABOUT_TRAINING_ALONE),
         "nodes": f"1-{gpus}",

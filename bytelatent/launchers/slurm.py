@@ -1,77 +1,23 @@
-"""Submits functions to SLURM through submitit, and asks squeue what became of them."""
+"""Submits functions to SLURM through submitit, and requeues the job that this process is in."""
 
 import os
 import re
 import shlex
 import shutil
-import subprocess
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_json, write_json
-from bytelatent.core.run_folder import JOB_RECORD
 from bytelatent.launchers.config import SlurmLauncher
 from bytelatent.launchers.environment import IN_BACKGROUND, outside_this_job
+from bytelatent.launchers.slurm_jobs import SlurmJob, call, call_on
 
-_FINAL_STATES = (
-    *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "ENDED"),
-    *("OUT_OF_MEMORY", "NODE_FAIL", "BOOT_FAIL", "DEADLINE"),
-)
-_PATIENCE_SECONDS = 20
 # For a job with nothing to save. submitit always asks for some signal, and this one is harmless.
 NO_WARNING = {"signal": "CONT@0"}
-
-
-def _call(*command: str) -> subprocess.CompletedProcess[str]:
-    """Never raises: a controller that is slow or away must not end a run."""
-    try:
-        return subprocess.run(
-            command, capture_output=True, text=True, errors="replace", timeout=_PATIENCE_SECONDS
-        )
-    except (OSError, subprocess.TimeoutExpired) as error:
-        return subprocess.CompletedProcess(command, 1, "", str(error))
-
-
-@dataclass(frozen=True)
-class SlurmJob:
-    """submitit's own job needs accounting to tell its state, and not every cluster has that."""
-
-    id: str
-    log: Path
-    """Rank 0's output. The other ranks' lie beside it."""
-
-    @property
-    def state(self) -> str:
-        """SLURM's word; ENDED once it has forgotten the job, and UNKNOWN if it does not answer."""
-        answer = _call("squeue", "--noheader", "--states=all", f"--jobs={self.id}", "--format=%T")
-        if answer.returncode and "Invalid job id" not in answer.stderr:
-            return "UNKNOWN" if shutil.which("squeue") else "ENDED"
-        return next(iter(answer.stdout.split()), "ENDED")
-
-    def is_done(self) -> bool:
-        return self.state in _FINAL_STATES
-
-    def cancel(self) -> None:
-        _call("scancel", self.id)
-
-    def record(self, logs: Path) -> None:
-        path = logs / JOB_RECORD
-        write_json(path, {"id": self.id, "log": str(self.log), "at": str(path.resolve())})
-
-    @classmethod
-    def alive(cls, logs: Path) -> Self | None:
-        """The recorded job, if it is queued or running. A copy of a run has no claim on it."""
-        record = logs / JOB_RECORD
-        saved = read_json(record) if record.exists() else {}
-        if saved.get("at") != str(record.resolve()):
-            return None
-        job = cls(saved["id"], Path(saved["log"]))
-        return None if job.is_done() else job
 
 
 @dataclass(frozen=True)
@@ -86,12 +32,14 @@ class Request:
     @property
     def options(self) -> dict[str, Any]:
         launcher, minutes = self.launcher, self.launcher.time_minutes
+        own = launcher.sbatch_options
         options = {
             "job-name": re.sub(r"[\x00-\x1f\\]", "_", self.name),
             "nodes": launcher.nodes,
             "ntasks-per-node": launcher.ranks_per_node,
             "gpus-per-node": launcher.typed_gpus(launcher.gpus_per_node),
-            "cpus-per-task": launcher.cpus_per_gpu,
+            # sbatch forbids the two together.
+            "cpus-per-task": None if own.get("cpus-per-gpu") else launcher.cpus_per_gpu,
             "mem": launcher.mem_gb and f"{launcher.mem_gb}G",
             "time": minutes,
             "signal": f"USR2@{launcher.warning_seconds or min(300, 15 * (minutes or 20))}",
@@ -99,10 +47,19 @@ class Request:
             **{
                 key: getattr(launcher, key) for key in ("partition", "account", "qos", "constraint")
             },
-            **{key.replace("_", "-"): value for key, value in launcher.sbatch.items()},
+            **own,
             **self.changes,
         }
+        if self.changes.get("cpus-per-task"):
+            options.pop("cpus-per-gpu", None)
         return {key: value for key, value in options.items() if value}
+
+    @property
+    def srun_arguments(self) -> list[str]:
+        arguments = ["--kill-on-bad-exit=1"]
+        if cores := self.options.get("cpus-per-task"):  # SLURM 22.05's srun does not inherit it.
+            arguments.append(f"--cpus-per-task={cores}")
+        return [*arguments, *self.launcher.srun_args, *self.srun_options]
 
     def check(self) -> None:
         """Asks SLURM whether it would take the job."""
@@ -111,9 +68,11 @@ class Request:
             f"--{k}" if value is True else f"--{k}={value}" for k, value in self.options.items()
         ]
         with self._environment():
-            answer = _call("sbatch", "--test-only", *flags, "--wrap=true")
+            answer = call("sbatch", "--test-only", *flags, "--wrap=true")
         if answer.returncode:
-            partitions = _call("sinfo", "--noheader", "--format=%R (%D nodes, %c CPUs, %G, %l)")
+            address = [flag for flag in flags if flag.startswith("--clusters=")]
+            columns = "--format=%R (%D nodes, %c CPUs, %G, %l)"
+            partitions = call("sinfo", *address, "--noheader", columns)
             listing = "; ".join(partitions.stdout.splitlines())
             raise UserError(
                 f"SLURM refuses {shlex.join(flags)}\n{answer.stderr.strip()}\n"
@@ -130,7 +89,7 @@ class Request:
         import submitit
 
         options, exported = self.options, self.launcher.env | {"PYTHONSAFEPATH": "1"}
-        executor = submitit.SlurmExecutor(folder)
+        executor = submitit.SlurmExecutor(folder, python=self.launcher.python)
         executor.update_parameters(
             time=None,
             wckey=None,
@@ -144,25 +103,45 @@ class Request:
                 *(f"export {name}={shlex.quote(value)}" for name, value in exported.items()),
                 f"export PYTHONPATH={shlex.quote(code)}${{PYTHONPATH:+:$PYTHONPATH}}",
             ],
-            srun_args=[
-                "--kill-on-bad-exit=1",
-                f"--cpus-per-task={options['cpus-per-task']}",
-                *self.srun_options,
-            ],
+            srun_args=self.srun_arguments,
         )
         try:
-            with self._environment():
+            with self._environment(), _hearing_sbatch() as replies:
                 jobs = executor.submit_array(functions)
         except submitit.core.utils.FailedJobError as error:
             raise UserError(f"sbatch did not take the job: {error}") from None
-        return [SlurmJob(job.job_id, job.paths.stdout) for job in jobs]
+        chosen = re.search(r" on cluster (\S+)", "\n".join(replies))
+        cluster = chosen[1] if chosen else None
+        return [SlurmJob(job.job_id, job.paths.stdout, cluster) for job in jobs]
 
     def _environment(self) -> AbstractContextManager[None]:
         # These variables would win over the options in the script.
         names = [key.upper().replace("TIME", "TIMELIMIT").replace("-", "_") for key in self.options]
-        return outside_this_job(
-            dict.fromkeys(["CUDA_VISIBLE_DEVICES", *(f"SBATCH_{n}" for n in names)])
-        )
+        unset = ["CUDA_VISIBLE_DEVICES", *(f"SBATCH_{name}" for name in names)]
+        if "clusters" in self.options:
+            unset.append("SLURM_CLUSTERS")
+        return outside_this_job(dict.fromkeys(unset))
+
+
+@contextmanager
+def _hearing_sbatch() -> Iterator[list[str]]:
+    """Collects what sbatch prints, which alone tells the cluster that it chose.
+
+    submitit keeps only the id. A subclass would not do, since it submits arrays from its own class.
+    """
+    from unittest.mock import patch
+
+    from submitit import SlurmExecutor
+
+    replies: list[str] = []
+    read_id = SlurmExecutor._get_job_id_from_submission_command
+
+    def hear(reply: str) -> str:
+        replies.append(reply)
+        return read_id(reply)
+
+    with patch.object(SlurmExecutor, "_get_job_id_from_submission_command", staticmethod(hear)):
+        yield replies
 
 
 def check_installed() -> None:
@@ -195,12 +174,13 @@ def requeue_own_job(only_if_out_of_time: bool = False) -> str | None:
         job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     for pause in (0, 1, 3):
         time.sleep(pause)
-        answer = _call("squeue", "--noheader", "--states=all", f"--jobs={job}", "--format=%T %r")
+        options = ("--noheader", "--states=all", f"--jobs={job}", "--format=%T %r")
+        answer = call_on(None, "squeue", *options)
         if answer.returncode:
             continue
         is_running = "RUNNING" in answer.stdout and not only_if_out_of_time
         if not (is_running or "TimeLimit" in answer.stdout):
             return None
-        if not (answer := _call("scontrol", "requeue", job)).returncode:
+        if not (answer := call_on(None, "scontrol", "requeue", job)).returncode:
             return None
     return answer.stderr.strip()

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from typing import NoReturn
 
 from bytelatent.core import signals
-from bytelatent.core.errors import UserError
+from bytelatent.core.errors import UserError, explaining_file_errors
 from bytelatent.core.ranks import variables_of_local_rank
 
 
@@ -33,7 +33,8 @@ def run_task(function: Callable[[], None]) -> None:
 def failing_hard() -> Iterator[None]:
     """Hydra's launcher swallows a rank's exception, and a clean exit may wait for lost peers."""
     try:
-        yield
+        with explaining_file_errors():
+            yield
     except UserError as error:
         sys.stderr.write(f"error: {error}\n")
         exit_now(2)
