@@ -9,6 +9,7 @@ from typing import overload
 
 from rich.console import Console
 
+from bytelatent.api.fetching import fetch_for
 from bytelatent.api.job import Handle, Job, Unlaunched
 from bytelatent.api.preflight import check_own_tasks, preflight
 from bytelatent.api.process import command_for, train_here, train_locally
@@ -120,6 +121,7 @@ def _send_away(configs: Sequence[RunConfig]) -> dict[str, Handle]:
     """Those of the runs that do not stay on this machine."""
     handles: dict[str, Handle] = {}
     arrays = defaultdict(list)
+    fetch_for(_going_to("slurm", configs))
     for config in configs:
         folder, launcher = RunFolder.at(config.dump_dir), config.launcher
         if isinstance(launcher, SlurmLauncher):
@@ -167,6 +169,7 @@ def _hand_to_hydra(configs: Sequence[RunConfig], launcher: HydraLauncher) -> Non
     _check(configs, ranks)
     settled = _needing_no_job(configs)
     if left := [config for config in configs if config.dump_dir not in settled]:
+        fetch_for(left)
         functions = [partial(train_here, config) for config in left]
         with claiming(folders := _prepare_folders(left)):
             launcher.run(functions, left[0].name, _home_of(folders))

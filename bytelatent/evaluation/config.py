@@ -19,6 +19,10 @@ class HarnessConfig(Section):
     """Examples before each question, for tasks that are not given their own number here."""
     include_path: str | None = None
     """A folder of your own task files, which can then be named in tasks."""
+    apply_chat_template: bool = False
+    """Ask through the tokenizer's chat template, with each example as an exchange of its own."""
+    confirm_run_unsafe_code: bool = False
+    """Allow tasks that run the code which the model writes, such as humaneval. No sandbox."""
 
     @field_validator("tasks")
     @classmethod

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from numbers import Real
 from os.path import commonprefix
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import lm_eval
+import torch.distributed as dist
 from jinja2 import TemplateError
 from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
@@ -15,11 +16,14 @@ from lm_eval.api.model import LM
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.seeds import derive_seed
-from bytelatent.evaluation.config import EvalConfig, TaskSpec
+from bytelatent.evaluation.chat_prompts import ChatPrompts, check_has_template
+from bytelatent.evaluation.config import EvalConfig, HarnessConfig, TaskSpec
+from bytelatent.evaluation.lost_context import warn_of_lost_context
+from bytelatent.evaluation.shuffling import keeping_random_state
 from bytelatent.evaluation.task_files import name_of
 from bytelatent.evaluation.tasks import TaskLoader
 from bytelatent.generation.config import Sampling
-from bytelatent.generation.scoring import Request
+from bytelatent.generation.scoring import Request, lost_context
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.loading import working_apart
@@ -28,6 +32,15 @@ logger = logging.getLogger(__name__)
 
 Answer = TypeVar("Answer")
 _BOOTSTRAP_SAMPLES = 1000
+
+
+class _Question(NamedTuple):
+    """What it takes to answer one of lm-eval's requests."""
+
+    task: str | None
+    document: int
+    index: int
+    args: tuple[Any, ...]
 
 
 class HarnessModel(LM):
@@ -39,15 +52,31 @@ class HarnessModel(LM):
     def __init__(self, model: TextModel, world: World) -> None:
         super().__init__()
         self._model, self._world = model, world
+        self._chat: ChatPrompts | None = None
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self._model.tokenizer.fingerprint
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        """From here on, contexts are read as the template's output, with its special tokens."""
+        if self._chat is None:
+            model, thinking = self._model, self._model.reading.get("enable_thinking")
+            self._chat = ChatPrompts(model.tokenizer, model.add_bos, thinking)
+        return self._chat.render(chat_history, add_generation_prompt)
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
-        def answer(mine: Sequence[Instance]) -> Sequence[tuple[float, bool]]:
-            return self._model.score([encode_pair(self._model, *each.args) for each in mine])
+        def answer(mine: Sequence[_Question]) -> list[tuple[tuple[float, bool], int]]:
+            pairs = [encode_pair(self._model, *each.args, chat=self._chat) for each in mine]
+            lost = [lost_context(pair, self._window) for pair in pairs]
+            return list(zip(self._model.score(pairs), lost, strict=True))
 
-        return self._share(requests, answer)
+        return self._share_and_warn(requests, answer, "Fewer examples may fit.")
 
     def loglikelihood_rolling(self, requests: list[Instance]) -> list[float]:
-        def answer(mine: Sequence[Instance]) -> Sequence[float]:
+        def answer(mine: Sequence[_Question]) -> Sequence[float]:
             start, encode = [self._model.start_id], self._model.tokenizer.encode
             scores = self._model.score([Request(start, encode(each.args[0])) for each in mine])
             return [score.log_prob for score in scores]
@@ -55,33 +84,63 @@ class HarnessModel(LM):
         return self._share(requests, answer)
 
     def generate_until(self, requests: list[Instance]) -> list[str]:
-        def answer(mine: Sequence[Instance]) -> Sequence[str]:
-            by_settings = defaultdict(list)
-            repeats: Counter[object] = Counter()
-            for number, each in enumerate(mine):
-                repeats[identity := (each.task_name, each.doc_id, each.idx)] += 1
-                seed = derive_seed(repeats[identity], *identity)
-                settings = _sampling(each.task_name, each.args[1]).model_dump_json()
-                by_settings[settings].append((number, each.args[0], seed))
-            texts: dict[int, str] = {}
-            for settings, group in by_settings.items():
-                numbers, prompts, seeds = zip(*group, strict=True)
-                sampling = Sampling.model_validate_json(settings)
-                texts.update(
-                    zip(numbers, self._model.generate(prompts, sampling, seeds), strict=True)
-                )
-            return [texts[number] for number in range(len(mine))]
+        remedy = "Fewer examples or a lower max_gen_toks may fit."
+        return self._share_and_warn(requests, self._generate, remedy)
 
-        return self._share(requests, answer)
+    @property
+    def _window(self) -> int:
+        return self._model.decoder.config.context_length
+
+    def _generate(self, mine: Sequence[_Question]) -> list[tuple[str, int]]:
+        """Each one's text, and the number of tokens that its prompt lost."""
+        model, by_settings = self._model, defaultdict(list)
+        encode = self._chat.encode if self._chat else model.encode_context
+        repeats: Counter[object] = Counter()
+        for number, each in enumerate(mine):
+            repeats[identity := (each.task, each.document, each.index)] += 1
+            seed = derive_seed(repeats[identity], *identity)
+            settings = _sampling(each.task, each.args[1]).model_dump_json()
+            by_settings[settings].append((number, encode(each.args[0]), seed))
+
+        answers = {}
+        for settings, group in by_settings.items():
+            numbers, prompts, seeds = zip(*group, strict=True)
+            sampling = Sampling.model_validate_json(settings)
+            room = model.room_for_prompt(sampling)
+            rows = model.go_on([prompt[-room:] for prompt in prompts], sampling, seeds)
+            for number, prompt, row in zip(numbers, prompts, rows, strict=True):
+                answers[number] = row.text(), max(0, len(prompt) - room)
+        return [answers[number] for number in range(len(mine))]
+
+    def _share_and_warn(
+        self,
+        requests: list[Instance],
+        answer: Callable[[Sequence[_Question]], Sequence[tuple[Answer, int]]],
+        remedy: str,
+    ) -> list[Answer]:
+        """Each answer comes with the number of tokens that its context lost."""
+        results = self._share(requests, answer)
+        if self._world.is_main:
+            losses = zip(requests, results, strict=True)
+            by_task = ((each.task_name, lost) for each, (_, lost) in losses)
+            warn_of_lost_context(by_task, self._window, remedy)
+        return [result for result, _ in results]
 
     def _share(
-        self, requests: list[Instance], answer: Callable[[Sequence[Instance]], Sequence[Answer]]
+        self, requests: list[Instance], answer: Callable[[Sequence[_Question]], Sequence[Answer]]
     ) -> list[Answer]:
-        # By document, so that choices that share a context stay together.
         world = self._world
-        owners = [(each.doc_id or 0) % world.layout.data for each in requests]
+        questions = [_Question(r.task_name, r.doc_id or 0, r.idx, r.args) for r in requests]
+        if world.size > 1:
+            # Answers are matched by position, and no seed makes every task shuffle alike in each
+            # process: some have a generator of their own. So all answer rank 0's questions.
+            sent: list[Any] = [questions]
+            dist.broadcast_object_list(sent, group=world.host_group, group_src=0)
+            questions = sent[0]
+        # By document, so that choices that share a context stay together.
+        owners = [each.document % world.layout.data for each in questions]
         mine = [
-            each for each, owner in zip(requests, owners, strict=True) if owner == world.data_rank
+            each for each, owner in zip(questions, owners, strict=True) if owner == world.data_rank
         ]
         with working_apart(self._model.decoder, world):
             answers = answer(mine)
@@ -89,10 +148,15 @@ class HarnessModel(LM):
         return [next(by_rank[owner]) for owner in owners]
 
 
-def encode_pair(model: TextModel, context: str, continuation: str) -> Request:
+def encode_pair(
+    model: TextModel, context: str, continuation: str, chat: ChatPrompts | None = None
+) -> Request:
     """Tokenizes the two as one text, and cuts it where lm-eval's own back ends do."""
-    whole = model.encode_context(context + continuation)
-    stem = model.encode_context(context.rstrip())  # a space belongs to the word after it
+    encode: Callable[[str], list[int]] = model.encode_context
+    if chat and context.strip():
+        encode, continuation = chat.encode, chat.as_text(continuation)
+    whole = encode(context + continuation)
+    stem = encode(context.rstrip())  # a space belongs to the word after it
     if not context.strip() and not model.add_bos:
         return Request(stem, model.tokenizer.encode(context + continuation))
     if len(whole) > len(stem):
@@ -132,27 +196,40 @@ def run_harness(model: TextModel, config: EvalConfig, world: World) -> Iterator[
     """For each task, a row for each figure. One that fails is raised after the others have run."""
     with world.together():
         loader = TaskLoader(config)
+        if config.harness.apply_chat_template:
+            check_has_template(model.tokenizer)
     failures = []
     for number, spec in enumerate(config.harness.tasks, 1):
         logger.info("Task %d/%d: %s", number, len(config.harness.tasks), name_of(spec))
         try:
-            with world.together():
-                tasks = loader.load(spec)
-            if any(each.OUTPUT_TYPE != "generate_until" for each in tasks["tasks"].values()):
-                model.check_can_score(f"The task {name_of(spec)}: ")
-            yield _evaluate(HarnessModel(model, world), spec, tasks, config.harness.limit)
+            with keeping_random_state():
+                with world.together():
+                    tasks = loader.load(spec)
+                if any(each.OUTPUT_TYPE != "generate_until" for each in tasks["tasks"].values()):
+                    model.check_can_score(f"The task {name_of(spec)}: ")
+                with world.together():
+                    rows = _evaluate(HarnessModel(model, world), spec, tasks, config.harness)
         except UserError as error:
             failures.append(str(error))
             if number < len(config.harness.tasks):
                 logger.warning("Going on without %s: %s", name_of(spec), error)
+        else:
+            yield world.gather(rows)[0]
     if failures:
         raise UserError("\n".join(failures))
 
 
-def _evaluate(model: LM, spec: TaskSpec, tasks: dict[str, Any], limit: int | None) -> list[Row]:
+def _evaluate(model: LM, spec: TaskSpec, tasks: dict[str, Any], config: HarnessConfig) -> list[Row]:
     try:
         results = lm_eval.evaluate(
-            model, tasks, limit=limit, bootstrap_iters=_BOOTSTRAP_SAMPLES, log_samples=False
+            model,
+            tasks,
+            limit=config.limit,
+            bootstrap_iters=_BOOTSTRAP_SAMPLES,
+            log_samples=False,
+            apply_chat_template=config.apply_chat_template,
+            fewshot_as_multiturn=config.apply_chat_template,  # as on lm-eval's own command line
+            confirm_run_unsafe_code=config.confirm_run_unsafe_code,
         )
     except (AssertionError, LookupError, TypeError, ValueError, TemplateError) as error:
         raise UserError(

@@ -1,9 +1,12 @@
 """One checkpoint's evaluation, the same inside the trainer and as a job of its own."""
 
+import logging
 import os
 import signal
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from filelock import FileLock
@@ -12,6 +15,7 @@ from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.core.files import Row
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.evaluation.config import EvalConfig
+from bytelatent.evaluation.rows import IDENTITY
 from bytelatent.evaluation.validation import Validation
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.text_model import TextModel
@@ -21,6 +25,9 @@ from bytelatent.pretrained.locate import from_checkpoint
 
 _SAMPLING = Sampling(max_new_tokens=96, temperature=0.7, top_p=0.9)
 _DENOISING = Sampling(max_new_tokens=96)
+
+# Adds rows to a table.
+AddRows = Callable[[Path, list[Row]], None]
 
 
 @dataclass(frozen=True)
@@ -36,11 +43,12 @@ class Evaluation:
 
     def settle_as_job(self, step: int) -> None:
         """The trainer may have ended by now, so this writes into its log itself."""
-        world, lines = World.join(self.config.timeout_minutes), []
+        world, lines = World.join(self.config.timeout_minutes), list[str]()
         print(f"Rank {world.rank} of {world.size}, GPUs: {os.environ.get('CUDA_VISIBLE_DEVICES')}")
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         try:
-            self.settle(step, world)
+            with _noting_warnings(lines, f"WARNING eval of step {step}: "):
+                self.settle(step, world)
         except (Exception, KeyboardInterrupt) as error:
             lines.append(f"eval of step {step} failed: {str(error) or 'its job was stopped'}")
             raise
@@ -62,28 +70,50 @@ class Evaluation:
             if world.is_main:
                 checkpoint.evaluation_mark.unlink()
 
-    def run(self, model: TextModel, step: int, world: World) -> None:
-        """Records each part as it ends, so that a task that fails does not cost the others."""
+    def run(self, model: TextModel, step: int, world: World, add: AddRows | None = None) -> None:
+        """Records each part as it ends, so that a task that fails does not cost the others.
 
-        def record(table: Path, rows: list[Row], *identity: str) -> None:
-            if world.is_main:
-                rows = [{"step": step, **row} for row in rows]
-                self.folder.record(table, rows, ("step", *identity))
+        On rank 0, `add` takes the place of writing the rows straight into the folder.
+        """
+        add_rows = add or partial(self.folder.record, identity=IDENTITY)
+
+        def record(table: Path, rows: list[Row]) -> None:
+            with world.together():
+                if world.is_main:
+                    add_rows(table, [{"step": step, **row} for row in rows])
 
         limit = self.config.validation.max_steps if self.config.validation else None
         for validate in self.held_out:
             task, figures = f"validation/{validate.source.name}", validate(model, limit, world)
             rows = [{"task": task, "metric": name, "value": v} for name, v in figures.items()]
-            record(self.folder.evals, rows, "task", "metric")
+            record(self.folder.evals, rows)
         if self.config.prompts:
             prompts = self.config.prompts if world.data_rank == 0 else []
             sampling = _DENOISING if model.decoder.config.diffusion else _SAMPLING
             with working_apart(model.decoder, world):
                 texts = model.generate(prompts, sampling, seeds=range(len(prompts)))
             samples = [{"prompt": p, "text": text} for p, text in zip(prompts, texts, strict=True)]
-            record(self.folder.samples, samples, "prompt")
+            record(self.folder.samples, samples)
         if self.config.harness.tasks:
             from bytelatent.evaluation.harness import run_harness  # seconds to import
 
             for rows in run_harness(model, self.config, world):
-                record(self.folder.evals, rows, "task", "metric", "filter")
+                record(self.folder.evals, rows)
+
+
+@contextmanager
+def _noting_warnings(lines: list[str], opening: str) -> Iterator[None]:
+    """A job's warnings belong beside its scores in the run's log, as well as in its own output."""
+
+    class Notes(logging.StreamHandler):  # type: ignore[type-arg]
+        def emit(self, record: logging.LogRecord) -> None:
+            lines.append(opening + record.getMessage())
+            super().emit(record)
+
+    library, notes = logging.getLogger("bytelatent"), Notes()
+    notes.setLevel(logging.WARNING)
+    library.addHandler(notes)
+    try:
+        yield
+    finally:
+        library.removeHandler(notes)

@@ -6,13 +6,18 @@ import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import yaml
+
 from bytelatent.core.errors import UserError, did_you_mean
 from bytelatent.evaluation import embedded_tasks
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
 
-# A top-level `task`, `group` or `tag`, with its value on the same line or in a list below it.
-_DEFINITION = re.compile(r"""^["']?(task|group|tag)["']?:(.*)((?:\n *- .*)*)""", re.MULTILINE)
-_NAME = re.compile(r"[\w.+-]*\w")
+# A top-level `task`, `group` or `tag`, with the lines below it that belong to its value.
+_DEFINITION = re.compile(
+    r"""^["']?(task|group|tag)["']? *:(.*(?:\n(?:[ #\]-].*)?$)*)""", re.MULTILINE
+)
+_PLAIN_NAME = re.compile(r"""(["']?)([\w.+-]+)\1""")
+_Loader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
 
 def name_of(task: TaskSpec) -> str:
@@ -21,6 +26,10 @@ def name_of(task: TaskSpec) -> str:
 
 def is_defined_inline(task: TaskSpec) -> bool:
     return isinstance(task, dict) and "doc_to_text" in task and "dataset_path" in task
+
+
+def has_only_embedded_tasks(config: EvalConfig) -> bool:
+    return all(task in embedded_tasks.NAMES for task in config.harness.tasks)
 
 
 def task_folders(config: EvalConfig) -> list[Path]:
@@ -37,7 +46,9 @@ def task_folders(config: EvalConfig) -> list[Path]:
         own.insert(0, embedded_tasks.folder())
     known = {*embedded_tasks.NAMES, *(name for folder in own for name in _names_in(folder))}
     wanted = {
-        name for name in wanted - known if not (name.endswith(".yaml") and os.path.isfile(name))
+        name
+        for name in wanted - known
+        if not (name.endswith((".yaml", ".yml")) and os.path.isfile(os.path.expanduser(name)))
     }
     stock, stock_names = find_stock(wanted)
     if unknown := sorted(wanted - stock_names):
@@ -62,20 +73,39 @@ def find_stock(wanted: Iterable[str]) -> tuple[list[Path], set[str]]:
     # A task's folder mostly begins as its name does.
     candidates.sort(key=lambda folder: not any(name[:3] == folder.name[:3] for name in missing))
     for folder in candidates:
-        seen |= (names := set(_names_in(folder)))
-        if names & missing:
+        keys = {name: key for key, name in _definitions_in(folder)}
+        seen |= keys.keys()
+        if found := keys.keys() & missing:
             folders.append(folder)
-            if not (missing := missing - names):
+            # A tag may have more tasks in any other folder, so the search for it goes on.
+            missing -= {name for name in found if keys[name] != "tag"}
+            if not missing:
                 break
     return folders, seen
 
 
-def _names_in(folder: Path) -> Iterator[str]:
+def _names_in(folder: Path) -> set[str]:
+    return {name for _, name in _definitions_in(folder)}
+
+
+def _definitions_in(folder: Path) -> Iterator[tuple[str, str]]:
+    """Each name, after the key that gives it: task, group or tag."""
     for parent, _, files in os.walk(folder):
         # Templates, which carry most tags, end in _yaml or in nothing.
         for file in (file for file in files if file.endswith("yaml") or "." not in file):
             text = Path(parent, file).read_text("utf-8-sig", errors="replace").replace("\r", "")
-            for key, value, listed in _DEFINITION.findall(text):
-                # The tasks that a group lists are defined elsewhere.
-                if key == "tag" or "[" not in value:
-                    yield from _NAME.findall(value.partition("#")[0] + (listed * (key == "tag")))
+            for key, value in _DEFINITION.findall(text):
+                yield from ((key, name) for name in _names_of(key, value))
+
+
+def _names_of(key: str, text: str) -> list[str]:
+    """A name may hold any character, so all but the plainest are left to YAML's own parser."""
+    if plain := _PLAIN_NAME.fullmatch(text.strip()):
+        return [plain[2]]
+    try:
+        value = yaml.load(f"name:{text}", _Loader)["name"]
+    except yaml.YAMLError:
+        return []
+    # The tasks that a group lists are defined elsewhere.
+    names = value if key == "tag" and isinstance(value, list) else [value]
+    return [name for name in names if isinstance(name, str) and name]

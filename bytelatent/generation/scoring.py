@@ -72,6 +72,12 @@ def score(model: Decoder, requests: Sequence[Request], max_tokens: int) -> list[
     return scores
 
 
+def lost_context(request: Request, longest: int) -> int:
+    """The tokens at the start of its context that `score` never reads."""
+    first_piece = min(len(request.continuation), longest)
+    return max(0, len(request.context) + first_piece - 1 - longest) if first_piece else 0
+
+
 def _windows(request: Request, longest: int) -> Iterator[Request]:
     """Cuts a request to the model's length as lm-eval does: each piece gets all the context that
     fits, and each token of the continuation is in one piece."""

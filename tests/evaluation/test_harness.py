@@ -154,3 +154,24 @@ def test_gpt2_scores_each_item_as_lm_evals_own_back_end_does(task, public_data):
     theirs = HFLM(GPT2, dtype="float32", device="cpu", batch_size=8).loglikelihood(asked)
     for actual, expected in zip(ours, theirs, strict=True):
         assert tuple(actual) == pytest.approx(expected, abs=1e-3)
+
+
+def test_each_task_is_warned_of_the_requests_that_lost_context(model, caplog):
+    def asked(kind, task, contexts, ending):
+        return [
+            Instance(kind, {}, (" a" * size, ending), 0, (task, number, 1))
+            for number, size in enumerate(contexts)
+        ]
+
+    # The window has 64 tokens. An answer's last token is predicted but never read.
+    scored = asked("loglikelihood", "long", [64, 65, 100], " b")
+    scored += asked("loglikelihood", "short", [3, 63], " b b")
+    generated = asked("generate_until", "written", [60, 61], {"max_gen_toks": 4})
+    ours = HarnessModel(model, CPU)
+    ours.loglikelihood(scored)
+    ours.generate_until(generated)
+    ours.loglikelihood_rolling(requests("loglikelihood_rolling", [(" a" * 100,)]))
+    assert [message.partition(", to fit")[0] for message in caplog.messages] == [
+        "long: 2 of 3 request(s) lost the start of their context, up to 36 token(s)",
+        "written: 1 of 2 request(s) lost the start of their context, up to 1 token(s)",
+    ]
