@@ -9,8 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from bytelatent.api import generate_files
 from bytelatent.api.preflight import recipe_of
-from bytelatent.api.publishing import publish
+from bytelatent.api.publishing import publish, write_report
+from bytelatent.api.score_folder import ScoreFolder
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateCommand
 from bytelatent.config.keys import validate
@@ -21,6 +23,7 @@ from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.corpus import Corpus
 from bytelatent.data.formats.reading import format_of, read_records
 from bytelatent.data.sources import Source
+from bytelatent.evaluation.chat_prompts import check_has_template
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.task_files import task_folders
 from bytelatent.generation.config import GeneratorConfig, Sampling
@@ -47,6 +50,8 @@ def evaluate(command: EvalCommand) -> None:
         folder = RunFolder.at(command.dump_dir)
         folder.check_same_kind_of_gpu()
         task_folders(config)
+        if config.harness.tasks and config.harness.apply_chat_template:
+            check_has_template(stored.tokenizer)
         held_out = _held_out(command, stored) if config.validation else []
 
         from bytelatent.evaluation.job import Evaluation
@@ -63,17 +68,20 @@ def evaluate(command: EvalCommand) -> None:
         config.generator.check_layout(stored.model, world.size, "eval.generator.")
         world = lay_out(stored, config.generator, world)
         step = stored.manifest.step if stored.manifest else 0
-        model = load_text_model(stored, config.generator, world)
         with world.together():
-            folder.create()
+            scores = ScoreFolder(folder, stored) if world.is_main else None
+        model = load_text_model(stored, config.generator, world)
         if config.harness.limit:
             logger.info("Scoring the first %d documents of each task.", config.harness.limit)
         try:
-            evaluation.run(model, step, world)
+            evaluation.run(model, step, world, scores.add if scores else None)
         finally:
-            if world.is_main:
+            if scores and scores.has_added:
                 print_results(folder, console, step)
-                publish(folder)
+                if scores.is_a_run:
+                    publish(folder)
+                else:  # A config.yaml here is a user's own, and names no trackers of ours.
+                    write_report(folder.path)
 
 
 def _held_out(command: EvalCommand, stored: Pretrained) -> list[Source]:
@@ -161,6 +169,9 @@ def generate(command: GenerateCommand) -> None:
         _ = stored.tokenizer  # a missing one fails before the weights are fetched
         if command.show_canvas and not stored.model.diffusion:
             raise UserError("show_canvas is for block-diffusion models. Leave it out.")
+        picture = generate_files.picture_path(command.patches_out) if command.patches_out else None
+        if command.prompt is None:
+            generate_files.read_input_as_text()
 
         from bytelatent.api.language_model import LanguageModel
         from bytelatent.parallel.world import World
@@ -173,17 +184,18 @@ def generate(command: GenerateCommand) -> None:
             """Rank 0 reads for all."""
             if world.is_main and sys.stdin.isatty():
                 console.print(invitation, end="", style="bold")
-            return world.gather(read() if world.is_main else "")[0]
+            text = world.gather(read() if world.is_main else "")[0]
+            return generate_files.check_input(text, stored.tokenizer.name == "bytes")
 
         show = partial(show_stream, drafts=console if command.show_canvas else None)
         if not command.chat:
             if (prompt := command.prompt) is None:
                 prompt = typed(sys.stdin.read, "Type the prompt, and end it with Ctrl-D.\n")
-            if command.patches_out:
+            if picture:
                 model.patches("")  # fails now if it is to fail
             text = show(partial(model.stream, prompt, **sampling), opening=prompt)
-            if command.patches_out and (found := model.patches(prompt + text)) and world.is_main:
-                found.save(command.patches_out)
+            if picture and (found := model.patches(prompt + text)) and world.is_main:
+                generate_files.save_picture(found, picture)
             return
         chat = model.chat(system=command.system, history_turns=command.history_turns, **sampling)
         lines = filter(str.strip, iter(lambda: typed(sys.stdin.readline, "> "), ""))
