@@ -16,7 +16,8 @@ from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.corpus import Corpus
 from bytelatent.data.examples.plan import Plan
 from bytelatent.data.tokenizers import Tokenizer
-from bytelatent.evaluation.task_files import task_folders
+from bytelatent.evaluation.chat_prompts import check_has_template
+from bytelatent.evaluation.task_files import has_only_embedded_tasks, task_folders
 from bytelatent.models.config import ModelConfig
 from bytelatent.objectives.config import Online, Referenced
 from bytelatent.parallel.layout import Layout
@@ -77,6 +78,8 @@ def preflight(
     corpus = _find_corpus(config, checkpoint)
     if config.eval.enabled:
         task_folders(config.eval)
+        if config.eval.harness.tasks and config.eval.harness.apply_chat_template:
+            check_has_template(corpus.tokenizer)
 
     data = config.data
     if saved and data.global_batch_size is None:
@@ -191,7 +194,7 @@ def check_own_tasks(config: RunConfig) -> None:
     """
     tasks = config.eval.harness.tasks if config.eval.enabled else []
     can_score = config.model.diffusion is None
-    if any(config.eval.data_dir or isinstance(task, dict) or not can_score for task in tasks):
+    if tasks and not (can_score and has_only_embedded_tasks(config.eval)):
         from bytelatent.evaluation.tasks import check_tasks
 
         check_tasks(config.eval, can_score)

@@ -194,6 +194,8 @@ def load_eval_command(arguments: Sequence[str]) -> EvalCommand:
         *(["harness", "prompts"] if asked.eval.harness.tasks else []),
     }
     run = run | {"eval": {key: value for key, value in run["eval"].items() if key not in left_out}}
+    if "harness" in run["eval"]:  # Only the caller can consent to running code, not a checkpoint.
+        run["eval"]["harness"] = run["eval"]["harness"] | {"confirm_run_unsafe_code": False}
     if named := given_values(choices).keys():
         composed = compose(rewrite(choices, experiment=None))
         run |= {key: composed[key] for key in ("eval", "data") if named & {key, *LAYERS}}

@@ -97,6 +97,10 @@ class ChatRenderer:
         """The conversation, then the opening of the assistant's turn."""
         return self._encode(self._render(self._messages, opens_turn=True))
 
+    def prompt_text(self) -> str:
+        """The same as text, as `apply_chat_template` gives it."""
+        return self._render(self._messages, opens_turn=True).replace(self._cut, "")
+
     def tokens_supervised_in(
         self, turns: Sequence[int], add_eos: bool = True
     ) -> tuple[list[int], list[bool]]:

@@ -1,12 +1,11 @@
 """Sampling in a job of its own, which gets weights and prompts through the run folder."""
 
-import fcntl
 import logging
 import shutil
 import time
 import uuid
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,6 +15,7 @@ from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
+from bytelatent.core import locks
 from bytelatent.core.display import last_lines
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json, write_json
@@ -60,11 +60,7 @@ class Desk:
             return file.get_slice(name)[region]
 
     def is_deserted(self) -> bool:
-        with suppress(BlockingIOError):
-            with suppress(FileNotFoundError), self.presence.open("r+") as file:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return True
-        return False
+        return not locks.is_held(self.presence)
 
 
 def serve(
@@ -129,7 +125,13 @@ class RemoteSampler:
         self._desk = desk = Desk(self._folder / uuid.uuid4().hex)
         desk.path.mkdir(parents=True)
         self._held.callback(shutil.rmtree, self._folder, ignore_errors=True)
-        fcntl.flock(self._held.enter_context(desk.presence.open("a")), fcntl.LOCK_EX)
+        if (presence := locks.hold(desk.presence)) is None:
+            raise UserError(
+                f"The file system of {self._folder} has no locks, by which the job that samples "
+                "would learn that training has ended. Choose another dump_dir, or set "
+                "objective.rollout.gpus=null."
+            )
+        self._held.enter_context(presence)
         return desk
 
     def _ask(self, desk: Desk, orders: Sequence[Order]) -> list[Any]:
