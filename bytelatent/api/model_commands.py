@@ -15,6 +15,7 @@ from bytelatent.api.publishing import publish, write_report
 from bytelatent.api.score_folder import ScoreFolder
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateCommand
+from bytelatent.config.init_from import adapters_tokenizer
 from bytelatent.config.keys import validate
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
@@ -156,7 +157,7 @@ def preview(config: RunConfig, count: int) -> None:
     with logging_to_console(console):
         if config.objective.reads == "text":
             raise UserError("--preview shows post-training's examples. Add objective=sft, say.")
-        corpus = Corpus.find(config.data, chats=True)
+        corpus = Corpus.find(config.data, adapters_tokenizer(config), chats=True)
         recipe = recipe_of(config, corpus.tokenizer)
         print_preview(recipe, recipe.plan(corpus.sources), count, console)
 

@@ -8,7 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest, Origin
+from bytelatent.config.init_from import adapters_tokenizer
 from bytelatent.config.layouts import arrange, changed
+from bytelatent.config.moved_origins import follow_moves
 from bytelatent.config.resume import Change, check_resume
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
@@ -66,7 +68,7 @@ def preflight(
     """Writes nothing into the run folder."""
     folder = RunFolder.at(config.dump_dir)
     checkpoint, damaged = CheckpointStore(folder.checkpoints).newest_sound(find_damage)
-    saved = checkpoint.manifest if checkpoint else None
+    saved = follow_moves(checkpoint.manifest, config) if checkpoint else None
     is_ours = checkpoint or folder.environment.exists()
     if not is_ours and (folder.config.exists() or folder.metrics.exists()):
         raise UserError(
@@ -212,7 +214,7 @@ def _find_corpus(config: RunConfig, checkpoint: Checkpoint | None) -> Corpus:
 def _inherited_tokenizer(config: RunConfig, checkpoint: Checkpoint | None) -> Tokenizer | None:
     """What a run started from may have been pruned since, so a resume uses its own copy."""
     if not (config.init_from and checkpoint):
-        return None
+        return adapters_tokenizer(config)
     is_same = checkpoint.manifest.config["data"]["tokenizer"] == config.data.tokenizer.model_dump()
     return checkpoint.tokenizer() if is_same else None
 
