@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from bytelatent.api.folder_checks import check_folder, check_retention
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest, Origin
 from bytelatent.config.init_from import adapters_tokenizer
 from bytelatent.config.layouts import arrange, changed
@@ -69,13 +70,7 @@ def preflight(
     folder = RunFolder.at(config.dump_dir)
     checkpoint, damaged = CheckpointStore(folder.checkpoints).newest_sound(find_damage)
     saved = follow_moves(checkpoint.manifest, config) if checkpoint else None
-    is_ours = checkpoint or folder.environment.exists()
-    if not is_ours and (folder.config.exists() or folder.metrics.exists()):
-        raise UserError(
-            f"{folder.path} has a config.yaml or metrics.jsonl that is not from a run of ours, "
-            "and would be overwritten. Choose another dump_dir."
-        )
-    folder.check_same_kind_of_gpu()
+    check_folder(folder, saved)
     _check_watchers(config, ranks)
     corpus = _find_corpus(config, checkpoint)
     if config.eval.enabled:
@@ -102,6 +97,7 @@ def preflight(
         reference=(saved and saved.reference) or _reference_of(config, model),
     )
     changes = check_resume(saved, manifest, config) if saved else []
+    changes += check_retention(folder, saved, config) if saved else []
     layout, pipeline = arrangement.layout, arrangement.pipeline
     return Preflight(
         config, layout, pipeline, folder, corpus, manifest, checkpoint, damaged, changes, plan
