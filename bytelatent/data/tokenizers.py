@@ -6,7 +6,7 @@ import json
 import re
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -29,8 +29,10 @@ TIKTOKEN_PATTERN = (
     r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
 MODEL_FILE, TEMPLATE_FILE = "tokenizer.model", "chat_template.jinja"
+TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
 _NAMING_TOKENS = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
-HF_FILES = ("tokenizer.json", *_NAMING_TOKENS, "generation_config.json", TEMPLATE_FILE)
+_SETTINGS_FILES = (*_NAMING_TOKENS, "generation_config.json")
+HF_FILES = ("tokenizer.json", *_SETTINGS_FILES, TOOL_TEMPLATE_FILE, TEMPLATE_FILE)
 
 
 class Tokenizer(ABC):
@@ -43,6 +45,8 @@ class Tokenizer(ABC):
 
     def __init__(self, files: dict[str, bytes]) -> None:
         self.files = files
+        self.origins: dict[str, str] = {}
+        """File name -> where it was read from, for messages."""
 
     @abstractmethod
     def encode(self, text: str) -> list[int]:
@@ -71,26 +75,54 @@ class Tokenizer(ABC):
         return {name: self.specials[id_] for name, id_ in ids.items() if id_ is not None}
 
     @cached_property
+    def special_pattern(self) -> re.Pattern[str]:
+        """Finds the spelling of any special token."""
+        return _any_of(self.specials.values())
+
+    @cached_property
+    def end_pattern(self) -> re.Pattern[str]:
+        """Finds the spelling of any of the `end_ids`."""
+        return _any_of(self.specials.get(id_, "") for id_ in self.end_ids)
+
+    @cached_property
+    def chat_templates(self) -> dict[str, tuple[str, str]]:
+        """`default` and `tool_use` -> the template and its file. As in transformers, templates in
+        files of their own replace all those in tokenizer_config.json."""
+        templates = {}
+        for name, file in (("default", TEMPLATE_FILE), ("tool_use", TOOL_TEMPLATE_FILE)):
+            if content := self.files.get(file):
+                text = content.decode("utf-8-sig", errors="replace")
+                templates[name] = text, self.origins.get(file, file)
+        if templates:
+            return templates
+        file = "tokenizer_config.json"
+        listed = self.settings(file).get("chat_template") or {}
+        if isinstance(listed, list):
+            listed = {each["name"]: each["template"] for each in listed}
+        named = listed if isinstance(listed, dict) else {"default": listed}
+        return {name: (text, f"in {self.origins.get(file, file)}") for name, text in named.items()}
+
+    @property
     def chat_template(self) -> str | None:
-        if content := self.files.get(TEMPLATE_FILE):
-            return content.decode("utf-8-sig", errors="replace")
-        template = self.settings().get("chat_template")
-        if isinstance(template, list):
-            return {each["name"]: each["template"] for each in template}.get("default")
-        return template
+        return self.chat_templates["default"][0] if "default" in self.chat_templates else None
 
     @property
     def ids_in_use(self) -> int:
         """The fewest rows that a model's embedding needs."""
         return self.vocab_size
 
-    @property
+    @cached_property
     def end_ids(self) -> list[int]:
         """The tokens that end a generated text."""
         generation = self.settings("generation_config.json") or self.settings("config.json")
         listed = generation.get("eos_token_id")
         others = listed if isinstance(listed, list) else [listed]
         return list(dict.fromkeys([self.eos_id, *(id_ for id_ in others if id_ is not None)]))
+
+    @cached_property
+    def pad_id(self) -> int | None:
+        """That of the model's config.json, which exports keep."""
+        return self.settings("config.json").get("pad_token_id")
 
     def settings(self, file: str = "tokenizer_config.json") -> dict[str, Any]:
         try:
@@ -120,6 +152,7 @@ class Tokenizer(ABC):
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         for name, content in self.files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             write_file(folder / name, content)
 
     @property
@@ -128,7 +161,12 @@ class Tokenizer(ABC):
         return self.encode("aé") == [byte + FIRST_BYTE for byte in "aé".encode()]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.files,)
+        return type(self), (self.files,), {"origins": self.origins}
+
+
+def _any_of(spellings: Iterable[str]) -> re.Pattern[str]:
+    longest_first = sorted(filter(None, spellings), key=len, reverse=True)
+    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
 
 class ByteTokenizer(Tokenizer):
@@ -230,7 +268,7 @@ class HuggingFaceTokenizer(Tokenizer):
         self.eos_id = eos_id
         added = self._model.get_added_tokens_decoder()
         self.specials = {id_: token.content for id_, token in added.items() if token.special}
-        for name in HF_FILES[1:-1]:  # a broken one fails now, not in the middle of some work
+        for name in _SETTINGS_FILES:  # a broken one fails now, not in the middle of some work
             self.settings(name)
 
     def build(self) -> "tokenizers.Tokenizer":
@@ -314,7 +352,7 @@ def load_tokenizer(name: TokenizerName, path: str | Path | None = None) -> Token
         return ByteTokenizer({})
     files = _find_files(name, Path(path).expanduser())
     try:
-        return _KINDS[name]({key: file.read_bytes() for key, file in files.items()})
+        tokenizer = _KINDS[name]({key: file.read_bytes() for key, file in files.items()})
     except Exception as error:  # the libraries raise anything, down to a bare Exception
         cause = str(error).partition("\n")[0][:200]
         raise UserError(
@@ -322,6 +360,8 @@ def load_tokenizer(name: TokenizerName, path: str | Path | None = None) -> Token
             "Check data.tokenizer.path, and that data.tokenizer.name is the right kind "
             "(Llama 3's tokenizer.model is tiktoken; Llama 2's is sentencepiece)."
         ) from None
+    tokenizer.origins = {key: str(file) for key, file in files.items()}
+    return tokenizer
 
 
 def download_tokenizer(hub_name: str) -> Path:
@@ -342,5 +382,5 @@ def _find_files(name: TokenizerName, path: Path) -> dict[str, Path]:
         )
     # Beside a tokenizer.json, SentencePiece's model is kept only for exports: llama.cpp reads it.
     others = [*HF_FILES[1:], MODEL_FILE] if name == "hf" else [TEMPLATE_FILE]
-    beside = {key: main.with_name(key) for key in others}
+    beside = {key: main.parent / key for key in others}
     return {main_name: main} | {key: file for key, file in beside.items() if file.is_file()}

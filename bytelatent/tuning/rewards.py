@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bytelatent.core.errors import UserError
+from bytelatent.data.chat.messages import parsed, with_arguments
 from bytelatent.data.examples import shapes
 from bytelatent.data.examples.numbers import expected_number, final_number
 from bytelatent.generation.text_model import Prompt
@@ -27,7 +28,11 @@ class Question:
     @classmethod
     def of(cls, tokens: list[int], note: Mapping[str, Any], as_chat: bool) -> "Question":
         opening = shapes.prompt(shapes.tidied(note["record"]), as_chat)
-        prompt = opening.prompt if isinstance(opening, shapes.Text) else opening.messages
+        prompt: Prompt
+        if isinstance(opening, shapes.Text):
+            prompt = opening.prompt
+        else:
+            prompt = with_arguments(opening.messages, parsed)
         return cls(tokens, prompt, note["record"], note["place"])
 
 

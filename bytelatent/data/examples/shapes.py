@@ -1,45 +1,33 @@
 """Recognises a record by its fields. What it cannot use, it refuses with a `BadRecord`."""
 
-import json
 from collections.abc import Mapping
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from os.path import commonprefix
 from typing import Any
 
 from bytelatent.data.chat import Message
+from bytelatent.data.examples.fields import CONVERSATIONS, STRUCTURED, Fields, without_nulls
+from bytelatent.data.examples.tools import (
+    has_a_tables_turns,
+    has_been_in_a_table,
+    has_whole_floats,
+    read_tools,
+    without_null_arguments,
+)
+from bytelatent.data.examples.turns import Turn, read_turns, truth_of
 from bytelatent.data.formats.streams import BadRecord
 
-Fields = Mapping[str, Any]
-
-_ROLES = {
-    **{role: role for role in ("system", "user", "assistant", "tool")},
-    "developer": "system",
-    "human": "user",
-    "gpt": "assistant",
-    "model": "assistant",
-    "function_call": "assistant",
-    "observation": "tool",
-    "function": "tool",
-}
-_CONVERSATIONS = ("messages", "conversations", "conversation")
-_LISTS = (*_CONVERSATIONS, "endings", "completions", "steps", "labels", "history", "tools")
 _QUESTIONS = ("instruction", "question", "problem", "prompt")
+_ADDITIONS = ("context", "input")
 _REPLIES = ("completion", "output", "response", "solution", "answer")
+_SYSTEM_TEXTS = ("system", "instructions")
+_SIDES = ("chosen", "rejected")
+# Every field that some shape reads.
 READ = {
-    *_LISTS,
-    *_QUESTIONS,
-    *_REPLIES,
-    "system",
-    "context",
-    "answers",
-    "input",
-    "chosen",
-    "rejected",
-    "ctx",
-    "label",
+    *(*CONVERSATIONS, *STRUCTURED, *_QUESTIONS, *_ADDITIONS, *_REPLIES, *_SYSTEM_TEXTS, *_SIDES),
+    *("ctx", "label", "documents", "dialog"),
 }
-_SPELLINGS = {"system_prompt": "system"}
+_VERDICTS = {"+": True, "-": False, "-1": False, "-1.0": False}
 
 
 class Dropped(Exception):
@@ -48,13 +36,30 @@ class Dropped(Exception):
 
 @dataclass(frozen=True)
 class Chat:
-    messages: list[Message]
+    """What every form of conversation becomes, under every objective."""
+
+    turns: list[Turn]
     first_reply: int = 0
     """The assistant's turns before this one are part of the prompt."""
     tools: Any = None
+    variables: Mapping[str, Any] = field(default_factory=dict)
+    """For the chat template."""
 
-    def then(self, replies: list[Message]) -> "Chat":
-        return Chat([*self.messages, *replies], len(self.messages), self.tools)
+    @property
+    def messages(self) -> list[Message]:
+        return [turn.for_template() for turn in self.turns]
+
+    @property
+    def replies(self) -> list[int]:
+        numbers = range(self.first_reply, len(self.turns))
+        return [number for number in numbers if self.turns[number].role == "assistant"]
+
+    @property
+    def supervised_turns(self) -> list[int]:
+        return [number for number in self.replies if self.turns[number].is_trained]
+
+    def then(self, replies: list[Turn]) -> "Chat":
+        return replace(self, turns=[*self.turns, *replies], first_reply=len(self.turns))
 
 
 @dataclass(frozen=True)
@@ -68,43 +73,39 @@ class Text:
 Exchange = Chat | Text
 
 
-def tidied(record: Fields) -> dict[str, Any]:
-    """Evens out what tables do to records: capitals, empty cells, and lists as JSON in a cell."""
-    fields = {}
-    for name, value in record.items():
-        name = _SPELLINGS.get(name.strip().lower(), name.strip().lower())
-        if isinstance(value, str) and value.lstrip().startswith("["):
-            with suppress(ValueError, RecursionError):
-                parsed = json.loads(value)
-                are_turns = parsed and all(
-                    isinstance(t, dict) and t.keys() & {"role", "from"} for t in parsed
-                )
-                value = parsed if name in _LISTS or are_turns else value
-        if value is not None and value == value:  # NaN is a table's empty cell
-            fields[name] = value
-    if isinstance(answers := fields.get("answers"), dict):  # as SQuAD has them
-        texts = answers.get("text")
-        fields.setdefault("answer", texts[0] if isinstance(texts, list) and texts else "")
-    return fields
+def tidied(record: Mapping[str, Any]) -> Fields:
+    return record if isinstance(record, Fields) else Fields(record)
 
 
-def demonstration(fields: Fields, as_chat: bool) -> Exchange:
+def demonstration(record: Mapping[str, Any], as_chat: bool) -> Exchange:
+    fields = tidied(record)
     if "chosen" in fields:
-        return pair(fields, as_chat)[0]
-    if str(fields.get("label")).lower() == "false":
-        raise Dropped("are labelled false")
+        chosen, _ = pair(fields, as_chat)
+        fields.mark("rejected", is_read=False)
+        return chosen
     if {"ctx", "endings", "label"} <= fields.keys():
-        endings, label = fields["endings"], str(fields["label"])
+        endings, label = fields["endings"], str(fields["label"]).removesuffix(".0")
         if not (isinstance(endings, list) and label.isdecimal() and int(label) < len(endings)):
             raise BadRecord(f"its label {label!r} is not the number of one of its endings.")
-        return Text(_text(fields, "ctx"), str(endings[int(label)]), is_bare=True)
+        return Text(fields.text("ctx"), str(endings[int(label)]), is_bare=True)
+    is_desirable = truth_of(fields.peek("label"))
+    if is_desirable is False:
+        raise Dropped("are labelled false")
+    fields.mark("label", is_read=bool(is_desirable))
     opening = _opening(fields, as_chat)
-    name = next((each for each in _REPLIES if each in fields), None)
-    if isinstance(opening, Chat) and opening.messages[-1]["role"] == "assistant":
+    name = fields.first_of(_REPLIES)
+    is_conversation = _conversation_field(fields) is not None
+    is_answered = isinstance(opening, Chat) and opening.turns[-1].role == "assistant"
+    # A prompt may end with the assistant too, and then its completion is still what is taught.
+    if opening is not None and is_answered and (is_conversation or name != "completion"):
         return opening
     if opening is not None and name is not None:
-        return _answered(opening, fields, name, counts_history=True)
-    if opening is not None and any(each in fields for each in _CONVERSATIONS):
+        whole = _answered(opening, fields, name)
+        is_text = not isinstance(fields.peek(name), list | dict)
+        if isinstance(whole, Chat) and is_text and "history" in fields:
+            return replace(whole, first_reply=0)  # Alpaca's earlier replies are supervised too.
+        return whole
+    if opening is not None and is_conversation:
         return opening
     raise _unknown(
         fields,
@@ -113,26 +114,36 @@ def demonstration(fields: Fields, as_chat: bool) -> Exchange:
     )
 
 
-def pair(fields: Fields, as_chat: bool) -> tuple[Exchange, Exchange]:
-    if not {"chosen", "rejected"} <= fields.keys():
+def pair(record: Mapping[str, Any], as_chat: bool) -> tuple[Exchange, Exchange]:
+    fields = tidied(record)
+    if not set(_SIDES) <= fields.keys():
         raise _unknown(fields, "chosen and rejected, with a prompt or as whole conversations")
-    sides = fields["chosen"], fields["rejected"]
-    if all(isinstance(side, list) for side in sides):
-        first, second = (_messages(fields, name) for name in ("chosen", "rejected"))
-        if first[0]["role"] != "assistant":  # each side has the prompt in it
-            same = [a == b for a, b in zip(first[:-1], second[:-1], strict=False)]
-            shared = [*same, False].index(False)
-            return _chat(first, fields, shared), _chat(second, fields, shared)
-    opening = _opening(fields, as_chat or not isinstance(sides[0], str))
+    if all(isinstance(fields[name], list) for name in _SIDES):
+        chosen, rejected = (_turns(fields, name) for name in _SIDES)
+        has_prompt = [side[0].role in ("system", "user") for side in (chosen, rejected)]
+        if all(has_prompt):
+            return _whole_conversations(chosen, rejected, fields)
+        if any(has_prompt):
+            raise BadRecord("one of its sides begins with the prompt, and the other does not.")
+    opening = _opening(fields, as_chat or not isinstance(fields["chosen"], str))
     if opening is not None:
+        if isinstance(opening, Text) and not opening.prompt.strip():
+            fields.remarks.append("have an empty prompt")
+        opening = _without_a_side(opening, fields)
         return _answered(opening, fields, "chosen"), _answered(opening, fields, "rejected")
-    texts = [_text(fields, name) for name in ("chosen", "rejected")]
+    if nulls := sorted(fields.nulls & {*CONVERSATIONS, *_QUESTIONS, "input"}):
+        raise BadRecord(f"its {nulls[0]} is empty, so its sides answer nothing.")
+    if any(map(fields.has_value, ("system", "context", "history"))):
+        raise _unknown(fields, "a prompt, question, instruction or input beside the two sides")
+    # Each side has the prompt in it.
+    texts = [fields.text(name) for name in _SIDES]
     cut = max(0, *(commonprefix(texts).rfind(space) for space in " \n"))
     return Text(texts[0][:cut], texts[0][cut:]), Text(texts[1][:cut], texts[1][cut:])
 
 
-def prompt(fields: Fields, as_chat: bool) -> Exchange:
+def prompt(record: Mapping[str, Any], as_chat: bool) -> Exchange:
     """Without any last reply."""
+    fields = tidied(record)
     opening = _opening(fields, as_chat)
     if opening is None and fields.keys() & {"chosen", "ctx"}:
         opening = demonstration(fields, as_chat)
@@ -140,9 +151,11 @@ def prompt(fields: Fields, as_chat: bool) -> Exchange:
         raise _unknown(fields, "prompt, question, instruction, messages or conversations")
     if isinstance(opening, Text):
         return Text(opening.prompt)
-    if opening.messages[-1]["role"] == "assistant":
-        opening = replace(opening, messages=opening.messages[:-1])
-    if not opening.messages:
+    if opening.turns[-1].role == "assistant":
+        opening = replace(opening, turns=opening.turns[:-1])
+        if isinstance(fields.peek("prompt"), list) and not _conversation_field(fields):
+            fields.remarks.append("have a prompt that ends with the assistant, and lose that turn")
+    if not opening.turns:
         raise BadRecord("it has nothing before the assistant's turn.")
     return opening
 
@@ -151,126 +164,151 @@ def judged_steps(
     fields: Fields, placeholder: str, right: str
 ) -> tuple[str, list[tuple[str, bool]]]:
     """The problem, and each step with whether it is right."""
-    if "input" in fields and isinstance(fields.get("label"), str):  # as Math-Shepherd has them
-        *steps, _ = _text(fields, "input").split(placeholder)
-        marks, at = [], 0
+    if "input" in fields and isinstance(fields.peek("label"), str):  # as Math-Shepherd has them
+        *steps, _ = fields.text("input").split(placeholder)
+        label, marks, at = fields.text("label"), [], 0
         for step in steps:
-            if not fields["label"].startswith(step, at):
+            if not label.startswith(step, at):
                 raise BadRecord(f"its label is not its input with a mark for each {placeholder}.")
-            marks.append(fields["label"].startswith(right, at := at + len(step)))
+            at += len(step)
+            marks.append(label.startswith(right, at))
             at += 1
         return "", list(zip(steps, marks, strict=True))
-    steps, labels = fields.get("completions", fields.get("steps")), fields.get("labels")
-    name = next((name for name in ("prompt", "question", "problem") if name in fields), None)
-    if name is None or not isinstance(steps, list) or not isinstance(labels, list):
+    texts = fields.get(fields.first_of(("completions", "steps")) or "")
+    labels = fields.get("labels")
+    name = fields.first_of(("prompt", "question", "problem"))
+    if name is None or not isinstance(texts, list) or not isinstance(labels, list):
         raise _unknown(fields, "prompt, completions and labels; or input and label")
-    verdicts = {
-        "true": True,
-        "1": True,
-        "+": True,
-        "false": False,
-        "0": False,
-        "-1": False,
-        "-": False,
-    }
-    words = [str(label).lower().removesuffix(".0") for label in labels]
-    if len(steps) != len(labels) or not verdicts.keys() >= set(words):
-        raise BadRecord(f"it needs one label, true or false, for each of its {len(steps)} steps.")
-    return _text(fields, name), [
-        (f"\n{s} ", verdicts[w]) for s, w in zip(steps, words, strict=True)
-    ]
+    verdicts = [_VERDICTS.get(str(label), truth_of(label)) for label in labels]
+    if len(texts) != len(labels) or None in verdicts:
+        raise BadRecord(f"it needs one label, true or false, for each of its {len(texts)} steps.")
+    judged = zip(texts, verdicts, strict=True)
+    return fields.text(name), [(f"\n{text} ", bool(verdict)) for text, verdict in judged]
+
+
+def _without_a_side(opening: Exchange, fields: Fields) -> Exchange:
+    """Some sets end the conversation with the chosen reply, which would give the answer away."""
+    if isinstance(opening, Text) or len(opening.turns) < 2:
+        return opening
+    *earlier, last = opening.turns
+    sides = [_answered(opening, fields, name) for name in _SIDES]
+    if any(isinstance(side, Chat) and side.turns[side.first_reply :] == [last] for side in sides):
+        return replace(opening, turns=earlier)
+    return opening
+
+
+def _whole_conversations(
+    chosen: list[Turn], rejected: list[Turn], fields: Fields
+) -> tuple[Chat, Chat]:
+    shared = 0
+    while shared < min(len(chosen), len(rejected)) - 1 and chosen[shared] == rejected[shared]:
+        shared += 1
+    # Many sets repeat the prompt in a field of its own.
+    for name in fields.keys() & {*_QUESTIONS, "input"}:
+        repeated = fields.peek(name)
+        as_messages = [turn.for_template() for turn in chosen[:shared]]
+        if repeated == as_messages or any(repeated == turn.content for turn in chosen):
+            fields.mark(name, is_read=True)
+    return _chat(chosen, fields, shared), _chat(rejected, fields, shared)
 
 
 def _opening(fields: Fields, as_chat: bool) -> Exchange | None:
     """All that comes before the field with the reply."""
-    for name in (*_CONVERSATIONS, "prompt"):
-        if isinstance(fields.get(name), list) or (name in fields and name != "prompt"):
-            messages = _messages(fields, name)
-            break
-    else:
-        name = next((each for each in _QUESTIONS if each in fields), "")
-        if not name:
-            return None
-        if name == "prompt" and not (
-            as_chat or any(map(fields.get, ("system", "context", "input")))
-        ):
-            return Text(_text(fields, name))
-        parts = [_text(fields, each) for each in (name, "context", "input") if each in fields]
-        messages = [*_history(fields), {"role": "user", "content": "\n".join(filter(None, parts))}]
-    return _chat(messages, fields)
+    if name := _conversation_field(fields):
+        return _chat(_turns(fields, name), fields)
+    if isinstance(fields.peek("prompt"), list | dict):
+        return _chat(_turns(fields, "prompt"), fields)
+    question = fields.first_of(_QUESTIONS)
+    if question is None and isinstance(fields.peek("input"), list):  # OpenAI's Responses API
+        return _chat(_turns(fields, "input"), fields)
+    if question is None and not fields.has_value("input"):
+        return None
+    needs_turns = any(map(fields.has_value, ("system", "history", *_ADDITIONS)))
+    if question == "prompt" and not (as_chat or needs_turns):
+        return Text(fields.text(question))
+    names = [question, *_ADDITIONS] if question else _ADDITIONS
+    parts = [fields.text(name) for name in names if name in fields]
+    return _chat([*_history(fields), Turn("user", "\n".join(filter(None, parts)))], fields)
 
 
-def _chat(messages: list[Message], fields: Fields, first_reply: int = 0) -> Chat:
-    if fields.get("system") and messages[0]["role"] != "system":
-        messages = [{"role": "system", "content": _text(fields, "system")}, *messages]
+def _conversation_field(fields: Fields) -> str | None:
+    if name := fields.first_of(CONVERSATIONS):
+        return name
+    # This is Llama 3's word. Other sets keep plain text under it.
+    dialog = fields.peek("dialog")
+    has_turns = isinstance(dialog, list) and any(isinstance(turn, dict) for turn in dialog)
+    return "dialog" if has_turns else None
+
+
+def _turns(fields: Fields, name: str) -> list[Turn]:
+    turns = read_turns(fields[name], name, fields.remarks)
+    tools = fields.peek("tools") or fields.peek("functions")
+    is_tabled = has_been_in_a_table(tools) or has_a_tables_turns(fields[name])
+    if not (is_tabled or fields.is_a_tables_row):
+        return turns
+    if has_whole_floats([call.arguments for turn in turns for call in turn.calls]):
+        fields.remarks.append(
+            "have an argument such as 1.0, which a table may have made of 1 "
+            "(arguments that are stored as JSON text stay as they are)"
+        )
+    return [without_null_arguments(turn) for turn in turns]
+
+
+def _chat(turns: list[Turn], fields: Fields, first_reply: int = 0) -> Chat:
+    # Only in OpenAI's Responses API is `instructions` the system text.
+    name = "instructions" if isinstance(fields.peek("input"), list) else "system"
+    if name in fields and turns[0].role == "system":
+        fields.mark(name, is_read=fields.peek(name) == turns[0].content)
+    elif fields.has_value(name):
+        system = {"role": "system", "content": fields[name]}
+        turns = [*read_turns(system, name, fields.remarks), *turns]
         first_reply += bool(first_reply)
-    return Chat(messages, first_reply, fields.get("tools") or None)
+    if any(turn.role == "user" and not turn.content.strip() for turn in turns):
+        fields.remarks.append("have a user's turn that is empty")
+    tools = read_tools(fields)
+    if has_been_in_a_table(tools):
+        tools = without_nulls(tools)
+    return Chat(turns, first_reply, tools, _template_variables(fields))
 
 
-def _history(fields: Fields) -> list[Message]:
+def _template_variables(fields: Fields) -> dict[str, Any]:
+    """As TRL takes them."""
+    variables = fields.get("chat_template_kwargs", {})
+    if not isinstance(variables, dict):
+        raise BadRecord("its chat_template_kwargs is not an object.")
+    documents = fields.peek("documents")
+    if documents and isinstance(documents, list) and all(isinstance(d, dict) for d in documents):
+        variables = {"documents": fields["documents"], **variables}
+    return {name: value for name, value in variables.items() if value is not None}
+
+
+def _history(fields: Fields) -> list[Turn]:
     """Alpaca's earlier exchanges."""
     history = fields.get("history") or []
-    if not isinstance(history, list) or not all(
-        isinstance(e, list) and len(e) == 2 for e in history
-    ):
+    if isinstance(history, list) and history and all(isinstance(each, dict) for each in history):
+        return _turns(fields, "history")
+    if not isinstance(history, list) or not all(map(_is_exchange, history)):
         raise BadRecord("its history is not a list of [question, answer] pairs.")
-    turns = (zip(("user", "assistant"), each, strict=True) for each in history)
-    return [{"role": role, "content": str(text)} for each in turns for role, text in each]
+    turns = []
+    for question, answer in history:
+        turns += [Turn("user", str(question)), Turn("assistant", str(answer))]
+    return turns
 
 
-def _answered(
-    opening: Exchange, fields: Fields, name: str, counts_history: bool = False
-) -> Exchange:
+def _is_exchange(value: Any) -> bool:
+    is_pair = isinstance(value, list) and len(value) == 2
+    return is_pair and all(isinstance(text, str | int | float) for text in value)
+
+
+def _answered(opening: Exchange, fields: Fields, name: str) -> Exchange:
     if isinstance(fields[name], list | dict):
         if isinstance(opening, Text):
-            opening = Chat([{"role": "user", "content": opening.prompt}])
-        return opening.then(_messages(fields, name))
+            opening = _chat([Turn("user", opening.prompt)], fields)
+        return opening.then(_turns(fields, name))
+    reply = fields.text(name)
     if isinstance(opening, Text):
-        return Text(opening.prompt, _text(fields, name))
-    whole = opening.then([{"role": "assistant", "content": _text(fields, name)}])
-    return replace(whole, first_reply=0) if counts_history and "history" in fields else whole
-
-
-def _messages(fields: Fields, name: str) -> list[Message]:
-    """From OpenAI's form or ShareGPT's."""
-    turns = [fields[name]] if isinstance(fields[name], dict) else fields[name]
-    if not (isinstance(turns, list) and turns and all(isinstance(turn, dict) for turn in turns)):
-        raise BadRecord(f'its {name} is not a list such as [{{"role": "user", "content": "Hi"}}].')
-    messages: list[Message] = []
-    for turn in turns:
-        turn = {key: value for key, value in turn.items() if value is not None}
-        role, content = (
-            turn.pop("role", turn.pop("from", None)),
-            turn.pop("content", turn.pop("value", None)),
-        )
-        if not isinstance(role, str) or role.strip().lower() not in _ROLES:
-            raise BadRecord(
-                f"its {name} has the unknown role {role!r}. Use system, user, assistant or tool."
-            )
-        if isinstance(content, list) and all(
-            isinstance(c, dict) and c.get("type") == "text" for c in content
-        ):
-            content = "".join(str(part.get("text", "")) for part in content)
-        if not isinstance(content, str) and not (content is None and turn.get("tool_calls")):
-            raise BadRecord(f"a turn of its {name} has no text in content.")
-        if isinstance(calls := turn.get("tool_calls"), list):
-            turn["tool_calls"] = list(map(_with_parsed_arguments, calls))
-        messages.append({**turn, "role": _ROLES[role.strip().lower()], "content": content or ""})
-    return messages
-
-
-def _with_parsed_arguments(call: Any) -> Any:
-    """OpenAI has them as JSON in a string, and templates expect an object."""
-    with suppress(TypeError, KeyError, ValueError, RecursionError):
-        function = call["function"]
-        return {**call, "function": {**function, "arguments": json.loads(function["arguments"])}}
-    return call
-
-
-def _text(fields: Fields, name: str) -> str:
-    if not isinstance(fields[name], str | int | float):
-        raise BadRecord(f"its {name} is not text.")
-    return str(fields[name])
+        return Text(opening.prompt, reply)
+    return opening.then([Turn("assistant", reply)])
 
 
 def _unknown(fields: Fields, expected: str) -> BadRecord:
