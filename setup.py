@@ -38,7 +38,7 @@ setup(
         "pandas>=2.1,<4",
         "protobuf>=4",
         "psutil>=5.9",
-        "pyarrow>=15",
+        "pyarrow>=20",
         "pydantic>=2.10,<3",
         "pyyaml>=6",
         "rich>=13",

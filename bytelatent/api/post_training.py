@@ -7,6 +7,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from bytelatent.api.clusters import sampling_cluster
 from bytelatent.api.models import build_reference
 from bytelatent.api.preflight import Preflight
@@ -17,6 +19,7 @@ from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.text_model import TextModel
 from bytelatent.models.decoder import Decoder
 from bytelatent.objectives.config import DpoConfig, Online, OrmConfig, PairLoss
+from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import lay_out, load_decoder
@@ -64,10 +67,12 @@ def prepare_source(run: Preflight, world: World, reward: RewardFunction | None) 
             rows, partial(build_reference(run, world).score_on_device, read=log_probs)
         )
     build = partial(build_reference, run, world)
-    updates = config.steps - run.manifest.step
-    if config.optim.spikes.max_rollbacks:  # which pass over rows
-        updates = max(updates, 2 * len(run.plan))
-    scorer = cached_scorer(rows, updates, build, _reference_cache(run), world)
+    if not (updates := config.steps - run.manifest.step):
+        return lambda model, policy: rows
+    # Later epochs have the first one's rows. A rollback passes over rows, and so may reach any.
+    count = min(len(run.plan), cursor.rows + updates * config.data.rows_per_update)
+    count = len(run.plan) if config.optim.spikes.max_rollbacks else count
+    scorer = cached_scorer(rows, count, build, _reference_cache(run, count, world), world)
     return lambda model, policy: WithReference(rows, scorer)
 
 
@@ -86,14 +91,19 @@ def _collator(run: Preflight, world: World) -> Collator:
     return replace(collate, shortest=shortest, always_has_segments=config.data.packing)
 
 
-def _reference_cache(run: Preflight) -> Path:
-    """Runs with the same reference and examples share it, as those of a sweep do."""
+def _reference_cache(run: Preflight, rows: int, world: World) -> Path:
+    """Named for all that decides the scores to the last bit. A sweep of beta or lr shares it."""
     assert run.plan and run.manifest.reference
     facts: list[Any] = [run.manifest.reference.fingerprint, run.plan.fingerprint]
-    facts += [run.manifest.model.architecture(), run.config.distributed.model_dtype]
+    facts += [run.manifest.model.architecture()]
     facts += [run.config.model.init_base_std, run.config.model.init_depth_scaled]
     facts += [run.config.model.mup_base_dim, run.config.lora.quantize, run.config.lora.block_size]
-    return cache_dir("references") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.npy"
+    data = run.config.data
+    facts += [rows, run.plan.order_settings, data.rows_per_update, data.batch_size]
+    facts += [data.pad_to_multiple, world.layout, run.config.model.attn_impl]
+    facts += [run.config.distributed.model_dump(exclude={"timeout_minutes"})]
+    facts += [torch.__version__, device_name(world.device)]
+    return cache_dir("references") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.f32"
 
 
 def _sampler(run: Preflight, config: Online, model: Decoder, world: World) -> Sampler:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from rich.console import Console
 
+from bytelatent.api.fetching import fetch_model
 from bytelatent.config.commands import PrepareCommand
 from bytelatent.core.errors import UserError
 from bytelatent.core.host import usable_cores
@@ -35,12 +36,15 @@ def prepare(command: PrepareCommand) -> None:
             locate_entropy_model(command.entropy_model)
         is_finished = all(job.summary() for job in preparation.jobs)
         if isinstance(launcher, SlurmLauncher) and not is_finished:
+            if command.entropy_model:
+                fetch_model(command.entropy_model)
             _submit(preparation, launcher, command.processes or launcher.cpus_per_gpu)
             return
         size = sum(file.size for job in preparation.jobs for file in job.inputs) * (not is_finished)
         worthwhile = max(1, min(usable_cores(), size // _BYTES_WORTH_A_PROCESS))
         os.environ.update(launcher.env)
-        _run_here(preparation, command.processes or worthwhile)
+        with preparation.clearing_up_on_failure():
+            _run_here(preparation, command.processes or worthwhile)
 
 
 def _submit(preparation: Preparation, launcher: SlurmLauncher, processes: int) -> None:

@@ -88,7 +88,7 @@ def choose_files(folder: str, names: Iterable[str]) -> tuple[list[str], list[str
     validation = [name for name in known if rank[name] == best and ".val." in base[name]]
     others = [name for name in known if rank[name] == best and ".val." not in base[name]]
     training = [name for name in others if ".chunk." in base[name]] or others
-    if named := _of_split(training, "train"):  # as data sets are published
+    if named := set(_of_split(training, "train")):  # as data sets are published
         held_out = (_of_split(training, word) for word in hub_sets.HELD_OUT)
         validation = validation or next(filter(None, held_out), [])
         training = [name for name in training if name in named or not _SPLIT.search(name)]

@@ -28,16 +28,30 @@ _DOCUMENT_CHARACTERS = 1500
 def built(name: str, build: Callable[[Path], None]) -> Path:
     """A cached folder that `build` fills once, however many processes ask for it."""
     folder = cache_dir("embedded", f"v1-python{platform.python_version()}") / name
-    if not folder.exists():
+    if folder.exists():
+        return folder
+    try:
         with FileLock(folder.with_name(f".{name}.lock")):
             if not folder.exists():
                 logger.info("Building the embedded %s in %s", name, folder)
-                draft = folder.with_name(f".{name}.draft")
-                shutil.rmtree(draft, ignore_errors=True)
-                draft.mkdir()
-                build(draft)
-                draft.rename(folder)
+                _build_whole(folder, build)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the embedded {name} into {folder.parent}: {error.strerror}. "
+            "Make room, or set BYTELATENT_CACHE to another folder."
+        ) from None
     return folder
+
+
+def _build_whole(folder: Path, build: Callable[[Path], None]) -> None:
+    draft = folder.with_name(f".{folder.name}.draft")
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir()
+        build(draft)
+        draft.rename(folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def corpus() -> Path:

@@ -1,9 +1,9 @@
 """Files, read through once so that any document can be read by its number."""
 
-import os
 import struct
 from abc import ABC, abstractmethod
 from array import array
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
@@ -11,12 +11,12 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json, replacing, write_json
-from bytelatent.data.cache_entries import CacheEntry, stamp_of
+from bytelatent.data.cache_entries import CacheEntry
 from bytelatent.data.config import ReadingConfig
 from bytelatent.data.formats import megatron
 from bytelatent.data.formats.json_records import parse_line
@@ -25,7 +25,7 @@ from bytelatent.data.formats.reading import Skipped, format_of, read_texts, text
 # Text, or the tokens of data that is tokenized already.
 Document = str | NDArray[Any]
 
-_INDEX_VERSION = 2
+_INDEX_VERSION = 3
 _SPAN = struct.Struct("=QQ")
 _SPANS_PER_WRITE = 2**16
 _TEXT_FILES_PER_INDEX = 4096
@@ -57,6 +57,13 @@ class Summary:
     skipped: Skipped = field(default_factory=Skipped)
     id_range: tuple[int, int] = (0, 0)
     """Of tokenized data."""
+    text_bytes: int = 0
+    tokens: int = 0
+    """Of tokenized data."""
+    is_copied: bool = False
+    """Whether the texts are read from a copy in the cache."""
+    file_ends: list[int] = field(default_factory=list)
+    """For each file of texts, the documents up to its end."""
 
 
 class Index(ABC):
@@ -75,16 +82,10 @@ class Index(ABC):
     @cached_property
     def summary(self) -> Summary:
         saved = read_json(self._entry.file("json"))
-        return Summary(
-            Contents(**saved["contents"]), Skipped(**saved["skipped"]), saved["id_range"]
-        )
+        return Summary(Contents(**saved.pop("contents")), Skipped(**saved.pop("skipped")), **saved)
 
     def __len__(self) -> int:
         return self.summary.contents.documents
-
-    def __getstate__(self) -> dict[str, Any]:
-        """A worker maps the files itself."""
-        return {name: value for name, value in vars(self).items() if name != "_mapped"}
 
     @abstractmethod
     def _scan(self) -> Summary: ...
@@ -103,47 +104,34 @@ class TextIndex(Index):
 
     def _scan(self) -> Summary:
         summary, spans = Summary(), array("Q")
-        with replacing(self._entry.file("spans")) as index, replacing(self._copy) as copy:
+        with (
+            replacing(self._entry.file("spans")) as index,
+            replacing(self._entry.file("texts")) as copy,
+        ):
             for path in self.paths:
                 for text, span in read_texts(path, self._config, summary.skipped):
                     summary.contents.add(content := text.encode(errors="surrogateescape"))
+                    summary.text_bytes += len(content)
                     spans.extend(span or (copy.tell(), copy.tell() + copy.write(content)))
                     if len(spans) >= 2 * _SPANS_PER_WRITE:
                         index.write(spans)
                         del spans[:]
+                summary.file_ends.append(summary.contents.documents)
             index.write(spans)
+            summary.is_copied = copy.tell() > 0
         return summary
 
-    @property
-    def _copy(self) -> Path:
-        return self._entry.file("texts")
-
-    @cached_property
-    def _files(self) -> tuple[str, str, bool]:
-        """The spans, what they lie in, and whether that is the copy."""
-        is_copied = self._copy.stat().st_size > 0
-        return (
-            str(self._entry.file("spans")),
-            str(self._copy if is_copied else self.paths[0]),
-            is_copied,
-        )
-
     def __getitem__(self, number: int) -> str:
-        try:
-            spans, path, is_copied = self._files
-            start, end = _SPAN.unpack(_read_at(spans, number * _SPAN.size, _SPAN.size)[0])
-            content, stamp = _read_at(path, start, end - start)
-        except OSError as error:
-            name = error.filename or self.paths[0]
-            raise UserError(f"Cannot read {name}: {error.strerror}.") from None
-        if is_copied:
+        span = self._entry.read("spans", number * _SPAN.size, _SPAN.size, self.build)
+        start, end = _SPAN.unpack(span)
+        if self.summary.is_copied:
+            # The copy would do, but no resume could go on from a file that has changed.
+            self._entry.check_input(bisect_right(self.summary.file_ends, number))
+            content = self._entry.read("texts", start, end - start, self.build)
             return content.decode(errors="surrogateescape")
-        if stamp != self._entry.stamps[0]:
-            raise UserError(
-                f"{path} changed while it was being read. "
-                "Run the command again once nothing is writing to it."
-            )
-        return text_of(parse_line(content), self._config.text_fields)
+        with self._entry.open_input(0) as read:
+            line = read(start, end - start)
+        return text_of(parse_line(line), self._config.text_fields)
 
 
 class TokenIndex(Index):
@@ -152,20 +140,20 @@ class TokenIndex(Index):
     def __init__(self, path: Path) -> None:
         super().__init__([path, megatron.data_file(path)], settings=None)
 
-    @cached_property
-    def _mapped(self) -> megatron.Pair:
-        return megatron.Pair.open(self.paths[0])
-
     def _scan(self) -> Summary:
         pair, contents = megatron.Pair.open(self.paths[0]), Contents()
         pair.check()
         for number in range(len(pair)):
             contents.add(pair[number])
         ids = pair.tokens
-        return Summary(contents, id_range=(int(ids.min(initial=0)), int(ids.max(initial=0))))
+        id_range = int(ids.min(initial=0)), int(ids.max(initial=0))
+        return Summary(contents, id_range=id_range, tokens=len(ids))
 
     def __getitem__(self, number: int) -> NDArray[Any]:
-        return self._mapped[number]
+        with self._entry.open_input(0) as read:
+            start, end, kind = megatron.find_document(read, number, self._entry.stamps[1][0])
+        with self._entry.open_input(1) as read:
+            return np.frombuffer(read(start, end - start), kind)
 
 
 def indexes_of(paths: Sequence[Path], config: ReadingConfig) -> list[Index]:
@@ -180,13 +168,3 @@ def indexes_of(paths: Sequence[Path], config: ReadingConfig) -> list[Index]:
                 TextIndex(files[at : at + step], config) for at in range(0, len(files), step)
             )
     return indexes
-
-
-def _read_at(path: str, start: int, size: int) -> tuple[bytes, tuple[int, int]]:
-    """With the file's stamp. It is neither kept open, since a corpus may have more files than a
-    process may hold, nor mapped, which would make the process grow with the corpus."""
-    file = os.open(path, os.O_RDONLY)
-    try:
-        return os.pread(file, size, start), stamp_of(os.fstat(file))
-    finally:
-        os.close(file)

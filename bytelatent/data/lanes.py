@@ -6,6 +6,7 @@ and mixes, tokenizes and packs them alone. So a row's tokens depend on no rank a
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,8 @@ from numpy.typing import NDArray
 from bytelatent.core.errors import UserError
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.config import DataConfig
+from bytelatent.data.lane_states import LaneState
+from bytelatent.data.long_documents import BLOCK_TOKENS, LongDocument, TokenFile
 from bytelatent.data.permutation import permute
 from bytelatent.data.sources import Documents
 from bytelatent.data.tokenizers import Tokenizer
@@ -20,27 +23,9 @@ from bytelatent.data.tokenizers import Tokenizer
 _TYPICAL_DOCUMENT_TOKENS = 1024
 _MOST_EMPTY_DOCUMENTS_IN_A_ROW = 10_000
 
-
-@dataclass(frozen=True)
-class LaneState:
-    """Where a lane stands between two rows. Checkpoints store it as JSON."""
-
-    cursors: dict[str, int]
-    """Source -> the place in its stream of this lane's next document."""
-    tokens: dict[str, int]
-    """Source -> tokens packed into rows."""
-    shares: dict[str, float] = field(default_factory=dict)
-    """The mix of the last row."""
-    clocks: dict[str, float] = field(default_factory=dict)
-    """Source -> tokens taken, over its share. The source that is furthest behind goes next."""
-    open_document: tuple[str, int, int] | None = None
-    """The source, place and tokens used of the document that the last row ended in."""
-    overlap: list[list[int]] = field(default_factory=lambda: [[], []])
-    """The last row's look-ahead, with which the next begins, in the form of a `Packed` row."""
-
-
 # [2, seq_len + n_views - 1]: token ids, and 1 where a document starts.
 Packed = NDArray[np.int32]
+Tokens = NDArray[np.int32] | LongDocument
 
 
 @dataclass(frozen=True)
@@ -51,12 +36,23 @@ class Mixture:
     documents: Mapping[str, Documents]
     tokenizer: Tokenizer
     seed: int
+    first_names: Mapping[str, str] = field(default_factory=dict)
+    """Of renamed sources. All that follows from a name follows from the first."""
 
-    def tokens_at(self, source: str, place: int) -> NDArray[np.int32]:
-        documents = self.documents[source]
-        pass_number, index = divmod(place, len(documents))
-        order = derive_seed(self.seed, "order", source, pass_number)
-        document = documents[permute(index, len(documents), order)]
+    def shares_after(self, batches: int) -> dict[str, float]:
+        """In the order that breaks ties between their clocks."""
+        shares = self.config.shares_after(batches)
+        return {source: shares[source] for source in sorted(shares, key=self._first_name)}
+
+    def number_at(self, source: str, place: int) -> int:
+        """Of the document at that place in the source's stream."""
+        size = len(self.documents[source])
+        pass_number, index = divmod(place, size)
+        order = derive_seed(self.seed, "order", self._first_name(source), pass_number)
+        return permute(index, size, order)
+
+    def tokens_of(self, source: str, number: int) -> NDArray[np.int32]:
+        document = self.documents[source][number]
         if not isinstance(document, str):
             return document
         tokenizer, config = self.tokenizer, self.config
@@ -71,19 +67,40 @@ class Mixture:
 
     def starting_clocks(self, lane: int, shares: Mapping[str, float]) -> dict[str, float]:
         """Staggered, or every lane would open with one document of each source, however rare."""
-        return {
-            source: derive_seed(self.seed, "mix", source, lane) % _TYPICAL_DOCUMENT_TOKENS / share
-            for source, share in shares.items()
-        }
+        clocks = {}
+        for source, share in shares.items():
+            draw = derive_seed(self.seed, "mix", self._first_name(source), lane)
+            clocks[source] = draw % _TYPICAL_DOCUMENT_TOKENS / share
+        return clocks
+
+    def _first_name(self, source: str) -> str:
+        return self.first_names.get(source, source)
+
+
+class OpenDocuments:
+    """Tokenizes for the lanes of one process. They share the long documents, which lie on disk."""
+
+    def __init__(self, mixture: Mixture) -> None:
+        self.mixture, self._file = mixture, TokenFile()
+        self._long: WeakValueDictionary[tuple[str, int], LongDocument] = WeakValueDictionary()
+
+    def tokens_at(self, source: str, place: int) -> Tokens:
+        key = source, self.mixture.number_at(source, place)
+        if (document := self._long.get(key)) is None:
+            tokens = self.mixture.tokens_of(*key)
+            if len(tokens) <= BLOCK_TOKENS:
+                return tokens
+            document = self._long[key] = self._file.store(tokens)
+        return document
 
 
 class Lane:
-    def __init__(self, mixture: Mixture, number: int, state: LaneState) -> None:
-        self._mixture, self._number = mixture, number
+    def __init__(self, documents: OpenDocuments, number: int, state: LaneState) -> None:
+        self._documents, self._mixture, self._number = documents, documents.mixture, number
         self.state = state
-        self._document = np.empty(0, np.int32)
+        self._document: Tokens = np.empty(0, np.int32)
         if state.open_document is not None:
-            self._document = mixture.tokens_at(*state.open_document[:2])
+            self._document = documents.tokens_at(*state.open_document[:2])
 
     def next_row(self, shares: dict[str, float]) -> Packed:
         """Leaves in `state` a new object, which describes the lane after this row."""
@@ -118,7 +135,7 @@ class Lane:
         for _ in range(_MOST_EMPTY_DOCUMENTS_IN_A_ROW):
             place = state.cursors[source]
             state.cursors[source] += self._mixture.config.rows_per_update
-            self._document = self._mixture.tokens_at(source, place)
+            self._document = self._documents.tokens_at(source, place)
             if len(self._document):
                 state.clocks[source] += len(self._document) / state.shares[source]
                 return source, place

@@ -30,8 +30,8 @@ class PackedText:
         is_patched: bool = False,
     ) -> None:
         self._is_patched = is_patched
-        self._mixture, self._config = mixture, mixture.config
-        self._position = starting_position(mixture, saved)
+        self._config, self._position = mixture.config, starting_position(mixture, saved)
+        self._mixture = replace(mixture, first_names=self._position.first_names)
         self._position.lanes = dict(sorted(self._position.lanes.items())[rank::ranks])
         self._packers: list[Worker | Generator[Rows, None, None]] = []
 
@@ -73,7 +73,7 @@ class PackedText:
         ]
 
     def state(self) -> dict[str, Any]:
-        return self._position.to_json()
+        return self._position.to_json(self._config.rows_per_update)
 
     def statistics(self) -> dict[str, float]:
         lanes, totals = self._position.lanes.values(), {}

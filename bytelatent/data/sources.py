@@ -48,6 +48,14 @@ class Documents:
         return document % PATCH_END if self._strips_patches else document
 
     @property
+    def size(self) -> tuple[float, float]:
+        """Bytes of text, and tokens of data that is tokenized. Of a split, by its share."""
+        summaries = [index.summary for index in self._indexes]
+        share = len(self) / max(1, self._firsts[-1])
+        text_bytes = sum(summary.text_bytes for summary in summaries)
+        return share * text_bytes, share * sum(summary.tokens for summary in summaries)
+
+    @property
     def fingerprint(self) -> str:
         """Equal for the same documents in the same order, however they are stored."""
         contents = sum((index.summary.contents for index in self._indexes), Contents())
@@ -110,7 +118,7 @@ class Source:
         _build([index for index in indexes[first:] + indexes[:first] if not index.is_built])
         skipped = sum((index.summary.skipped for index in indexes), Skipped())
         skipped.check(self.config)
-        if skipped.empty or skipped.bad:
+        if skipped:
             logger.warning("The source %s: skipping %s", self.name, skipped)
         vocab_size = 2 * PATCH_END if self.patcher else vocab_size
         for index in indexes:

@@ -19,7 +19,8 @@ from itertools import count
 from bytelatent.core.errors import UserError
 from bytelatent.core.host import python_path
 from bytelatent.core.signals import FROM_A_SCHEDULER
-from bytelatent.data.lanes import Lane, LaneState, Mixture, Packed
+from bytelatent.data.lane_states import LaneState
+from bytelatent.data.lanes import Lane, Mixture, OpenDocuments, Packed
 
 # For one update: lane -> its row, and its state after that row.
 Rows = dict[int, tuple[Packed, LaneState]]
@@ -29,10 +30,10 @@ def pack(
     mixture: Mixture, states: Mapping[int, LaneState], done: int, first: int = 0
 ) -> Generator[Rows, None, None]:
     """Goes on after `done` global batches, with the lane number `first`."""
-    config = mixture.config
-    lanes = {number: Lane(mixture, number, state) for number, state in states.items()}
+    config, documents = mixture.config, OpenDocuments(mixture)
+    lanes = {number: Lane(documents, number, state) for number, state in states.items()}
     for batches in count(done):
-        shares, due = config.shares_after(batches), config.lanes_after(batches, first)
+        shares, due = mixture.shares_after(batches), config.lanes_after(batches, first)
         yield {n: (lanes[n].next_row(shares), lanes[n].state) for n in due if n in lanes}
         first = (first + len(due)) % config.rows_per_update
 

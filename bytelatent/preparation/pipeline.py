@@ -3,8 +3,10 @@
 import logging
 import re
 import shutil
+import tempfile
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +24,7 @@ from bytelatent.data.formats.reading import Skipped
 from bytelatent.data.tokenizers import Tokenizer, load_tokenizer
 from bytelatent.preparation.config import NewTokenizerConfig, PreparationConfig
 from bytelatent.preparation.inputs import PRESETS, download, list_inputs, name_of
+from bytelatent.preparation.litter import clearing_up_on_failure
 from bytelatent.preparation.patching import Marker
 from bytelatent.preparation.source import SourceJob
 from bytelatent.preparation.tasks import share
@@ -67,11 +70,14 @@ class Preparation:
         for job in jobs:
             if job.summary() is None and (job.work / "indexes").exists():
                 shutil.rmtree(job.work)  # it was finished once, and its result has been deleted
-            for stale in set(job.work.parent.glob(f"*-{'?' * 12}/piles/*/*.keys")):
-                if (work := stale.parents[2]) != job.work and work.name[:-13] == job.name:
-                    logger.warning("%s is left from other settings, and can be deleted.", work)
-                    break
+        _warn_of_stale_work(jobs)
         return cls(config, jobs)
+
+    def clearing_up_on_failure(self) -> AbstractContextManager[None]:
+        """For the process that starts all others, and so knows when they have ended."""
+        new = self.config.new_tokenizer
+        tokenizers = [Path(new.path).expanduser().absolute()] if new else []
+        return clearing_up_on_failure([job.work for job in self.jobs], tokenizers)
 
     def run(self, marker: Marker | None = None) -> None:
         """Any number of processes may call this, at the same time or one after another."""
@@ -115,25 +121,21 @@ class Preparation:
     def _make_tokenizer(self, config: NewTokenizerConfig) -> None:
         path = Path(config.path).expanduser()
         path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(path.with_name(f".{path.name}.lock")):
-            if path.exists():
-                load_tokenizer("tiktoken", path)
-            elif config.fetch:
-                draft = path.with_name(f".{path.name}.fetched")
-                download(_TOKENIZERS.get(config.fetch, config.fetch), draft)
-                try:
-                    load_tokenizer("tiktoken", draft)
-                except UserError:
-                    draft.unlink()
-                    raise UserError(
-                        f"{config.fetch} is not a tiktoken file. Fetch another."
-                    ) from None
-                draft.rename(path)
-            else:
-                logger.info("Training %s", path)
-                size = config.sample_mb * 1e6 / len(self.jobs)
-                texts = (text for job in self.jobs for text in job.sample(size))
-                write_file(path, train_bpe(texts, config.ranks or 0))
+        lock = path.with_name(f".{path.name}.lock")
+        try:
+            with FileLock(lock):
+                if path.exists():
+                    load_tokenizer("tiktoken", path)
+                elif config.fetch:
+                    write_file(path, _fetch_tokenizer(config.fetch))
+                else:
+                    logger.info("Training %s", path)
+                    size = config.sample_mb * 1e6 / len(self.jobs)
+                    texts = (text for job in self.jobs for text in job.sample(size))
+                    write_file(path, train_bpe(texts, config.ranks or 0))
+        finally:
+            # The lock only saves work: any process would write the same file, and write it whole.
+            lock.unlink(missing_ok=True)
 
     def print_summary(self, console: Console) -> None:
         table = Table("source", "documents", "held out", "bytes", "tokens", "tokenizer", box=None)
@@ -146,7 +148,7 @@ class Preparation:
                 table.add_row(
                     Text(job.name), documents, held_out, size, tokens, summary["tokenizer"]["name"]
                 )
-                if (skipped := Skipped(**summary["skipped"])) != Skipped():
+                if skipped := Skipped(**summary["skipped"]):
                     logger.warning("%s: skipped %s", job.name, skipped)
         if self.jobs:
             console.print(table)
@@ -155,3 +157,20 @@ class Preparation:
             logger.info("Patched by the rule %(rule)s, with the threshold %(threshold)s.", patcher)
         if self.config.new_tokenizer:
             logger.info("The tokenizer is %s", self.config.new_tokenizer.path)
+
+
+def _fetch_tokenizer(origin: str) -> bytes:
+    with tempfile.TemporaryDirectory() as folder:
+        download(_TOKENIZERS.get(origin, origin), draft := Path(folder, "tokenizer.model"))
+        try:
+            load_tokenizer("tiktoken", draft)
+        except UserError:
+            raise UserError(f"{origin} is not a tiktoken file. Fetch another.") from None
+        return draft.read_bytes()
+
+
+def _warn_of_stale_work(jobs: Sequence[SourceJob]) -> None:
+    current = {job.name: job.work for job in jobs}
+    for work in sorted(jobs[0].work.parent.glob(f"*-{'?' * 12}")) if jobs else ():
+        if current.get(work.name[:-13], work) != work and any(work.glob("piles/*/*.keys")):
+            logger.warning("%s is left from other settings, and can be deleted.", work)

@@ -3,6 +3,7 @@
 import hashlib
 import logging
 import math
+import os
 import shutil
 from collections.abc import Iterator
 from dataclasses import asdict, dataclass
@@ -68,14 +69,14 @@ class SourceJob:
 
     def summary(self) -> dict[str, Any] | None:
         """Once it is finished. Refuses a folder that holds anything else."""
-        if not self.out.exists():
+        if not os.path.lexists(self.out):
             return None
         if not (self.out / SUMMARY).exists():
             raise UserError(
                 f"{self.out} exists, and apps.prepare did not make it. Choose another root_dir."
             )
         summary = read_summary(self.out)
-        if summary["plan"] != self.plan:
+        if summary.get("plan") != self.plan:
             raise self._outdated("was not prepared from these files with these settings")
         for name, size in summary["files"].items():
             if not (self.out / name).exists() or (self.out / name).stat().st_size != size:
@@ -101,7 +102,8 @@ class SourceJob:
         size = 0
         for number, file in enumerate(self.inputs):
             if size >= _TASK_BYTES or len(groups[-1]) >= _TASK_FILES:
-                groups, size = [*groups, []], 0
+                groups.append([])
+                size = 0
             groups[-1].append(number)
             size += file.size
         tasks = [partial(self._pile_up, group) for group in groups]

@@ -38,7 +38,22 @@ def _try(task: Task, result: Path, waits: bool) -> bool:
                 return False
             shutil.rmtree(own := result.with_suffix(""), ignore_errors=True)
             own.mkdir()
-            write_json(result, task(own))
+            try:
+                write_json(result, task(own))
+            except Exception:  # No later try could use half of a task.
+                shutil.rmtree(own, ignore_errors=True)
+                raise
             return True
     except Timeout:
         return False
+
+
+def is_in_use(folder: Path) -> bool:
+    """Whether some process is doing a task in it, or in a folder below it."""
+    try:
+        for lock in folder.rglob("*.lock"):
+            with FileLock(lock, blocking=False):
+                pass
+    except Timeout:
+        return True
+    return False

@@ -8,6 +8,7 @@ from rich.text import Text
 from bytelatent.core.display import printable
 from bytelatent.data.examples.example import UNSCORED, Example
 from bytelatent.data.examples.plan import Plan
+from bytelatent.data.repetition import warn_of_repeats_within_an_epoch
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.tuning.recipe import Recipe
 
@@ -22,6 +23,7 @@ def print_preview(recipe: Recipe, plan: Plan, count: int, console: Console) -> N
         "outcomes": "the token at which each side is judged",
         "steps": "where each step is judged",
     }
+    warn_of_repeats_within_an_epoch(plan)
     kind = recipe.objective.reads
     legend = f" ⟦Brackets⟧ mark {legends[kind]}." if kind in legends else ""
     console.print(f"{plan.examples:,} examples in {len(plan):,} rows an epoch.{legend}")

@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from filelock import FileLock
+from numpy.typing import NDArray
 from torch import Tensor
 
 from bytelatent.core.batch import Batch
+from bytelatent.core.errors import UserError
 from bytelatent.core.files import replacing
 from bytelatent.core.protocols import BatchSource, Executor, Head
 from bytelatent.core.transfers import to_device
 from bytelatent.data.examples.loader import PlannedRows
+from bytelatent.data.examples.plan import Key, Plan
 from bytelatent.parallel.world import World
 
 logger = logging.getLogger(__name__)
@@ -58,41 +60,67 @@ class WithReference:
 
 
 def cached_scorer(
-    rows: PlannedRows, updates: int, build: Callable[[], Executor], path: Path, world: World
+    rows: PlannedRows, count: int, build: Callable[[], Executor], path: Path, world: World
 ) -> Scorer:
-    """Scores what the next updates need and the file lacks. Only then is a reference built."""
-    plan, size = rows.cursor.plan, rows.collate.config.rows_per_update
-    table = world.gather(np.load(path) if world.is_main and path.exists() else None)[0]
-    if table is None:
-        table = np.full(plan.cells + 1, np.nan, np.float32)
-    missing, seen = [], set()
-    for row in range(rows.cursor.rows, rows.cursor.rows + min(updates * size, 2 * len(plan))):
-        if (keys := tuple(plan.keys_of(row))) not in seen:
-            seen.add(keys)
-            wanted = (each.extras["places"][each.is_scored] for each in plan.examples_of(row))
-            missing += [row] if any(np.isnan(table[places]).any() for places in wanted) else []
-    if missing:
-        logger.info("Scoring %d row(s) with the reference. The scores are cached.", len(missing))
-        _score_into(table, missing, rows, build(), world)
+    """For the examples in the plan's first `count` rows. Without the file, it scores them all.
+
+    A score's rounding depends on what shares its batch. So scoring always begins at row 0, and
+    gives the same numbers wherever a run has resumed.
+    """
+    with world.together():
+        table = _load(path, rows.cursor.plan.cells + 1) if world.is_main else None
+    if (table := world.gather(table)[0]) is None:
+        table = _score(_distinct_rows(rows.cursor.plan, count), rows, build(), world)
         gc.collect()  # Wrapped blocks refer to themselves, and would keep their weights until then.
-        if world.is_main:
-            with FileLock(path.with_suffix(".lock")), replacing(path) as file:
-                np.save(file, np.fmin(table, np.load(path)) if path.exists() else table)
+        with world.together():
+            if world.is_main:
+                _save(path, table)
     scores = torch.from_numpy(table)
     return lambda batches: [scores[batch.select(batch.extras["places"])] for batch in batches]
 
 
-def _score_into(
-    table: Any, missing: list[int], rows: PlannedRows, reference: Executor, world: World
-) -> None:
+def _load(path: Path, size: int) -> NDArray[np.float32] | None:
+    """A file that is missing or cut short is made anew."""
+    try:
+        table = np.fromfile(path, np.float32)
+    except OSError:
+        return None
+    return table if len(table) == size else None
+
+
+def _save(path: Path, table: NDArray[np.float32]) -> None:
+    try:
+        with replacing(path) as file:
+            file.write(table.data)
+    except OSError as error:
+        raise UserError(
+            f"Cannot write the reference's scores into {path.parent}: {error.strerror}. "
+            "Make room, or set BYTELATENT_CACHE to another folder."
+        ) from None
+
+
+def _distinct_rows(plan: Plan, count: int) -> list[int]:
+    firsts: dict[tuple[Key, ...], int] = {}
+    for row in range(count):
+        firsts.setdefault(tuple(plan.keys_of(row)), row)
+    return list(firsts.values())
+
+
+def _score(
+    wanted: list[int], rows: PlannedRows, reference: Executor, world: World
+) -> NDArray[np.float32]:
+    """A value for each of the plan's cells. An example that is in several rows keeps its first."""
+    logger.info("Scoring %d row(s) with the reference. The scores are cached.", len(wanted))
     size, plan = rows.collate.config.rows_per_update, rows.cursor.plan
-    for start in range(0, len(missing), size):
+    table = np.full(plan.cells + 1, np.nan, np.float32)
+    for start in range(0, len(wanted), size):
         # All ranks need equally many, so the last lot is filled up from the first.
         numbers = range(start, start + size)[rows.rank :: rows.ranks]
-        batches = rows.collate({n: plan.examples_of(missing[n % len(missing)]) for n in numbers})
+        batches = rows.collate({n: plan.examples_of(wanted[n % len(wanted)]) for n in numbers})
         places = torch.cat([batch.select(batch.extras["places"]) for batch in batches])
         found = (places.numpy(), torch.cat(reference.score(batches, log_probs)).numpy())
         for where, values in world.gather_over_data(found):
             table[where] = np.where(np.isnan(table[where]), values, table[where])
         if (start // size + 1) % 50 == 0:
-            logger.info("  %d%% done", 100 * start / len(missing))
+            logger.info("  %d%% done", 100 * start / len(wanted))
+    return table

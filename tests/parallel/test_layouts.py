@@ -117,7 +117,7 @@ def error_of_step(config, spoil):
     trainer = bl.Trainer(config)
     if torch.distributed.get_rank() == 1:
         [file] = trainer._loop.source._mixture.documents["a.jsonl"]._indexes
-        file.paths = [spoil]
+        file._entry._inputs = [spoil]
     with pytest.raises(bl.UserError) as error:
         trainer.fit()
     return str(error.value)
@@ -129,7 +129,5 @@ def test_one_ranks_read_error_ends_every_rank(tmp_path):
         tmp_path / "run", f"data.root_dir='{tmp_path}'", "data.sources={a.jsonl:1}"
     )
     gone = tmp_path / "unmounted.jsonl"
-    assert (
-        on_ranks(2, error_of_step, config, gone)
-        == [f"Cannot read {gone}: No such file or directory."] * 2
-    )
+    first, second = on_ranks(2, error_of_step, config, gone)
+    assert first == second and first.startswith(f"Cannot read {gone} any more: No such file")

@@ -1,5 +1,7 @@
+import errno
 import gzip
 import json
+import os
 import shutil
 import subprocess
 from contextlib import suppress
@@ -12,7 +14,10 @@ import bytelatent as bl
 from bytelatent.api.preparing import prepare
 from bytelatent.config.commands import load_prepare_command
 from bytelatent.core.files import read_rows
+from bytelatent.data.discovery import SUMMARY
+from bytelatent.preparation import litter
 from bytelatent.preparation.inputs import name_of
+from bytelatent.preparation.source import SourceJob
 from tests.helpers import (
     ROOT,
     column,
@@ -135,6 +140,54 @@ def test_a_bad_record_stops_it_with_its_line_or_is_counted(raw, tmp_path, capsys
         run(f"file://{raw}", tmp_path / "out")
     run(raw, tmp_path / "out", "max_bad_records=1")
     assert "0 empty and 1 bad record(s)" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("failure", ["a bad record", "no text", "a full disk", "a wrong tokenizer"])
+def test_a_failed_preparation_leaves_nothing_behind(failure, raw, tmp_path, monkeypatch):
+    def no_room(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    source, settings = raw, []
+    if failure == "a bad record":
+        (raw / "c.jsonl").write_text("{broken\n")
+    elif failure == "no text":
+        source = write_jsonl(tmp_path / "empty.jsonl", [""])
+    elif failure == "a full disk":
+        monkeypatch.setattr(os, "fsync", no_room)
+    else:
+        settings = [f"new_tokenizer.path={tmp_path}/new/tokenizers/t.tiktoken"]
+        settings += [f"new_tokenizer.fetch=file://{raw}/a.jsonl"]
+    before = sorted(tmp_path.rglob("*"))
+    with pytest.raises(bl.UserError):
+        run(source, tmp_path / "new/out", *settings)
+    assert sorted(tmp_path.rglob("*")) == before
+
+
+def test_much_finished_work_outlasts_a_failure_and_is_named(raw, tmp_path, monkeypatch):
+    monkeypatch.setattr(litter, "_BYTES_WORTH_KEEPING", 1000)
+    monkeypatch.setattr("bytelatent.preparation.source._TASK_FILES", 1)
+    (raw / "c.jsonl").write_text("{broken\n")
+    with pytest.raises(bl.UserError, match=r"\.prepare/web-\w+ keeps .* finished work"):
+        run(raw, tmp_path / "out")
+    [pile] = tmp_path.glob("out/.prepare/*/piles/0/*.keys")
+    written = pile.stat().st_mtime_ns
+    monkeypatch.setattr(SourceJob, "clean_up", lambda _: None)
+    run(raw, tmp_path / "out", "max_bad_records=1")
+    assert pile.stat().st_mtime_ns == written
+
+
+@pytest.mark.parametrize("name", ["web", "web/notes.txt", f"web/{SUMMARY}", "dangling link"])
+def test_what_it_did_not_write_is_never_replaced(name, raw, tmp_path):
+    path = tmp_path / "out" / name
+    path.parent.mkdir(parents=True)
+    if name == "dangling link":
+        (tmp_path / "out/web").symlink_to("elsewhere")
+    else:
+        path.write_text("{}")
+    before = sorted(tmp_path.rglob("*")), digest(tmp_path)
+    with pytest.raises(bl.UserError, match="out/web"):
+        run(raw, tmp_path / "out")
+    assert (sorted(tmp_path.rglob("*")), digest(tmp_path)) == before
 
 
 def test_sources_are_named_as_the_experiments_expect():

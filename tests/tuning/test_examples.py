@@ -20,7 +20,7 @@ from bytelatent.data.chat import ChatRenderer, ending_with_its_turns, with_templ
 from bytelatent.data.config import DataConfig
 from bytelatent.data.examples.encoding import Encoder
 from bytelatent.data.examples.loader import to_batch
-from bytelatent.data.examples.plan import _pack
+from bytelatent.data.examples.packing import Packing
 from bytelatent.data.examples.shapes import demonstration
 from bytelatent.data.tokenizers import ByteTokenizer, load_tokenizer
 from tests.helpers import column, fit, logits_of, random_decoder, run_app
@@ -155,9 +155,11 @@ def test_packed_and_paired_rows_give_each_token_its_own_examples_logits():
 @settings(deadline=None, derandomize=True)
 @given(st.lists(st.integers(1, 50), min_size=1, max_size=60))
 def test_packing_places_every_example_once_in_few_rows(lengths):
-    rows = _pack(lengths, 50)
-    assert sorted(number for row in rows for number in row) == list(range(len(lengths)))
-    fills = sorted(sum(lengths[number] for number in row) for row in rows)
+    packing = Packing(counts := Counter(lengths), 50)
+    rows = [packing[row] for row in range(packing.rows)]
+    everyone = [(length, number) for length in sorted(counts) for number in range(counts[length])]
+    assert sorted(example for row in rows for example in row) == everyone
+    fills = sorted(sum(length for length, _ in row) for row in rows)
     assert fills[-1] <= 50 and (len(rows) == 1 or fills[0] + fills[1] > 50)
 
 

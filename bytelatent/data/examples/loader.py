@@ -21,6 +21,11 @@ logger = logging.getLogger(__name__)
 # Row id -> its examples.
 Rows = Mapping[int, list[Example]]
 
+_MISREAD_BY_EARLIER_RELEASE = (
+    "\nIf the files and settings are as they were, the earlier release that saved the checkpoint "
+    "misread some of the records. --preview shows how they are read now."
+)
+
 
 @dataclass(frozen=True)
 class Collator:
@@ -94,21 +99,21 @@ class Cursor:
         self, plan: Plan, saved: Mapping[str, Any] | None, accepts_changes: bool = False
     ) -> None:
         self.plan, self.rows = plan, saved["rows"] if saved else 0
-        self._examples: Counter[str] = Counter(saved["examples"] if saved else {})
-        if saved and (saved["fingerprint"], saved["rows_per_epoch"]) != (
-            plan.fingerprint,
-            len(plan),
-        ):
+        self._examples = _examples_taken(plan, saved) if saved else Counter[str]()
+        if saved and not _has_same_examples(plan, saved):
+            misreading = "" if "contents" in saved else _MISREAD_BY_EARLIER_RELEASE
             if not accepts_changes:
                 raise UserError(
                     "The examples have changed since the checkpoint was saved. Restore their "
                     "files, start a run with a new name, or add resume.accept_changes=true to go "
-                    "on with a new epoch of them."
+                    f"on with a new epoch of them.{misreading}"
                 )
             self.rows = -(-self.rows // saved["rows_per_epoch"]) * len(plan)
-            logger.warning("The examples have changed, so a new epoch begins.")
+            logger.warning("The examples have changed, so a new epoch begins.%s", misreading)
 
     def take(self, count: int) -> range:
+        for examples in self.plan.sources.values():
+            examples.store.check_files(turn=self.rows // count)
         taken, self.rows = range(self.rows, self.rows + count), self.rows + count
         self._examples.update(name for row in taken for name, _ in self.plan.keys_of(row))
         return taken
@@ -119,6 +124,9 @@ class Cursor:
             "examples": dict(self._examples),
             "fingerprint": self.plan.fingerprint,
             "rows_per_epoch": len(self.plan),
+            "contents": self.plan.contents,
+            "records_digests": self.plan.records_digests,
+            "first_names": self.plan.first_names,
         }
 
     def statistics(self) -> dict[str, float]:
@@ -127,6 +135,20 @@ class Cursor:
             for name, examples in self.plan.sources.items()
         }
         return {"epoch": self.rows / len(self.plan), "examples": self._examples.total(), **passes}
+
+
+def _has_same_examples(plan: Plan, saved: Mapping[str, Any]) -> bool:
+    records = saved.get("records_digests", plan.records_digests)
+    return saved["fingerprint"] == plan.fingerprint and records == plan.records_digests
+
+
+def _examples_taken(plan: Plan, saved: Mapping[str, Any]) -> Counter[str]:
+    """By source, under the names that they have now."""
+    names_now = {plan.first_name(name): name for name in plan.sources}
+    taken = Counter[str]()
+    for name, count in saved["examples"].items():
+        taken[names_now.get(saved.get("first_names", {}).get(name, name), name)] += count
+    return taken
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Megatron's pairs: token ids in a .bin, and where each document lies in an .idx."""
 
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -93,6 +93,19 @@ class Pair:
         if sequence == len(self.offsets):
             return len(self.tokens)
         return self.offsets.item(sequence) // self.tokens.itemsize
+
+
+def find_document(
+    read: Callable[[int, int], bytes], number: int, data_bytes: int
+) -> tuple[int, int, str]:
+    """Its start and end in the .bin, and the ids' type. `read` gives bytes of a checked .idx."""
+    _, _, code, sequences, _ = _HEADER.unpack(read(0, _HEADER.size))
+    offsets, boundaries = _HEADER.size + 4 * sequences, _HEADER.size + 12 * sequences
+    start, end = (
+        struct.unpack("<q", read(offsets + 8 * each, 8))[0] if each < sequences else data_bytes
+        for each in struct.unpack("<qq", read(boundaries + 8 * number, 16))
+    )
+    return start, end, _TYPES[code]
 
 
 def _damaged(index: Path, cause: str) -> UserError:

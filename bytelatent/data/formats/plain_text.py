@@ -1,48 +1,100 @@
 """Text files."""
 
+import io
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from bytelatent.data.config import TextUnit
-from bytelatent.data.formats.streams import BadRecord, Record, Stream, decode, lines, too_large
+from bytelatent.data.formats.streams import (
+    BadRecord,
+    Record,
+    Stream,
+    blocks,
+    decode,
+    lines,
+    too_large,
+)
+
+_BLANK_LINES = re.compile(rb"(\n\s*\n)")
+
+# The number of a document's first line, and its bytes. None stands for one that is too large.
+Stretch = tuple[int, bytes | None]
 
 
 def read_text(stream: Stream, limit: int, unit: TextUnit, field: str) -> Iterator[Record]:
     """Line ends before and after a document are not part of it."""
-    first, size = 1, 0
-    parts: list[bytes] = []
+    cut = {"line": _filled_lines, "paragraph": _paragraphs}.get(unit, _whole_file)
+    remedy = "Split it" if unit == "line" else "Split it, as a smaller data.text_unit does"
+    for number, content in cut(stream.file, limit):
+        if content is None:
+            yield Record(number, too_large(limit, remedy))
+        else:
+            yield _as_record(number, content, field)
 
-    def record() -> Record:
-        texts: list[str] = []
-        where = first
-        try:
+
+def _as_record(number: int, content: bytes, field: str) -> Record:
+    try:
+        text = decode(content)
+    except BadRecord as problem:
+        return Record(number + content.count(b"\n", 0, problem.offset), problem)
+    if 16 * text.count("\0") > len(text):
+        cause = "this is not UTF-8 text. Save it as that, or with a byte-order mark."
+        return Record(number, BadRecord(cause))
+    return Record(number, {field: text.strip("\n")})
+
+
+def _whole_file(file: io.BufferedReader, limit: int) -> Iterator[Stretch]:
+    content = bytearray()
+    for _, block in blocks(file, limit):
+        if block is None or len(content) + len(block) > limit:
+            yield 1, None
+            return
+        content += block
+    # Among other line ends, a lone CR is part of the text, as in the log of a progress bar.
+    line_end = b"\r\n" if b"\n" in content else b"\r"
+    yield 1, bytes(content).replace(line_end, b"\n")
+
+
+def _filled_lines(file: io.BufferedReader, limit: int) -> Iterator[Stretch]:
+    for number, _, line in lines(file, limit):
+        if line is None or not line.isspace():
+            yield number, line and line.rstrip(b"\r\n")
+
+
+def _paragraphs(file: io.BufferedReader, limit: int) -> Iterator[Stretch]:
+    """One that is too large is reported at once, since its end may be far away."""
+    first, size, parts = 1, 0, list[bytes]()
+    for number, part in _runs_of_lines(file, limit):
+        if part == b"":
+            if 0 < size <= limit:
+                yield first, b"\n".join(parts)
+            size, parts = 0, []
+        elif size <= limit:
+            first = first if size else number
+            size += limit + 1 if part is None else len(part) + 1
+            parts.append(part or b"")
             if size > limit:
-                raise too_large(limit, "Split it, as data.text_unit=paragraph does")
-            for line in parts:
-                where = first + len(texts)
-                texts.append(decode(line))
-            text = "".join(texts).replace("\r\n", "\n")
-            if 16 * text.count("\0") > len(text):
-                raise BadRecord(
-                    "this is not UTF-8 text. Save it as that, or with a byte-order mark."
-                )
-            return Record(first, {field: text.strip("\n")})
-        except BadRecord as problem:
-            return Record(where, problem)
+                yield first, None
 
-    for number, line in lines(stream.file, limit):
-        is_a_gap = unit != "file" and line is not None and line.isspace()
-        if not is_a_gap:
-            first, size = first if size else number, size + (len(line) if line else limit + 1)
-            if line and size <= limit:
-                parts.append(line)
-        if unit == "file" and size > limit:
-            break
-        if size and (is_a_gap or unit == "line"):
-            yield record()
-            parts, size = [], 0
-    if size or unit == "file":
-        yield record()
+
+def _runs_of_lines(file: io.BufferedReader, limit: int) -> Iterator[Stretch]:
+    """Lines that follow each other, and an empty stretch for each gap and for the end."""
+    number = 1
+    for _, block in blocks(file, limit):
+        if block is None:
+            yield number, None
+            number += 1
+            continue
+        block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n").removesuffix(b"\n")
+        number -= 1  # The line end in front lets a gap be found at the start of the block.
+        for part in _BLANK_LINES.split(b"\n" + block + b"\n"):
+            if text := part.strip():
+                yield number + part.startswith(b"\n"), part.strip(b"\n")
+            elif part:
+                yield number, text
+            number += part.count(b"\n")
+    yield number, b""
 
 
 def read_raw(path: Path, limit: int, field: str) -> Record:

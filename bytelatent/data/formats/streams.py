@@ -4,24 +4,31 @@ import codecs
 import gzip
 import io
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any, NamedTuple
 
+# Levels of lists and objects in a record. Tools' schemas have a dozen, and orjson writes 255.
+MAX_NESTING = 200
 _BUFFER_BYTES = 2**20
+_LINE_END = re.compile(rb"\r\n?|\n")
 _SURROGATE = re.compile("[\ud800-\udfff]")
+
+Fields = dict[str, Any]
 
 
 class BadRecord(ValueError):
     """Says what is wrong with one record, and what to do. The next one can still be read."""
 
+    offset = 0
+    """Of the fault within the record's bytes, if that is known."""
+
 
 class Record(NamedTuple):
     number: int
     """Its line, or its row in a table."""
-    fields: dict[str, Any] | BadRecord
+    fields: Fields | BadRecord
     span: tuple[int, int] | None = None
     """Its bytes in the file, if it can be read again from there."""
 
@@ -43,7 +50,10 @@ def open_stream(path: Path) -> Iterator[Stream]:
         elif file.peek(4).startswith(b"\x28\xb5\x2f\xfd"):
             file = _Pieces.buffered(_unzstd(file))
         elif file.peek(6).startswith((b"\xfd7zXZ", b"BZh91AY", b"PK\x03\x04")):
-            raise ValueError("it is packed with xz, bzip2 or zip, and only gzip and zstd are read")
+            raise ValueError(
+                "it is packed with xz, bzip2 or zip (as a spreadsheet's own format is), "
+                "and only gzip and zstd are read"
+            )
         if encoding := _wide_encoding(file.peek(4)[:4]):
             pieces = codecs.iterdecode(iter(file.read1, b""), encoding, errors="replace")
             file = _Pieces.buffered(piece.encode() for piece in pieces)
@@ -93,23 +103,65 @@ class _Pieces(io.RawIOBase):
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._left = self._left or memoryview(next(self._pieces, b""))
-        size = min(len(buffer), len(self._left))
-        buffer[:size], self._left = self._left[:size], self._left[size:]
-        return size
+        """Fills it, so that a peek sees as far as in a plain file."""
+        filled = 0
+        while filled < len(buffer):
+            self._left = self._left or memoryview(next(self._pieces, b""))
+            if not (size := min(len(buffer) - filled, len(self._left))):
+                break
+            buffer[filled : filled + size], self._left = self._left[:size], self._left[size:]
+            filled += size
+        return filled
 
 
-def lines(file: io.BufferedReader, limit: int) -> Iterator[tuple[int, bytes | None]]:
-    """Numbered from 1. One of more than `limit` bytes is passed over, and given as None."""
-    for number in count(1):
-        if not (line := file.readline(limit + 1)):
-            return
-        if len(line) <= limit:
-            yield number, line
+def blocks(file: io.BufferedReader, limit: int) -> Iterator[tuple[int, bytes | None]]:
+    """Runs of whole lines, each with its offset. A line ends with LF, CRLF or CR.
+
+    A line that outgrows `limit` while it is being read is given as None, and then passed over.
+    """
+    offset, unfinished, is_passing_over = 0, bytearray(), False
+    while piece := file.read(_BUFFER_BYTES):
+        if piece.endswith(b"\r") and file.peek(1).startswith(b"\n"):
+            piece += file.read(1)
+        if is_passing_over:
+            line_end = _LINE_END.search(piece)
+            skipped = line_end.end() if line_end else len(piece)
+            offset, piece, is_passing_over = offset + skipped, piece[skipped:], not line_end
+        if end := max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1:
+            yield offset, b"".join((unfinished, memoryview(piece)[:end]))
+            offset += len(unfinished) + end
+            unfinished.clear()
+        unfinished += memoryview(piece)[end:]
+        if len(unfinished) > limit:
+            yield offset, None
+            offset, is_passing_over = offset + len(unfinished), True
+            unfinished.clear()
+    if unfinished:
+        yield offset, bytes(unfinished)
+
+
+def split_lines(block: bytes) -> Iterable[bytes]:
+    """With their ends. Looking for LF alone is several times as fast."""
+    return block.splitlines(keepends=True) if b"\r" in block else io.BytesIO(block)
+
+
+def lines(file: io.BufferedReader, limit: int) -> Iterator[tuple[int, int, bytes | None]]:
+    """Each with its number from 1 and its offset. One of more than `limit` bytes is None."""
+    number = 1
+    for offset, block in blocks(file, limit):
+        if block is None:
+            yield number, offset, None
+            number += 1
             continue
-        yield number, None
-        while line and not line.endswith(b"\n"):
-            line = file.readline(_BUFFER_BYTES)
+        for line in split_lines(block):
+            yield number, offset, line if len(line) <= limit else None
+            number, offset = number + 1, offset + len(line)
+
+
+def too_deep() -> BadRecord:
+    return BadRecord(
+        f"the record nests more than {MAX_NESTING} levels deep. Store that part as a string."
+    )
 
 
 def too_large(limit: int, remedy: str = "Split it") -> BadRecord:
@@ -121,8 +173,10 @@ def too_large(limit: int, remedy: str = "Split it") -> BadRecord:
 def decode(content: bytes) -> str:
     try:
         return without_surrogates(content.decode(errors="surrogatepass"))
-    except UnicodeError:
-        raise BadRecord("this is not UTF-8 text. Save the file as UTF-8.") from None
+    except UnicodeDecodeError as error:
+        problem = BadRecord("this is not UTF-8 text. Save the file as UTF-8.")
+        problem.offset = error.start
+        raise problem from None
 
 
 def without_surrogates(text: str) -> str:
