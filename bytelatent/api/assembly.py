@@ -32,6 +32,7 @@ from bytelatent.core.protocols import BatchSource, Executor, Objective
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
+from bytelatent.data.repetition import warn_of_repeated_text
 from bytelatent.evaluation.job import Evaluation
 from bytelatent.evaluation.validation import TextValidation, Validation
 from bytelatent.models.blt.model import ByteLatent
@@ -61,6 +62,7 @@ from bytelatent.train.watchdog import Watchdog
 from bytelatent.tuning.parts import build_objective
 from bytelatent.tuning.rewards import RewardFunction
 from bytelatent.tuning.rollouts import RolloutLog, Rollouts
+from bytelatent.tuning.terminators import warn_of_frozen_terminators
 from bytelatent.tuning.validation import ExampleValidation
 
 logger = logging.getLogger(__name__)
@@ -94,6 +96,8 @@ def build_loop(
     with world.together():
         text = None if run.plan else _open_text(run, world)
         start, model = find_start(run), adapted(run.manifest.model, lora)
+        if start and run.plan and run.fills_weights and world.is_main and not run.resumes:
+            warn_of_frozen_terminators(start, lora, run.plan, run.corpus.tokenizer)
     make_source = (lambda *_: text) if text else prepare_source(run, world, reward)
 
     flops_per_token = model.flops_per_token(config.data.seq_len)
@@ -231,6 +235,8 @@ def _open_text(run: Preflight, world: World) -> PackedText:
             *(name, len(documents[name]), lanes),
         )
     mixture = Mixture(config.data, documents, run.corpus.tokenizer, config.seed)
+    if world.is_main:
+        warn_of_repeated_text(mixture, config.steps)
     saved = run.resumes.data_state() if run.resumes else None
     is_patched = bool(model.blt and run.corpus.patcher)
     return PackedText(mixture, world.data_rank, world.layout.data, saved, is_patched)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bytelatent.api.folder_checks import check_folder, check_retention
+from bytelatent.api.resumed_sources import renamed_examples, renamed_texts
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest, Origin
 from bytelatent.config.init_from import adapters_tokenizer
 from bytelatent.config.layouts import arrange, changed
@@ -18,6 +19,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.corpus import Corpus
 from bytelatent.data.examples.plan import Plan
+from bytelatent.data.repetition import warn_of_repeated_examples
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.evaluation.chat_prompts import check_has_template
 from bytelatent.evaluation.task_files import has_only_embedded_tasks, task_folders
@@ -82,9 +84,17 @@ def preflight(
     if saved and data.global_batch_size is None:
         rows = saved.config["data"]["global_batch_size"]
         data = data.model_copy(update={"global_batch_size": rows})
-    arrangement = arrange(config.model_copy(update={"data": data}), ranks)
-    config, plan = _with_examples(arrangement.config, corpus)
+    objective = config.objective.settled(saved.config.get("objective") if saved else None)
+    arrangement = arrange(config.model_copy(update={"data": data, "objective": objective}), ranks)
+    config, plan, renamed = arrangement.config, None, dict[str, str]()
+    if config.objective.reads != "text":
+        plan = recipe_of(config, corpus.tokenizer).plan(corpus.sources)
+        if checkpoint:
+            plan, renamed = renamed_examples(checkpoint, config.data, plan)
+        config = _with_steps(config, plan)
     model = _with_known_patcher(complete_model(config, corpus.tokenizer), config, corpus, saved)
+    if checkpoint and plan is None:
+        renamed = renamed_texts(checkpoint, config.data, corpus, model.vocab_size)
     manifest = Manifest(
         step=saved.step if saved else 0,
         tokens=saved.tokens if saved else 0,
@@ -96,7 +106,7 @@ def preflight(
         base=(saved.base if saved else _base_of(config)),
         reference=(saved and saved.reference) or _reference_of(config, model),
     )
-    changes = check_resume(saved, manifest, config) if saved else []
+    changes = check_resume(saved, manifest, config, renamed) if saved else []
     changes += check_retention(folder, saved, config) if saved else []
     layout, pipeline = arrangement.layout, arrangement.pipeline
     return Preflight(
@@ -117,21 +127,21 @@ def _check_watchers(config: RunConfig, ranks: int) -> None:
         raise UserError(f"profiling.ranks counts from 0, and the run has {ranks} rank(s).")
 
 
-def _with_examples(config: RunConfig, corpus: Corpus) -> tuple[RunConfig, Plan | None]:
-    """Encodes post-training's examples, if that is not cached, and turns epochs into steps."""
+def _with_steps(config: RunConfig, plan: Plan) -> RunConfig:
+    """Turns post-training's epochs into steps, and warns of the examples that will repeat."""
     objective, rows = config.objective, config.data.rows_per_update
-    if objective.reads == "text":
-        return config, None
-    plan = recipe_of(config, corpus.tokenizer).plan(corpus.sources)
     if rows > len(plan):
         logger.warning(
             "An epoch has only %d row(s), so a batch of %d repeats them.", len(plan), rows
         )
+    updates_on_a_row = objective.rollout.epochs if isinstance(objective, Online) else 1
     if config.epochs is None:
-        return config, plan
-    steps = math.ceil(config.epochs * len(plan) / rows)
-    steps *= objective.rollout.epochs if isinstance(objective, Online) else 1
-    return config.model_copy(update={"steps": steps}), plan
+        epochs = config.steps / updates_on_a_row * rows / len(plan)
+        warn_of_repeated_examples(plan, epochs, are_asked_for=False)
+        return config
+    warn_of_repeated_examples(plan, config.epochs, are_asked_for=True)
+    steps = math.ceil(config.epochs * len(plan) / rows) * updates_on_a_row
+    return config.model_copy(update={"steps": steps})
 
 
 def _with_known_patcher(

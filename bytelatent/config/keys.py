@@ -9,6 +9,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
+from bytelatent.config.file_names import restored_text
 from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Section
 
@@ -121,7 +122,7 @@ def _explain(schema: type[Section], problem: ErrorDetails) -> str:
     meaning = f" ({field.description})" if field and field.description else ""
     if problem["type"] == "missing":
         return f"{key} is not set.{meaning}"
-    return f"{key}={problem['input']!r}: {problem['msg']}.{meaning}"
+    return restored_text(f"{key}={problem['input']!r}: {problem['msg']}.{meaning}")
 
 
 def describe_keys(schema: type[Section]) -> Iterator[str]:

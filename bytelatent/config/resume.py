@@ -1,5 +1,6 @@
 """What may change when a run goes on."""
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from bytelatent.checkpoint.store import Manifest
@@ -20,6 +21,7 @@ _FREE = (
     *("data.prefetch_size", "data.tokenizer", "model", "data.pad_to_multiple"),
     *("objective.cache_reference", "objective.rollout.gpus", "objective.rollout.tp_size"),
     *("objective.rollout.fsdp_type", "objective.rollout.max_tokens", "objective.rollout.ep_size"),
+    "objective.reward_token",  # The examples are compared, in which it may change nothing.
     *(f"patching.{key}" for key in PatchingConfig.model_fields if key != "max_patches"),
     *(f"data.{key}" for key in ReadingConfig.model_fields),
 )
@@ -40,8 +42,13 @@ class Change(NamedTuple):
         return f"  {self.key}: {self.old} -> {self.new}"
 
 
-def check_resume(saved: Manifest, new: Manifest, config: RunConfig) -> list[Change]:
-    """Refuses what may not change. Returns the changes that `resume.accept_changes` let through."""
+def check_resume(
+    saved: Manifest, new: Manifest, config: RunConfig, renamed: Mapping[str, str] | None = None
+) -> list[Change]:
+    """Refuses what may not change, and returns the changes that the run goes on with.
+
+    `renamed` maps old names of sources to new ones with the same contents, which need no consent.
+    """
     where = f"{config.dump_dir} holds a run at step {saved.step}"
     start_anew = "give this run a new name (or dump_dir)"
     if (origin := _origin(saved.config)) != _origin(new.config):
@@ -62,18 +69,28 @@ def check_resume(saved: Manifest, new: Manifest, config: RunConfig) -> list[Chan
         )
     old_keys, new_keys = flatten(earlier), flatten(config)
     changes = [change for change in _changes(old_keys, new_keys) if not _is_free(change.key)]
-    if changes and not config.resume.accept_changes:
+    decisive = [change for change in changes if not _only_renames(change, renamed or {})]
+    if decisive and not config.resume.accept_changes:
         remedy = (
             f"Either {start_anew}, or add resume.accept_changes=true to go on with the changes."
         )
         raise UserError(
-            _listing(f"{where}, and these keys change what it learns:", changes, remedy)
+            _listing(f"{where}, and these keys change what it learns:", decisive, remedy)
         )
     if any(change.key == "objective.reference" for change in changes):
         raise UserError(f"{where} with another objective.reference. Undo that, or {start_anew}.")
     if config.steps < saved.step:
         raise UserError(f"{where}, past steps={config.steps}. Raise steps, or {start_anew}.")
     return changes
+
+
+def _only_renames(change: Change, renamed: Mapping[str, str]) -> bool:
+    def with_new_names(mix: dict[str, float]) -> dict[str, float]:
+        return {renamed.get(name, name): weight for name, weight in mix.items()}
+
+    if change.key == "data.sources_after":
+        return {step: with_new_names(mix) for step, mix in change.old.items()} == change.new
+    return change.key == "data.sources" and with_new_names(change.old) == change.new
 
 
 def _origin(config: dict[str, Any]) -> str | None:

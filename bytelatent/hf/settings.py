@@ -11,7 +11,7 @@ from bytelatent.core.nested import merged_at
 from bytelatent.hf.families import FAMILIES
 from bytelatent.hf.family import FULL, SLIDING, Family, Settings, sliding_layers
 from bytelatent.models.config import ModelConfig, dotted, shortest_pattern
-from bytelatent.models.rope_config import LongRopeScaling
+from bytelatent.models.rope_config import Llama3Scaling, LongRopeScaling
 
 _ACTIVATIONS = {
     "silu": "silu",
@@ -273,15 +273,22 @@ def _nearest_settings(name: str, config: ModelConfig) -> Settings:
 
 def _rope_settings(name: str, config: ModelConfig) -> Settings:
     """As transformers 4 spells them, which 5 and other tools read too."""
-    scaling = config.rope_scaling.model_dump(exclude_none=True) if config.rope_scaling else None
-    if name != "phi3":
-        return {"rope_theta": config.rope_theta, "rope_scaling": scaling}
-    return {
-        "rope_theta": config.rope_theta,
-        "rope_scaling": _phis_scaling(config),
-        "partial_rotary_factor": config.rope_fraction,
-        "original_max_position_embeddings": config.short_context or config.context_length,
-    }
+    if name == "phi3":
+        return {
+            "rope_theta": config.rope_theta,
+            "rope_scaling": _phis_scaling(config),
+            "partial_rotary_factor": config.rope_fraction,
+            "original_max_position_embeddings": config.short_context or config.context_length,
+        }
+    scaling = config.rope_scaling
+    spelled = scaling.model_dump(exclude_none=True) if scaling else None
+    theirs: Settings = {"rope_theta": config.rope_theta, "rope_scaling": spelled}
+    if isinstance(scaling, Llama3Scaling | LongRopeScaling):
+        # llama.cpp looks for Llama 3's length only here, and transformers 4 for LongRoPE's.
+        theirs["original_max_position_embeddings"] = scaling.original_max_position_embeddings
+    if isinstance(scaling, LongRopeScaling):  # transformers 4 passes over the factor.
+        theirs["rope_scaling"]["attention_factor"] = scaling.amplitude
+    return theirs
 
 
 def _phis_scaling(config: ModelConfig) -> Settings | None:

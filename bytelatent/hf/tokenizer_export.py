@@ -18,8 +18,13 @@ SAMPLE = "The 12345 naïve cafés—世界!\n\n    def f(x):\n\treturn x  + 1  #
 
 
 def export_tokenizer(
-    tokenizer: ours.Tokenizer, add_bos: bool, folder: Path, model_type: str | None = None
+    tokenizer: ours.Tokenizer,
+    add_bos: bool,
+    folder: Path,
+    model_type: str | None = None,
+    pad_id: int | None = None,
 ) -> None:
+    """`pad_id` takes the place of the tokenizer's own choice of padding."""
     settings: dict[str, Any] = {}
     if isinstance(tokenizer, ours.HuggingFaceTokenizer):
         model = tokenizer.build()
@@ -56,6 +61,8 @@ def export_tokenizer(
         "add_eos_token": False,
         "added_tokens_decoder": _added_tokens(model),
     }
+    if pad_id is not None:  # Naming an ordinary token would change how text is split.
+        settings["pad_token"] = tokenizer.specials.get(pad_id)
     if isinstance(model.pre_tokenizer, pre_tokenizers.ByteLevel):
         settings["add_prefix_space"] = model.pre_tokenizer.add_prefix_space
     if _has_the_same_pieces(pieces := tokenizer.files.get(ours.MODEL_FILE), model):

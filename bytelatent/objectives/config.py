@@ -1,11 +1,12 @@
 """The `objective` group."""
 
-from typing import Annotated, ClassVar, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 from bytelatent.core.holding import Holding
-from bytelatent.core.schema import Heads, RecordKind, Section
+from bytelatent.core.schema import Heads, RecordKind, RewardToken, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 # What an objective asks of the head, which decides the memory that the loss takes.
@@ -29,6 +30,10 @@ class _Objective(Section):
     @property
     def rows_per_record(self) -> int:
         return 1
+
+    def settled(self, saved: Mapping[str, Any] | None) -> Self:
+        """With values for the keys that follow the run's start. `saved` is a checkpoint's."""
+        return self
 
 
 class NextTokenConfig(_Objective):
@@ -104,6 +109,13 @@ class OrmConfig(_Objective):
     reads, heads = "outcomes", "value"
     head_work = "values"
     name: Literal["orm"] = "orm"
+    reward_token: RewardToken | None = None
+    """orm: where a side is read. Unset, as the run began: at the last token, like transformers."""
+
+    def settled(self, saved: Mapping[str, Any] | None) -> Self:
+        # The first release had no such key, and read the reply's terminator.
+        began_with = saved.get("reward_token", "terminator") if saved else "last"
+        return self.model_copy(update={"reward_token": self.reward_token or began_with})
 
 
 class PrmConfig(_Objective):

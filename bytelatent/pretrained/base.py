@@ -11,6 +11,7 @@ import xxhash
 
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.core.errors import UserError
+from bytelatent.core.schema import RewardToken
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.corpus import config_tokenizer
 from bytelatent.data.tokenizers import TEMPLATE_FILE, HuggingFaceTokenizer, Tokenizer
@@ -81,6 +82,14 @@ class Pretrained:
                 f"{self.model.vocab_size}. Use the tokenizer that it was trained with."
             )
         return tokenizer
+
+    @property
+    def reward_token(self) -> RewardToken:
+        """Where a reward model is read. Runs from before that was a key read the terminator."""
+        objective = self.manifest.config.get("objective", {}) if self.manifest else {}
+        if objective.get("name") != "orm":
+            return "last"
+        return objective.get("reward_token", "terminator")
 
     @property
     def add_bos(self) -> bool:

@@ -1,6 +1,5 @@
 """The hidden folder in which an export grows until it is whole."""
 
-import fcntl
 import logging
 import re
 import shutil
@@ -8,13 +7,15 @@ import signal
 import threading
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from pathlib import Path
 from types import FrameType
 
 from safetensors import SafetensorError
 
+from bytelatent.core import locks
 from bytelatent.core.errors import UserError
+from bytelatent.hf.files import PEFT_SETTINGS
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +42,7 @@ def drafting(out: Path) -> Iterator[Path]:
             draft = home / f".{target.name}.{uuid.uuid4().hex[:8]}"
             draft.mkdir()
             cleanup.callback(shutil.rmtree, draft, ignore_errors=True)
-            with (draft / _MARK).open("w") as mark:
-                with suppress(OSError):  # Some cluster file systems have no locks.
-                    fcntl.flock(mark, fcntl.LOCK_EX)
+            with locks.hold(draft / _MARK) or nullcontext():
                 yield draft
                 _publish(draft, target)
             (target / _MARK).unlink(missing_ok=True)
@@ -59,9 +58,12 @@ def _publish(draft: Path, out: Path) -> None:
         draft.rename(out)
         return
     # Readers know a model by its config, so that comes last.
-    for file in sorted(draft.iterdir(), key=lambda file: file.name.endswith("config.json")):
-        if file.name != _MARK:
-            file.rename(out / file.name)
+    names = {file.name for file in draft.iterdir()} - {_MARK}
+    with ExitStack() as undo:
+        for name in sorted(names, key=lambda name: name in ("config.json", PEFT_SETTINGS)):
+            (draft / name).rename(out / name)
+            undo.callback((out / name).rename, draft / name)
+        undo.pop_all()
 
 
 def _check_is_free(out: Path, own_draft: Path | None = None) -> None:
@@ -74,21 +76,20 @@ def _remove_dead_drafts(folder: Path, name: str) -> None:
     for draft in folder.iterdir():
         if not draft_name.fullmatch(draft.name) or draft.is_symlink() or not draft.is_dir():
             continue
-        try:
-            with (draft / _MARK).open("r+") as mark:
-                fcntl.flock(mark, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        mark = draft / _MARK
+        if locks.is_held(mark):
             raise UserError(
                 f"Another export is writing {name}, in {draft}. "
                 "Wait for it, or choose another out=."
-            ) from None
-        except OSError:  # Without the mark, or without locks, there is no telling.
+            )
+        if mark.is_file() and (lock := locks.hold(mark)):
+            lock.close()  # NFS cannot remove a folder that has an open file.
+            logger.info("Removing %s, which an export left when it was killed.", draft)
+            shutil.rmtree(draft)
+        else:  # Without the mark, or without locks, there is no telling.
             logger.warning(
                 "%s may be left from an export that was killed. If so, delete it.", draft
             )
-        else:
-            logger.info("Removing %s, which an export left when it was killed.", draft)
-            shutil.rmtree(draft)
 
 
 def _remove_if_empty(folder: Path) -> None:

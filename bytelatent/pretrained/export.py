@@ -25,6 +25,7 @@ from bytelatent.hf.weights import Stack, stacks, unpack_carried
 from bytelatent.pretrained.base import Pretrained, Reader
 from bytelatent.pretrained.drafts import drafting
 from bytelatent.pretrained.peft import write_peft
+from bytelatent.pretrained.reward_export import reward_pad_id, warn_if_read_elsewhere
 from bytelatent.pretrained.verify import verify
 
 logger = logging.getLogger(__name__)
@@ -112,10 +113,14 @@ def _write_tokenizer(
         logger.warning("%s has no tokenizer, so the export has none.", stored.origin)
         return ids
     tokenizer = stored.tokenizer
-    export_tokenizer(tokenizer, stored.add_bos, folder, model_type)
     ids |= {"bos_token_id": tokenizer.bos_id, "eos_token_id": tokenizer.eos_id}
     if ids["pad_token_id"] is None:
         ids["pad_token_id"] = tokenizer.settings("config.json").get("pad_token_id")
+    pad_id = None
+    if stored.model.heads == "value":
+        pad_id = ids["pad_token_id"] = reward_pad_id(stored, ids["pad_token_id"])
+        warn_if_read_elsewhere(stored)
+    export_tokenizer(tokenizer, stored.add_bos, folder, model_type, pad_id)
     generation = tokenizer.settings("generation_config.json") | ids
     write_json(folder / "generation_config.json", generation | {"eos_token_id": tokenizer.end_ids})
     return ids

@@ -76,6 +76,7 @@ def with_text(decoder: Decoder, stored: Pretrained, config: GeneratorConfig) -> 
     reading = {
         key: data[key] for key in data.keys() & {"add_eos", "enable_thinking", "prompts_as_chat"}
     }
+    reading["reward_token"] = stored.reward_token
     return TextModel(
         decoder, stored.tokenizer, stored.add_bos, stored.start_id, config.max_tokens, reading
     )

@@ -57,8 +57,12 @@ def step_rewards(
 
 
 def _encoder(model: TextModel, placeholder: str = "") -> Encoder:
-    config = DataConfig(sources={"": 1}, add_bos=model.add_bos, **model.reading)
-    return Encoder("steps", model.tokenizer, config, config.seq_len, placeholder)
+    reading = dict(model.reading)
+    reward_token = reading.pop("reward_token", "last")
+    config = DataConfig(sources={"": 1}, add_bos=model.add_bos, **reading)
+    return Encoder(
+        "steps", model.tokenizer, config, config.seq_len, placeholder, reward_token=reward_token
+    )
 
 
 def _read(

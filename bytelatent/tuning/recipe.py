@@ -10,7 +10,7 @@ from bytelatent.data.examples.plan import Plan
 from bytelatent.data.examples.store import Examples
 from bytelatent.data.sources import Source
 from bytelatent.data.tokenizers import Tokenizer
-from bytelatent.objectives.config import ObjectiveConfig, Online, PrmConfig
+from bytelatent.objectives.config import ObjectiveConfig, Online, OrmConfig, PrmConfig
 
 
 @dataclass(frozen=True)
@@ -33,18 +33,25 @@ class Recipe:
 
     @property
     def _encoder(self) -> Encoder:
-        objective, longest = self.objective, self.data.seq_len
+        objective = self.objective
+        encoder = Encoder(objective.reads, self.tokenizer, self.data, self.data.seq_len)
         if isinstance(objective, PrmConfig):
             reward_ids(self.tokenizer, objective.reward_tokens)
-            marks = objective.placeholder, objective.reward_tokens[0]
-            return Encoder(objective.reads, self.tokenizer, self.data, longest, *marks)
-        if isinstance(objective, Online):
-            longest -= objective.rollout.max_new_tokens
+            right_mark = objective.reward_tokens[0]
+            return replace(encoder, placeholder=objective.placeholder, right_mark=right_mark)
+        if isinstance(objective, OrmConfig):
+            return replace(encoder, reward_token=objective.reward_token or "last")
+        if not isinstance(objective, Online):
+            return replace(encoder, canvas_length=self.canvas_length)
+        longest = self.data.seq_len - objective.rollout.max_new_tokens
         if longest < 1:
             raise UserError(
                 "objective.rollout.max_new_tokens leaves a prompt no room in data.seq_len. "
                 "Lower the first, or raise the second."
             )
-        verifies = isinstance(objective, Online) and objective.reward.verifies
-        encoder = Encoder(objective.reads, self.tokenizer, self.data, longest)
-        return replace(encoder, needs_number=verifies, canvas_length=self.canvas_length)
+        return replace(
+            encoder,
+            longest=longest,
+            needs_number=objective.reward.verifies,
+            has_reward_function=objective.reward.function is not None,
+        )

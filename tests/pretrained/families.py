@@ -1,5 +1,7 @@
 """Tiny transformers models of each family, with settings that no default would give."""
 
+import copy
+
 import torch
 import transformers
 
@@ -116,10 +118,10 @@ CASES = WITH_EXPERTS | {
 }
 
 
-def random_model(case):
+def random_model(case, **changes):
     """With large weights and uneven norms, under which a wrong convention shows."""
     kind, settings = CASES[case]
-    config = transformers.AutoConfig.for_model(kind, **settings)
+    config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, **_EAGER)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():

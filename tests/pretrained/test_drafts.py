@@ -89,6 +89,21 @@ def test_what_the_user_writes_meanwhile_is_kept(exists, tmp_path):
     assert (out / "config.json").read_text() == "mine"
 
 
+def test_a_failure_while_an_empty_folder_is_filled_leaves_it_empty(tmp_path, monkeypatch):
+    rename = os.rename
+
+    def rename_all_but_the_config(source, target):
+        if os.path.basename(target) == "config.json":
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        rename(source, target)
+
+    monkeypatch.setattr(os, "rename", rename_all_but_the_config)
+    with pytest.raises(UserError, match="quota"), drafting(tmp_path) as draft:
+        for name in ("config.json", "model.safetensors", "tokenizer_config.json"):
+            (draft / name).write_text("whole")
+    assert contents(tmp_path) == []
+
+
 def test_an_empty_folder_behind_a_link_is_filled_in_place(tmp_path):
     (volume := tmp_path / "volume").mkdir()
     (tmp_path / "out").symlink_to(volume)
