@@ -1,5 +1,8 @@
 """Where a run's side jobs go."""
 
+import logging
+import os
+
 import torch
 
 from bytelatent.config.schema import RunConfig
@@ -7,6 +10,8 @@ from bytelatent.core.gpus import is_emulated
 from bytelatent.launchers.side_jobs import LocalCluster, SlurmCluster, side_request
 from bytelatent.objectives.config import Online
 from bytelatent.train.callbacks.evaluations import Cluster
+
+logger = logging.getLogger(__name__)
 
 _SAMPLING_MINUTES = 24 * 60  # after which another job takes over
 
@@ -27,5 +32,11 @@ def _cluster(config: RunConfig, purpose: str, gpus: int, unit: int, minutes: int
     if SlurmCluster.is_reachable() and not is_emulated():
         return SlurmCluster(
             side_request(config.launcher, f"{config.name}-{purpose}", gpus, minutes)
+        )
+    if "SLURM_JOB_ID" in os.environ:
+        logger.warning(
+            "sbatch is not on this job's PATH, as in most containers, so the %s job runs on "
+            "this node and not in a SLURM job of its own.",
+            purpose,
         )
     return LocalCluster.beside_training(gpus, minutes, torch.cuda.device_count(), unit)

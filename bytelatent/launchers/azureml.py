@@ -8,6 +8,7 @@ from pathlib import Path, PurePosixPath
 import yaml
 
 from bytelatent.core.files import write_file
+from bytelatent.core.mounts import DATA_ADDRESS, DATA_MOUNT
 from bytelatent.launchers.config import AzureLauncher
 from bytelatent.launchers.snapshot import snapshot
 
@@ -50,19 +51,25 @@ def write_job(
         }
         overrides.append(f"{key}=${{{{inputs.{mount}}}}}")
     # The same at each submission, so that a second one resumes the first.
-    output = "/".join([launcher.output.rstrip("/"), *PurePosixPath(dump_dir.lstrip("/")).parts])
-    outputs = {"run": output}
-    command = shlex.join(["python", "-m", "apps.train", "+experiment=run.yaml", *overrides])
-    if "BYTELATENT_CACHE" not in launcher.env:
-        outputs["cache"] = f"{launcher.output.rstrip('/')}/.cache"
-        # AzureML fills in a mount's path in the command only, not in the job's variables.
-        command = "export BYTELATENT_CACHE='${{outputs.cache}}' && " + command
+    root, run = launcher.output.rstrip("/"), PurePosixPath(dump_dir.lstrip("/")).parts
+    outputs = {"run": "/".join([root, *run])}
     variables = {"LOCAL_WORLD_SIZE": str(launcher.ranks_per_node), **_MOUNT_SETTINGS}
+
+    # AzureML fills in a mount's path in the command only, not in the job's variables.
+    exports = []
+    if "BYTELATENT_CACHE" not in launcher.env:
+        # A mount's locks hold on one node only, so no two nodes or runs may write one cache.
+        outputs["cache"] = "/".join([root, ".cache", *run])
+        exports.append("export BYTELATENT_CACHE='${{outputs.cache}}'/node$NODE_RANK")
+    if "data.root_dir" in launcher.inputs:
+        variables[DATA_ADDRESS] = launcher.inputs["data.root_dir"]
+        exports.append(f"export {DATA_MOUNT}=" + "'${{inputs.data_root_dir}}'")
+    train = shlex.join(["python", "-m", "apps.train", "+experiment=run.yaml", *overrides])
     job = {
         "$schema": _SCHEMA,
         "display_name": name,
         "experiment_name": re.sub(r"[^A-Za-z0-9_-]", "_", name),
-        "command": command,
+        "command": " && ".join([*exports, train]),
         "code": str(code.relative_to(folder)),
         "environment": launcher.environment,
         "environment_variables": variables | launcher.env,

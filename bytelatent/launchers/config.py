@@ -66,15 +66,15 @@ class SlurmLauncher(_Launcher):
     """slurm: most runs of a sweep at one time."""
     setup: list[str] = []
     """slurm: shell lines that run first, such as `module load cuda`."""
-    sbatch: dict[Option, OneLine | bool] = {}
-    """slurm: other options of sbatch, such as {exclusive: true, exclude: node7}."""
+    sbatch: dict[Option, OneLine | bool | None] = {}
+    """slurm: other options of sbatch, such as {exclusive: true, clusters: b}. null drops one."""
     srun_args: list[OneLine] = []
     """slurm: further arguments of srun, such as ['--container-image=pytorch.sqsh']."""
     python: OneLine | None = None
     """slurm: the shell command that starts Python, such as `apptainer exec a.sif python`."""
 
     @property
-    def sbatch_options(self) -> dict[str, str | bool]:
+    def sbatch_options(self) -> dict[str, str | bool | None]:
         """With their names spelt as sbatch does."""
         return {key.replace("_", "-"): value for key, value in self.sbatch.items()}
 

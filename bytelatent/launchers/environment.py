@@ -7,8 +7,10 @@ from contextlib import contextmanager
 from bytelatent.core.ranks import MEETING_FILE
 
 IN_BACKGROUND = "BYTELATENT_IN_BACKGROUND"
+# Names a file by which a rank asks its batch script to requeue the job.
+REQUEUE_REQUEST = "BYTELATENT_REQUEUE_REQUEST"
 _OF_THIS_JOB = (
-    IN_BACKGROUND,
+    *(IN_BACKGROUND, REQUEUE_REQUEST),
     *("SLURM_", "SLURMD_", "SRUN_", "SUBMITIT_", "TORCHELASTIC_", "MASTER_", MEETING_FILE),
     *("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE"),
 )

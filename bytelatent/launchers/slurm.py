@@ -13,11 +13,21 @@ from typing import Any
 
 from bytelatent.core.errors import UserError
 from bytelatent.launchers.config import SlurmLauncher
-from bytelatent.launchers.environment import IN_BACKGROUND, outside_this_job
+from bytelatent.launchers.environment import IN_BACKGROUND, REQUEUE_REQUEST, outside_this_job
 from bytelatent.launchers.slurm_jobs import SlurmJob, call, call_on
 
 # For a job with nothing to save. submitit always asks for some signal, and this one is harmless.
 NO_WARNING = {"signal": "CONT@0"}
+# The end of the batch script. Ranks in a container may not reach SLURM, but the script does.
+# It never gets here once SLURM has begun to end the job.
+_REQUEUE_IF_ASKED = f"""\
+if [ -e "${REQUEUE_REQUEST}" ]; then
+  rm "${REQUEUE_REQUEST}"
+  unset SLURM_CLUSTERS
+  member=${{SLURM_ARRAY_JOB_ID:+${{SLURM_ARRAY_JOB_ID}}_$SLURM_ARRAY_TASK_ID}}
+  job=${{member:-$SLURM_JOB_ID}}
+  scontrol requeue "$job" || {{ sleep 4; scontrol requeue "$job"; }}
+fi"""
 
 
 @dataclass(frozen=True)
@@ -102,7 +112,9 @@ class Request:
                 *self.launcher.setup,
                 *(f"export {name}={shlex.quote(value)}" for name, value in exported.items()),
                 f"export PYTHONPATH={shlex.quote(code)}${{PYTHONPATH:+:$PYTHONPATH}}",
+                f"export {REQUEUE_REQUEST}={shlex.quote(str(folder))}/.requeue-$SLURM_JOB_ID",
             ],
+            teardown=[_REQUEUE_IF_ASKED],
             srun_args=self.srun_arguments,
         )
         try:
@@ -162,13 +174,17 @@ def check_log_folder(folder: Path) -> None:
 
 def own_job_id() -> str | None:
     """Not of a notebook's job, in whose background this process happens to run."""
-    is_ours = shutil.which("scontrol") and IN_BACKGROUND not in os.environ
+    can_requeue = shutil.which("scontrol") or REQUEUE_REQUEST in os.environ
+    is_ours = can_requeue and IN_BACKGROUND not in os.environ
     return os.environ.get("SLURM_JOB_ID") if is_ours else None
 
 
 def requeue_own_job(only_if_out_of_time: bool = False) -> str | None:
     """Returns why it could not. A job that SLURM is ending is left to it: scancel is for good, and
-    the site's rules decide about a preempted one."""
+    the site's rules decide about a preempted one.
+
+    Where SLURM does not answer, as in a container, the batch script is asked to do it.
+    """
     job = own_job_id() or ""
     if array := os.environ.get("SLURM_ARRAY_JOB_ID"):  # one member's own id is also the array's
         job = f"{array}_{os.environ['SLURM_ARRAY_TASK_ID']}"
@@ -176,6 +192,9 @@ def requeue_own_job(only_if_out_of_time: bool = False) -> str | None:
         time.sleep(pause)
         options = ("--noheader", "--states=all", f"--jobs={job}", "--format=%T %r")
         answer = call_on(None, "squeue", *options)
+        if answer.returncode and REQUEUE_REQUEST in os.environ and not only_if_out_of_time:
+            Path(os.environ[REQUEUE_REQUEST]).touch()
+            return None
         if answer.returncode:
             continue
         is_running = "RUNNING" in answer.stdout and not only_if_out_of_time

@@ -1,12 +1,16 @@
 """On the real SLURM of scripts/slurm_lab, one test at a time."""
 
 import json
+import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
 import pytest
@@ -277,6 +281,36 @@ def test_plain_srun_trains_on_its_tasks(tmp_path, finished_run):
     subprocess.run(["srun", "--nodes=2", *train], cwd=ROOT, check=True)
     assert column(tmp_path) == pytest.approx(column(finished_run.path), abs=1e-4)
     assert (tmp_path / "logs/rank1.log").exists()
+
+
+def test_the_manuals_script_for_torchrun_saves_and_requeues_on_a_warning(tmp_path):
+    [script] = re.findall(r"```sh\n(.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)
+    (tmp_path / "train.sh").write_text(script)
+    path = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    variables = {"PATH": path, "PYTHONPATH": str(ROOT), "PET_LOCAL_ADDR": "127.0.0.1"}
+    arguments = debug_arguments(tmp_path / "run", "steps=9000", *UNSAVED)
+    submit = ["sbatch", "--parsable", "--gpus-per-node=1", "train.sh", *arguments]
+    job = subprocess.check_output(submit, cwd=tmp_path, env=os.environ | variables, text=True)
+    until(lambda: column(tmp_path / "run"))
+    slurm("scancel", "--signal=USR2", job := job.strip())
+    until(lambda: field(job, "Restarts") == "1", 60)
+    assert saved_steps(tmp_path / "run") == [len(column(tmp_path / "run"))]
+    assert (tmp_path / "run/logs/rank1.log").exists()
+
+
+def test_a_run_in_a_container_without_slurms_commands_is_requeued(tmp_path):
+    python = shlex.join(["env", "PATH=/nowhere", sys.executable])
+    settings = ["launcher=slurm", f'launcher.python="{python}"', "launcher.sbatch.cpus-per-gpu=3"]
+    settings += ["launcher.srun_args=['--export=ALL,NOTE=a b']", "data.load_async=false"]
+    job = bl.launch(debug_config(tmp_path, *settings, "steps=9000", *UNSAVED))
+    until(lambda: column(tmp_path))
+    variables = rank_process(job.id, 0).environ()
+    assert (variables["PATH"], variables["NOTE"]) == ("/nowhere", "a b")
+    assert field(job.id, "NumCPUs") == "3"
+    slurm("scancel", "--signal=USR2", job.id)
+    until(lambda: field(job.id, "Restarts") == "1", 60)
+    assert saved_steps(tmp_path) == [len(column(tmp_path))]
+    assert not list(tmp_path.glob("logs/slurm/.requeue*"))
 
 
 def test_hydras_own_launcher_runs_a_sweep(tmp_path, finished_run):
