@@ -6,6 +6,7 @@ import re
 import sys
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import replacing
@@ -52,10 +53,12 @@ def picture_path(name: str) -> Path:
 
 def save_picture(patches: Patches, path: Path) -> None:
     kind = _format_of(path)
-    metadata = {"metadata": {"Creator": _CREATOR}} if kind in _FORMATS_WITH_A_CREATOR else {}
+    options: dict[str, Any] = {"format": kind, "dpi": 120}
+    if kind in _FORMATS_WITH_A_CREATOR:
+        options["metadata"] = {"Creator": _CREATOR}
     try:
         with replacing(path.resolve()) as file:
-            patches.figure().savefig(file, format=kind, dpi=120, **metadata)
+            patches.figure().savefig(file, **options)
     except (OSError, ValueError) as error:
         raise UserError(f"Cannot write {path}: {error}") from None
 

@@ -95,9 +95,9 @@ def check_interpolations(config: dict[str, Any], source: object) -> None:
 
 
 def _children(value: Any) -> dict[str, Any]:
-    pairs = value.items() if isinstance(value, dict) else ()
-    pairs = enumerate(value) if isinstance(value, list) else pairs
-    return {str(key): inner for key, inner in pairs}
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    return {str(key): inner for key, inner in value.items()} if isinstance(value, dict) else {}
 
 
 def _targets(value: Any, place: _Place) -> Iterator[_Place]:

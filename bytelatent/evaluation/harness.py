@@ -37,9 +37,9 @@ _BOOTSTRAP_SAMPLES = 1000
 class _Question(NamedTuple):
     """What it takes to answer one of lm-eval's requests."""
 
-    task: str | None
+    task: Any
     document: int
-    index: int
+    number: int
     args: tuple[Any, ...]
 
 
@@ -69,7 +69,8 @@ class HarnessModel(LM):
 
     def loglikelihood(self, requests: list[Instance]) -> list[tuple[float, bool]]:
         def answer(mine: Sequence[_Question]) -> list[tuple[tuple[float, bool], int]]:
-            pairs = [encode_pair(self._model, *each.args, chat=self._chat) for each in mine]
+            texts = (each.args for each in mine)
+            pairs = [encode_pair(self._model, asked, said, self._chat) for asked, said in texts]
             lost = [lost_context(pair, self._window) for pair in pairs]
             return list(zip(self._model.score(pairs), lost, strict=True))
 
@@ -97,7 +98,7 @@ class HarnessModel(LM):
         encode = self._chat.encode if self._chat else model.encode_context
         repeats: Counter[object] = Counter()
         for number, each in enumerate(mine):
-            repeats[identity := (each.task, each.document, each.index)] += 1
+            repeats[identity := (each.task, each.document, each.number)] += 1
             seed = derive_seed(repeats[identity], *identity)
             settings = _sampling(each.task, each.args[1]).model_dump_json()
             by_settings[settings].append((number, encode(each.args[0]), seed))

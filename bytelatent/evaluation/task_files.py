@@ -64,7 +64,7 @@ def find_stock(wanted: Iterable[str]) -> tuple[list[Path], set[str]]:
     """lm-eval's folders that define `wanted`, and every name seen on the way to them."""
     if not (missing := set(wanted)):
         return [], set()
-    folders, seen = [], set()
+    folders, seen = [], set[str]()
     spec = importlib.util.find_spec("lm_eval")
     assert spec and spec.origin
     candidates = sorted(

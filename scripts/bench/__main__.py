@@ -27,6 +27,8 @@ PARTS = {
     "diffusion": "diffusion {data} speed",
     "blt": "blt {data} training generation",
     "corpus": "corpus {scratch}",
+    "large_inputs": "large_inputs",
+    "chat_scaling": "chat_scaling",
     "planner": "memory",
     "published_scores": "published_scores {data}/eval",
     "tuning_learns": "learning {data}",

@@ -156,6 +156,6 @@ def test_an_accepted_change_takes_effect_and_is_recorded(stopped, finished_run):
 
 def test_a_folder_with_someone_elses_config_is_not_overwritten(tmp_path):
     (tmp_path / "config.yaml").write_text("mine")
-    with pytest.raises(bl.UserError, match="would be overwritten"):
+    with pytest.raises(bl.UserError, match=r"would overwrite its config\.yaml"):
         fit(debug_config(tmp_path))
     assert (tmp_path / "config.yaml").read_text() == "mine"
