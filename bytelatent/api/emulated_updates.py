@@ -3,6 +3,7 @@
 `emulate` starts this module again in a process that has the emulated GPU, and hands it a folder.
 """
 
+import logging
 import subprocess
 import sys
 import tempfile
@@ -102,6 +103,8 @@ def _answer(folder: Path) -> None:
     request = read_json(folder / "request.json")
     config = RunConfig.model_validate(request["config"])
     allow_overcommit()
+    # The data is made up, so its warnings would say nothing of the user's.
+    logging.getLogger("bytelatent.data").setLevel(logging.ERROR)
     try:
         answer = asdict(count_run(config, request["rank"], request["ranks"]))
     except UserError as error:

@@ -38,7 +38,7 @@ def compiled_steps(model: Decoder) -> Iterator[None]:
         blocks = []
     earlier = [vars(block).get("forward") for block in blocks]  # training wraps it too
     for block in blocks:
-        vars(block)["forward"] = _StepForward(block, block.forward)
+        vars(block)["forward"] = _StepForward(block, block.forward, model.in_lockstep)
     try:
         yield
     finally:
@@ -58,6 +58,8 @@ class _StepForward:
 
     block: Block
     otherwise: Callable[..., Any]
+    may_break: bool
+    """A collective within the block may break its graph."""
 
     def __call__(
         self, x: Tensor, rotation: Rotation | None, attend: Any, borrowed: Any, traffic: Any
@@ -70,7 +72,8 @@ class _StepForward:
         borrowed = borrowed and tuple(map(_as_one_row, borrowed))
         outer = _running.set(attend)
         try:
-            y, *others = _compiled_block()(self.block, _as_one_row(x), rotation, borrowed)
+            run = _compiled_block(self.may_break)
+            y, *others = run(self.block, _as_one_row(x), rotation, borrowed)
         finally:
             _running.reset(outer)
         return y.view(x.shape), *others
@@ -88,9 +91,10 @@ def _run_block(block: Block, x: Tensor, rotation: Rotation | None, borrowed: Any
 
 
 @cache
-def _compiled_block() -> Callable[..., Any]:
+def _compiled_block(may_break: bool) -> Callable[..., Any]:
     allow_many_graphs()
-    return torch.compile(_run_block)
+    # The graph after a break does not know which sizes were marked, so all of them are symbols.
+    return torch.compile(_run_block, dynamic=True if may_break else None)
 
 
 class _OpaqueLayer(Cached):

@@ -38,14 +38,21 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
     has_head = any(stage.is_last for stage in setting.stages_of(rank))
     # A table's gradient comes only at the end, when the activations are gone.
     in_a_block = value * max(setting.blocks_of(rank), default=0) + _block_workspace(setting)
+    at_the_head = loss_workspace(setting) * has_head
+    is_tied, is_sharded = setting.model.weight_tying, layout.ranks > 1
+    if is_sharded and layout.pipeline == 1 and not (is_tied or setting.model.diffusion):
+        # FSDP reduces this head by itself, from a copy of its gradient, and then frees it.
+        at_the_head, rest = max(at_the_head, gradient * table), rest - table
     at_the_loss = {
         "gradients": gradients * (setting.pipeline.microbatches > 1),
         "gathered weights": gathered,
         "activations": _activations(setting, rank),
-        "buffers": _transfers(setting, rank) + max(loss_workspace(setting) * has_head, in_a_block),
+        "buffers": _transfers(setting, rank) + max(at_the_head, in_a_block),
     }
     # The embedding's gradient is formed whole, and FSDP copies it to reduce it.
-    reducing = (value + gradient) * max(rest, largest) * (layout.ranks > 1)
+    reducing = (value + gradient) * max(rest, largest) * is_sharded
+    if is_tied and is_sharded:  # The head's gradient and the embedding's are added into a third.
+        reducing = max(reducing, 3 * value * table)
     at_the_end = {
         "gradients": gradients,
         "gathered weights": gathered if layout.pipeline > 1 else gathered * rest / held,

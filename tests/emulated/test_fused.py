@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 
+from bytelatent.core.gpus import EMULATED_GPU
 from bytelatent.models import kernel_trial
 from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
@@ -21,10 +22,11 @@ MODEL = ModelConfig(dim=256, n_layers=1, n_heads=2, ffn_dim=512, vocab_size=260,
 
 
 def test_the_kernels_have_the_plain_forms_values_in_tritons_interpreter():
+    variables = {name: value for name, value in os.environ.items() if name != EMULATED_GPU}
     done = subprocess.run(
         [sys.executable, "-m", "pytest", "-q", "tests/emulated/interpreted.py"],
         cwd=ROOT,
-        env=os.environ | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
+        env=variables | {"TRITON_INTERPRET": "1", "CUDA_VISIBLE_DEVICES": ""},
         capture_output=True,
         text=True,
     )
