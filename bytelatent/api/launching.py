@@ -11,7 +11,7 @@ from rich.console import Console
 
 from bytelatent.api.fetching import fetch_for
 from bytelatent.api.job import Handle, Job, Unlaunched
-from bytelatent.api.preflight import check_own_tasks, preflight
+from bytelatent.api.preflight import Preflight, check_own_tasks, preflight
 from bytelatent.api.process import command_for, train_here, train_locally
 from bytelatent.api.publishing import write_report
 from bytelatent.api.run_status import claiming, is_being_written, is_finished, training_job
@@ -64,8 +64,10 @@ def train(configs: Sequence[RunConfig], hydra_overrides: Sequence[str] = ()) -> 
         elif hydra_overrides:
             _hand_to_hydra(configs, HydraLauncher(hydra_overrides))
         else:
-            _check(configs)
+            checked = _check(configs)
             is_one_local_run = len(configs) == 1 and configs[0].launcher.name == "local"
+            if is_one_local_run and configs[0].launcher.ranks == 1:
+                checked[0].index_texts()
             settled = {} if is_one_local_run else _needing_no_job(configs)
             left = [config for config in configs if config.dump_dir not in settled]
             _send_away(left)
@@ -80,18 +82,19 @@ def _going_to(launcher: str, configs: Sequence[RunConfig]) -> list[RunConfig]:
     return [config for config in configs if config.launcher.name == launcher]
 
 
-def _check(configs: Sequence[RunConfig], ranks: int | None = None) -> None:
+def _check(configs: Sequence[RunConfig], ranks: int | None = None) -> list[Preflight]:
     """With `ranks`, something else has launched the job, or will."""
     folders = [RunFolder.at(config.dump_dir).path.resolve() for config in configs]
     if shared := [folder for folder in folders if folders.count(folder) > 1]:
         raise UserError(f"Two runs would write {shared[0]}. Give each its own name or dump_dir.")
     accepted: list[Request] = []
+    checked = []
     for config in configs:
         launcher = None if ranks else config.launcher
         if isinstance(launcher, AzureLauncher):  # whose files are not here
             arrange(config, launcher.ranks)
             continue
-        preflight(config, ranks or config.launcher.ranks)
+        checked.append(preflight(config, ranks or config.launcher.ranks))
         if isinstance(launcher, SlurmLauncher):
             check_own_tasks(config)
             check_log_folder(RunFolder.at(config.dump_dir).path)
@@ -102,6 +105,7 @@ def _check(configs: Sequence[RunConfig], ranks: int | None = None) -> None:
             for request in (each for each in requests if each not in accepted):
                 request.check()
                 accepted.append(request)
+    return checked
 
 
 def _needing_no_job(configs: Sequence[RunConfig]) -> dict[str, Handle]:

@@ -62,6 +62,11 @@ class Preflight:
     def recipe(self) -> Recipe:
         return recipe_of(self.config, self.corpus.tokenizer)
 
+    def index_texts(self) -> None:
+        """For a run with no ranks to share this work: a bad file then shows before torch loads."""
+        if self.plan is None:
+            self.corpus.training(self.manifest.model.vocab_size)
+
 
 def preflight(
     config: RunConfig,
