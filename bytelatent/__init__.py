@@ -16,11 +16,17 @@ if TYPE_CHECKING:
     from bytelatent.config.schema import RunConfig
     from bytelatent.config.sweeps import load_sweep
     from bytelatent.core.batch import Batch
+    from bytelatent.core.built_ins import (
+        register_callback,
+        register_objective,
+        register_optimizer,
+        register_part,
+    )
     from bytelatent.core.errors import UserError
     from bytelatent.core.protocols import Objective
     from bytelatent.models.attention import Attention
     from bytelatent.models.feed_forward import FeedForward
-    from bytelatent.models.own_parts import register_part
+    from bytelatent.models.mixer import Mixer
     from bytelatent.reporting.run import Run
     from bytelatent.train.loop import Callback
 
@@ -32,6 +38,7 @@ __all__ = [
     "FeedForward",
     "Job",
     "LanguageModel",
+    "Mixer",
     "Objective",
     "Report",
     "Run",
@@ -42,6 +49,9 @@ __all__ = [
     "load",
     "load_config",
     "load_sweep",
+    "register_callback",
+    "register_objective",
+    "register_optimizer",
     "register_part",
 ]
 
@@ -52,6 +62,7 @@ _HOMES = {
     "FeedForward": "models.feed_forward",
     "Job": "api.job",
     "LanguageModel": "api.language_model",
+    "Mixer": "models.mixer",
     "Objective": "core.protocols",
     "Report": "api.report",
     "Run": "reporting.run",
@@ -62,7 +73,10 @@ _HOMES = {
     "load": "api.language_model",
     "load_config": "config.compose",
     "load_sweep": "config.sweeps",
-    "register_part": "models.own_parts",
+    "register_callback": "core.built_ins",
+    "register_objective": "core.built_ins",
+    "register_optimizer": "core.built_ins",
+    "register_part": "core.built_ins",
 }
 
 

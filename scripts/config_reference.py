@@ -47,7 +47,8 @@ def _walk(schema: type[Section], prefix: str, variant: str) -> Iterator[tuple[st
         yield (key := prefix + (field.alias or name)), field, variant
         for section in (members := list(sections_in(field.annotation))):
             tags = (_choices(each.annotation) for each in section.model_fields.values())
-            own = next(tag[0] for tag in tags if len(tag) == 1) if members[1:] else variant
+            tag = next((each[0] for each in tags if len(each) == 1), "your own")
+            own = tag if members[1:] else variant
             yield from _walk(section, f"{key}.", own)
 
 
@@ -65,7 +66,11 @@ def _rows(schema: type[Section]) -> Iterator[tuple[str, str]]:
         for (default, text), variants in each.items():
             is_a_tag = key.endswith((".name", ".rope_type"))
             which = f"*{', '.join(variants)}:* " if any(variants) and not is_a_tag else ""
-            text = re.sub(r"^(RL|Preferences|[a-z_3]+)(, \w+)*: ", "", text) if which else text
+            text = (
+                re.sub(r"^(RL|Preferences|Your own|[a-z_3]+)(, \w+)*: ", "", text)
+                if which
+                else text
+            )
             text = " ".join(text.split()).replace("|", "\\|").replace("<", "&lt;")
             yield key, f"| `{key}` | {default} | {which}{text.replace('*', '&ast;')} |"
 

@@ -14,6 +14,7 @@ import pytest
 import torch
 
 import bytelatent as bl
+from bytelatent.core.built_ins import CALLBACKS, OBJECTIVES, OPTIMIZERS, PARTS
 from bytelatent.core.gpus import is_emulated
 from tests.helpers import debug_config
 
@@ -41,6 +42,15 @@ def cache_of_this_test_run(tmp_path_factory):
     base = tmp_path_factory.getbasetemp()
     shared_by_workers = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
     os.environ["BYTELATENT_CACHE"] = str(shared_by_workers / "cache")
+
+
+@pytest.fixture(autouse=True)
+def without_earlier_tests_plugins():
+    registries = (CALLBACKS, OBJECTIVES, OPTIMIZERS, PARTS)
+    before = [dict(registry.own) for registry in registries]
+    yield
+    for registry, own in zip(registries, before, strict=True):
+        registry.own = own
 
 
 @pytest.fixture(scope="session")

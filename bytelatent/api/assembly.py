@@ -18,15 +18,19 @@ from bytelatent.api.models import (
     find_start,
     materialize,
 )
+from bytelatent.api.own_callbacks import build_own_callbacks
 from bytelatent.api.post_training import prepare_source
 from bytelatent.api.preflight import Preflight, check_own_tasks
 from bytelatent.api.publishing import evaluate_and_publish
 from bytelatent.api.tracking import Tracking
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import CheckpointStore
-from bytelatent.checkpoint.tensors import read_tensors
+from bytelatent.checkpoint.tensors import CheckpointTensors
 from bytelatent.core.batch import Batch
+from bytelatent.core.built_ins import OPTIMIZERS
 from bytelatent.core.files import cache_dir
+from bytelatent.core.gpus import is_emulated
+from bytelatent.core.plugins import with_plugins
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.protocols import BatchSource, Executor, Objective
 from bytelatent.core.seeds import derive_seed
@@ -39,8 +43,11 @@ from bytelatent.models.blt.model import ByteLatent
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.kernels import check_trainable, check_xformers
 from bytelatent.models.lora import Adapter
+from bytelatent.models.self_check import check_own_parts
+from bytelatent.optim.groups import freeze_groups
 from bytelatent.optim.local_rule import LocalRule
 from bytelatent.optim.optimizer import Optimizer, Rule
+from bytelatent.optim.self_check import check_optimizer
 from bytelatent.parallel.device import peak_flops
 from bytelatent.parallel.float8 import check_float8
 from bytelatent.parallel.world import World
@@ -49,7 +56,7 @@ from bytelatent.train.balancing import Balancer
 from bytelatent.train.callbacks.checkpoints import Checkpoints
 from bytelatent.train.callbacks.compile_cache import CompileCache
 from bytelatent.train.callbacks.evaluations import AsyncEvaluations, InlineEvaluations
-from bytelatent.train.callbacks.metrics import MetricsLog
+from bytelatent.train.callbacks.metrics import CompleteRow, MetricsLog
 from bytelatent.train.callbacks.probes import Probes
 from bytelatent.train.callbacks.profiling import MemoryRecord, Trace
 from bytelatent.train.callbacks.spikes import Spikes
@@ -82,10 +89,21 @@ def check_parts(run: Preflight, reward: RewardFunction | None, world: World) -> 
     with world.together():
         for validation in _held_out(run, reward):
             _check(validation, run)
-        if config.lora.rank:
-            adapted(run.manifest.model, config.lora)
+        if config.lora.rank or config.optim.groups:
+            freeze_groups(adapted(run.manifest.model, config.lora), config.optim.groups)
         if world.is_main:
             check_own_tasks(config)
+            _run_self_checks(run, world)
+
+
+def _run_self_checks(run: Preflight, world: World) -> None:
+    device = torch.device("cpu") if is_emulated() else world.device  # They need real values.
+    check_own_parts(run.manifest.model, device)
+    layout = run.layout
+    is_split = layout.shards * layout.tensor * layout.expert > 1
+    for name in run.config.optim.optimizer_names:
+        if not OPTIMIZERS.is_built_in(name):
+            check_optimizer(name, run.config.optim, device, is_split)
 
 
 def build_loop(
@@ -96,6 +114,9 @@ def build_loop(
     with world.together():
         text = None if run.plan else _open_text(run, world)
         start, model = find_start(run), adapted(run.manifest.model, lora)
+        freeze_groups(model, config.optim.groups)
+        objective = objective or build_objective(run.recipe, run.manifest.model)
+        own_callbacks = build_own_callbacks(config)
         if start and run.plan and run.fills_weights and world.is_main and not run.resumes:
             warn_of_frozen_terminators(start, lora, run.plan, run.corpus.tokenizer)
     make_source = (lambda *_: text) if text else prepare_source(run, world, reward)
@@ -105,7 +126,6 @@ def build_loop(
     if world.device.type == "cuda":
         logger.info("With the memory of these GPUs, the run has %s.", describe_headroom(run, world))
     materialize(model, run, world)
-    objective = objective or build_objective(run.recipe, run.manifest.model)
     executor = build_executor(model, objective, run, world)
     dtype = DTYPES[config.distributed.model_dtype]
     peak = world.sum_numbers({"peak": peak_flops(world.device, dtype)})["peak"]
@@ -122,6 +142,7 @@ def build_loop(
         flops_per_token,
         peak,
         is_saved=lambda name: lora.save_base or lora.is_trained(name),
+        own_callbacks=own_callbacks,
         rehearse=_rehearsal(executor, objective, run, world),
         step=run.manifest.step,
         tokens=run.manifest.tokens,
@@ -130,7 +151,7 @@ def build_loop(
         if start and run.fills_weights:
             fill_start(model, run, start)
         if run.resumes:
-            read_tensors(loop.tensors(), run.resumes)
+            loop.restore(CheckpointTensors(run.resumes))
     return loop
 
 
@@ -166,25 +187,46 @@ def _build_optimizer(
         config.optim,
         model,
         config.steps,
-        narrowing=model.config.narrowing,
-        hidden=model.hidden_matrices,
+        width_ratio=model.config.width_ratio,
         offload=config.distributed.offload_optimizer,
         borrowed=borrowed_parameters(run.pipeline, world.pipeline_rank),
         rules=rules,
+        seed=config.seed,
     )
 
 
 def build_callbacks(
-    run: Preflight, loop: Loop, reward: RewardFunction | None, console: Console
+    run: Preflight,
+    loop: Loop,
+    reward: RewardFunction | None,
+    console: Console,
+    given: Sequence[Callback],
 ) -> Iterator[Callback]:
-    """In the order in which they run: a step's row is on the disk before its checkpoint."""
+    """In the order in which they run. `given` are those that were passed to the `Trainer`.
+
+    The config's own come first, so that a step's row and checkpoint have what they add to them.
+    """
+    yield from loop.own_callbacks.values()
+    log = (
+        MetricsLog(run.config.logging, run.folder.metrics, console) if loop.world.is_main else None
+    )
+    yield from _built_in_callbacks(run, loop, reward, log)
+    yield from given
+    if log:
+        yield CompleteRow(log)
+        yield Tracking(run.config.logging, run.folder)
+
+
+def _built_in_callbacks(
+    run: Preflight, loop: Loop, reward: RewardFunction | None, log: MetricsLog | None
+) -> Iterator[Callback]:
+    """A step's row is on the disk before its checkpoint."""
     config, folder, world = run.config, run.folder, loop.world
     yield PlannedStop(config.stop, run.seconds_spent)
     if config.distributed.compile:
         yield _compile_cache(run, world)
-    if world.is_main:
-        yield MetricsLog(config.logging, folder.metrics, console)
-        yield Tracking(config.logging, folder)
+    if log:
+        yield log
         if isinstance(loop.source, Rollouts):
             yield RolloutLog(loop.source, config.logging.freq, folder.rollouts)
     if config.probe_freq:
@@ -206,7 +248,9 @@ def build_callbacks(
     else:
         cluster = evaluation_cluster(config, config.async_eval_gpus) if world.is_main else None
         job = partial(evaluate_and_publish, evaluation.settle_as_job, folder)
-        yield AsyncEvaluations(job, saver, folder, cluster)
+        yield AsyncEvaluations(
+            partial(with_plugins, run.plugin_copies, job), saver, folder, cluster
+        )
 
 
 def _compile_cache(run: Preflight, world: World) -> CompileCache:

@@ -20,6 +20,7 @@ def entropy_run_of(run: Preflight) -> RunConfig | None:
         dump_dir=str(run.folder.entropy),
         steps=steps,
         seed=config.seed,
+        plugins=config.plugins,
         model=run.manifest.model.of_stack("entropy"),
         data=config.data,
         objective=config.objective,

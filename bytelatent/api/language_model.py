@@ -12,6 +12,7 @@ from torch import Tensor
 
 from bytelatent.config.keys import validate
 from bytelatent.core.errors import UserError
+from bytelatent.core.plugins import load_plugins
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
@@ -167,14 +168,22 @@ class LanguageModel:
 
 
 def load(
-    path: str | Path, *, tokenizer: Mapping[str, Any] | None = None, **generator: Any
+    path: str | Path,
+    *,
+    tokenizer: Mapping[str, Any] | None = None,
+    plugins: Sequence[str | Path] = (),
+    **generator: Any,
 ) -> LanguageModel:
     """Loads a run folder's newest checkpoint, one checkpoint, a Hugging Face folder or hub name,
     or a Lingua checkpoint: in fp32 on a CPU, in bf16 on a GPU.
 
     Takes `dtype` and `max_tokens`. `tokenizer`, with `name` and `path`, replaces the model's own.
     With `tp_size`, `ep_size` or `fsdp_type="full_shard"`, all ranks call this, and share a model.
+    `plugins` are the files that register the model's own parts. No other file is ever run.
     """
+    if isinstance(plugins, str | Path):
+        raise UserError(f"plugins takes a list of files, as in plugins=[{str(plugins)!r}].")
+    load_plugins(plugins)
     stored = locate(path, validate(TokenizerConfig, tokenizer) if tokenizer else None)
     config = validate(GeneratorConfig, generator)
     is_shared = config.tp_size * config.ep_size > 1 or config.fsdp_type == "full_shard"

@@ -2,7 +2,7 @@
 
 import logging
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import overload
@@ -17,6 +17,7 @@ from bytelatent.api.publishing import write_report
 from bytelatent.api.run_status import claiming, is_being_written, is_finished, training_job
 from bytelatent.config.compose import config_errors, to_yaml
 from bytelatent.config.layouts import arrange
+from bytelatent.config.plugins import keep_plugins, load_run_plugins
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.ranks import is_main_process, own_place
@@ -71,8 +72,11 @@ def train(configs: Sequence[RunConfig], hydra_overrides: Sequence[str] = ()) -> 
             settled = {} if is_one_local_run else _needing_no_job(configs)
             left = [config for config in configs if config.dump_dir not in settled]
             _send_away(left)
-            for config in _going_to("local", left):
-                train_locally(config)
+            local = _going_to("local", left)
+            # A sweep's later runs wait for the earlier ones, and its files may change meanwhile.
+            copies = [None if is_one_local_run else keep_plugins(config) for config in local]
+            for config, plugins in zip(local, copies, strict=True):
+                train_locally(config, plugins)
             swept = [RunFolder.at(config.dump_dir).path for config in _going_to("local", configs)]
             if len(swept) > 1 and (page := write_report(*swept)):
                 logger.info("The sweep's report is %s", page)
@@ -92,6 +96,7 @@ def _check(configs: Sequence[RunConfig], ranks: int | None = None) -> list[Prefl
     for config in configs:
         launcher = None if ranks else config.launcher
         if isinstance(launcher, AzureLauncher):  # whose files are not here
+            load_run_plugins(config.plugins, config.dump_dir)
             arrange(config, launcher.ranks)
             continue
         checked.append(preflight(config, ranks or config.launcher.ranks))
@@ -132,7 +137,8 @@ def _send_away(configs: Sequence[RunConfig]) -> dict[str, Handle]:
             arrays[launcher.model_dump_json()].append(config)
         elif isinstance(launcher, AzureLauncher):
             folder.create()
-            file = write_job(launcher, config.name, config.dump_dir, to_yaml(config), folder.path)
+            files = _files_for_azureml(config)
+            file = write_job(launcher, config.name, config.dump_dir, files, folder.path)
             logger.info("Submit the job with:\n%s", file.command)
             handles[config.dump_dir] = file
     for members in arrays.values():
@@ -140,11 +146,19 @@ def _send_away(configs: Sequence[RunConfig]) -> dict[str, Handle]:
     return handles
 
 
+def _files_for_azureml(config: RunConfig) -> dict[str, bytes]:
+    """They travel with the code, in whose folder the job starts."""
+    plugins = load_run_plugins(config.plugins, config.dump_dir)
+    sources = {str(plugin.record.copy_in(Path())): plugin.source for plugin in plugins}
+    travelling = config.model_copy(update={"plugins": list(sources)})
+    return {"run.yaml": to_yaml(travelling).encode(), **sources}
+
+
 def _submit(configs: Sequence[RunConfig]) -> dict[str, Handle]:
     launcher, folders = configs[0].launcher, _prepare_folders(configs)
     assert isinstance(launcher, SlurmLauncher)
     home = _home_of(folders)
-    functions = [partial(run_task, partial(train_here, config)) for config in configs]
+    functions = [partial(run_task, _training_of(config)) for config in configs]
     code = str(snapshot(home / "code"))
     jobs = Request(launcher, configs[0].name).submit(home / "logs/slurm", functions, code)
     for job, folder in zip(jobs, folders, strict=True):
@@ -158,7 +172,8 @@ def _start_in_background(configs: Sequence[RunConfig]) -> dict[str, Handle]:
     if not configs:
         return {}
     folders = _prepare_folders(configs)
-    command = command_for(configs, folders[0].logs / "launched.json")
+    runs = [(config, keep_plugins(config)) for config in configs]
+    command = command_for(runs, folders[0].logs / "launched.json")
     with claiming(folders) as claims:
         process = BackgroundProcess.start(command, folders[0].logs / "local.log", claims)
     logger.info("Started process %s\n  log: %s", process.id, process.log)
@@ -174,9 +189,13 @@ def _hand_to_hydra(configs: Sequence[RunConfig], launcher: HydraLauncher) -> Non
     settled = _needing_no_job(configs)
     if left := [config for config in configs if config.dump_dir not in settled]:
         fetch_for(left)
-        functions = [partial(train_here, config) for config in left]
+        functions = [_training_of(config) for config in left]
         with claiming(folders := _prepare_folders(left)):
             launcher.run(functions, left[0].name, _home_of(folders))
+
+
+def _training_of(config: RunConfig) -> Callable[[], None]:
+    return partial(train_here, config, keep_plugins(config))
 
 
 def _prepare_folders(configs: Sequence[RunConfig]) -> list[RunFolder]:

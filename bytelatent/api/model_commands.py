@@ -18,6 +18,7 @@ from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateComma
 from bytelatent.config.init_from import adapters_tokenizer
 from bytelatent.config.keys import validate
 from bytelatent.config.schema import RunConfig
+from bytelatent.core.built_ins import OBJECTIVES
 from bytelatent.core.errors import UserError
 from bytelatent.core.ranks import is_main_process
 from bytelatent.core.run_folder import RunFolder
@@ -125,7 +126,13 @@ def _validations(
             reward.function or not (reward.verifies or reward.model)
         ):
             logger.warning("No held-out reward: code that a checkpoint names is never run.")
-        elif run.objective.name == "dpo" and (cause := _lack_of_reference(stored.manifest)):
+        elif run.objective.name not in OBJECTIVES:
+            logger.warning("No validation loss: add the objective's file to plugins.")
+        elif (
+            run.objective.reads != "prompts"
+            and stored.manifest.reference
+            and (cause := _lack_of_reference(stored.manifest))
+        ):
             logger.warning("No validation loss: %s", cause)
         else:
             found.append(ExampleValidation(source, recipe, stored.manifest, config.generator))

@@ -13,12 +13,13 @@ from bytelatent.api.clusters import sampling_cluster
 from bytelatent.api.models import build_reference
 from bytelatent.api.preflight import Preflight
 from bytelatent.core.files import cache_dir
+from bytelatent.core.plugins import with_plugins
 from bytelatent.core.protocols import BatchSource, Executor
 from bytelatent.data.examples.loader import Collator, Cursor, PlannedRows
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.text_model import TextModel
 from bytelatent.models.decoder import Decoder
-from bytelatent.objectives.config import DpoConfig, Online, OrmConfig, PairLoss
+from bytelatent.objectives.config import Online
 from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
@@ -60,9 +61,9 @@ def prepare_source(run: Preflight, world: World, reward: RewardFunction | None) 
 
         return rollouts
     rows = PlannedRows(cursor, collate, world.data_rank, world.layout.data)
-    if not isinstance(objective, DpoConfig):
+    if not objective.needs_reference:
         return lambda model, policy: rows
-    if not objective.cache_reference:
+    if objective.holds_reference:
         return lambda model, policy: WithReference(
             rows, partial(build_reference(run, world).score_on_device, read=log_probs)
         )
@@ -82,7 +83,7 @@ def _collator(run: Preflight, world: World) -> Collator:
     if world.device.type != "cuda":
         return collate
     # On a GPU attention under a mask is compiled, so every microbatch should take the same graph.
-    has_pairs = isinstance(config.objective, PairLoss | OrmConfig)
+    has_pairs = config.objective.has_pairs
     has_window = any(map(model.window_of, range(model.n_layers)))
     has_plain_scores = not (model.attention_softcap or model.positions == "alibi")
     has_mask = has_pairs or has_window or model.diffusion or not has_plain_scores
@@ -115,7 +116,8 @@ def _sampler(run: Preflight, config: Online, model: Decoder, world: World) -> Sa
         return Replica(*build(world), sampling, weights)
 
     def submit(function: Callable[[], None]) -> Any:
-        return sampling_cluster(run.config, config).submit(function, run.folder.logs / "rollouts")
+        job = partial(with_plugins, run.plugin_copies, function)
+        return sampling_cluster(run.config, config).submit(job, run.folder.logs / "rollouts")
 
     serve = partial(remote.serve, build=build, sampling=sampling)
     return remote.RemoteSampler(run.folder.path / ".rollouts", submit, serve, weights, world)

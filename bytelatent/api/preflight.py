@@ -3,7 +3,7 @@
 import importlib.util
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,9 +13,11 @@ from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest, O
 from bytelatent.config.init_from import adapters_tokenizer
 from bytelatent.config.layouts import arrange, changed
 from bytelatent.config.moved_origins import follow_moves
+from bytelatent.config.plugins import check_registered, load_run_plugins
 from bytelatent.config.resume import Change, check_resume
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
+from bytelatent.core.plugins import Plugin
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.corpus import Corpus
 from bytelatent.data.examples.plan import Plan
@@ -51,6 +53,7 @@ class Preflight:
     changes: list[Change]
     plan: Plan | None
     """Of post-training's examples."""
+    plugins: Sequence[Plugin] = ()
     entropy: Pretrained | None = None
     """That a new BLT is to hold."""
     seconds_spent: float = 0.0
@@ -61,6 +64,10 @@ class Preflight:
     @property
     def recipe(self) -> Recipe:
         return recipe_of(self.config, self.corpus.tokenizer)
+
+    @property
+    def plugin_copies(self) -> list[Path]:
+        return [plugin.record.copy_in(self.folder.path) for plugin in self.plugins]
 
     def index_texts(self) -> None:
         """For a run with no ranks to share this work: a bad file then shows before torch loads."""
@@ -75,6 +82,8 @@ def preflight(
 ) -> Preflight:
     """Writes nothing into the run folder."""
     folder = RunFolder.at(config.dump_dir)
+    plugins = load_run_plugins(config.plugins, config.dump_dir)
+    check_registered(config)
     checkpoint, damaged = CheckpointStore(folder.checkpoints).newest_sound(find_damage)
     saved = follow_moves(checkpoint.manifest, config) if checkpoint else None
     check_folder(folder, saved)
@@ -110,12 +119,23 @@ def preflight(
         config=config.model_dump(),
         base=(saved.base if saved else _base_of(config)),
         reference=(saved and saved.reference) or _reference_of(config, model),
+        plugins=[plugin.record for plugin in plugins],
     )
     changes = check_resume(saved, manifest, config, renamed) if saved else []
     changes += check_retention(folder, saved, config) if saved else []
     layout, pipeline = arrangement.layout, arrangement.pipeline
     return Preflight(
-        config, layout, pipeline, folder, corpus, manifest, checkpoint, damaged, changes, plan
+        config,
+        layout,
+        pipeline,
+        folder,
+        corpus,
+        manifest,
+        checkpoint,
+        damaged,
+        changes,
+        plan,
+        plugins,
     )
 
 

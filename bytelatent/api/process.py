@@ -1,6 +1,6 @@
 """Training in this process, or in ranks that it starts: python -m bytelatent.api.process FILE
 
-FILE holds a list of configs, as JSON.
+FILE holds a list of runs as JSON: each one's config, and the copies of its plugins.
 """
 
 import os
@@ -15,6 +15,7 @@ from pathlib import Path
 from rich.console import Console
 
 from bytelatent.api.run_status import is_finished
+from bytelatent.config.plugins import using_copies
 from bytelatent.config.schema import RunConfig
 from bytelatent.core import signals
 from bytelatent.core.errors import UserError
@@ -27,16 +28,16 @@ from bytelatent.reporting.logs import logging_to_console
 from bytelatent.reporting.run import print_results
 
 
-def train_locally(config: RunConfig) -> None:
+def train_locally(config: RunConfig, plugins: Sequence[str] | None = None) -> None:
     """On as many ranks as the local launcher asks for. Returns once they have ended."""
     launcher = config.launcher
     variables = launcher.env | ({} if launcher.gpus_per_node else {"CUDA_VISIBLE_DEVICES": ""})
     if launcher.ranks == 1 and not variables:
-        train_here(config)
+        train_here(config, plugins)
         return
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
-        command = command_for([config], scratch / "configs.json")
+        command = command_for([(config, plugins)], scratch / "configs.json")
         if not (failure := local.run_ranks(command, launcher.ranks, variables, scratch)):
             return
         if (scratch / "error").exists():
@@ -47,16 +48,20 @@ def train_locally(config: RunConfig) -> None:
     sys.exit(f"error: the run failed. The first entry of {folder.failures} has the cause.")
 
 
-def command_for(configs: Sequence[RunConfig], file: Path) -> list[str]:
-    write_json(file, [config.model_dump() for config in configs])
+def command_for(runs: Sequence[tuple[RunConfig, Sequence[str] | None]], file: Path) -> list[str]:
+    write_json(file, [(config.model_dump(), plugins) for config, plugins in runs])
     return local.python_command("bytelatent.api.process", file)
 
 
-def train_here(config: RunConfig) -> None:
-    """As one rank of a job, or alone. In a SLURM job, a scheduler's signal ends in a requeue."""
+def train_here(config: RunConfig, plugins: Sequence[str] | None = None) -> None:
+    """As one rank of a job, or alone. In a SLURM job, a scheduler's signal ends in a requeue.
+
+    `plugins` are the copies that were made of the config's when the run was launched.
+    """
     is_slurms, console = slurm.own_job_id() is not None, Console(highlight=False)
     with (
         logging_to_console(console, is_main_process()),
+        using_copies(plugins),
         _preemptible() if is_slurms else nullcontext(),
     ):
         import torch
@@ -110,14 +115,14 @@ def _preemptible() -> Iterator[None]:
 
 
 def _main(file: Path) -> None:
-    configs = [RunConfig.model_validate(values) for values in read_json(file)]
+    runs = [(RunConfig.model_validate(values), plugins) for values, plugins in read_json(file)]
     if own_place() is None or MEETING_FILE not in os.environ:
-        for config in configs:
-            train_locally(config)
+        for config, plugins in runs:
+            train_locally(config, plugins)
         return
     local.end_with_parent()
     try:
-        train_here(*configs)
+        train_here(*runs[0])
     except UserError as error:  # which the parent prints once, not every rank
         write_file(file.with_name("error"), str(error).encode(errors="backslashreplace"))
         exit_now(2)

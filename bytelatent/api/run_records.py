@@ -50,6 +50,8 @@ def record_start(run: Preflight, step: int, environment: dict[str, Any]) -> None
     remove_drafts(path)
     remove_drafts(folder.config)
     write_json(path, environment)
+    for plugin in run.plugins:
+        plugin.keep_in(folder.path)
     # Changes were accepted this once, not for every later start from the file.
     write_file(folder.config, to_yaml(run.config.model_copy(update={"resume": ResumeConfig()})))
     store = CheckpointStore(folder.checkpoints)

@@ -1,5 +1,6 @@
 """A run without its files: made-up data of the same shapes, and no weights to read."""
 
+import os
 from pathlib import Path
 
 from bytelatent.config.layouts import changed
@@ -23,6 +24,7 @@ def with_stand_ins(config: RunConfig, folder: Path) -> RunConfig:
     changes: dict[str, object] = {
         "dump_dir": str(folder / "run"),
         "init_from": None,
+        "plugins": [os.path.abspath(os.path.expanduser(file)) for file in config.plugins],
         "steps": _STEPS,
         "epochs": None,
         "data.root_dir": str(folder),

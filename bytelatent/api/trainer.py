@@ -20,6 +20,7 @@ from bytelatent.api.attention_choice import record_attention
 from bytelatent.api.earlier_runs import EARLIER_RUNS
 from bytelatent.api.entropy_run import entropy_run_of
 from bytelatent.api.idle_settings import idle_settings
+from bytelatent.api.own_callbacks import start_own_callbacks
 from bytelatent.api.patching import with_patcher
 from bytelatent.api.preflight import Preflight, preflight
 from bytelatent.api.publishing import write_report
@@ -217,11 +218,12 @@ class Trainer:
     def _start_callbacks(self) -> None:
         loop = self._loop
         loop.stop_requested = loop.is_stopping = False
-        built_in = build_callbacks(self._run, loop, self._reward, self._console)
-        loop.callbacks = [*built_in, *self._extra_callbacks]
+        given = self._extra_callbacks
+        loop.callbacks = list(build_callbacks(self._run, loop, self._reward, self._console, given))
         for callback in loop.callbacks:
             self._held.callback(callback.close)
-        for callback in loop.callbacks:
+        start_own_callbacks(loop, self._run.resumes)
+        for callback in loop.callbacks[len(loop.own_callbacks) :]:
             callback.on_start(loop)
 
     def _finish(self) -> None:

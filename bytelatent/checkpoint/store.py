@@ -15,6 +15,7 @@ from bytelatent.checkpoint import checksums
 from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import read_json, write_file, write_json
+from bytelatent.core.plugins import PluginRecord
 from bytelatent.data.config import TokenizerName
 from bytelatent.data.tokenizers import TEMPLATE_FILE, Tokenizer, load_tokenizer
 from bytelatent.models.config import ModelConfig
@@ -47,6 +48,7 @@ class Manifest(BaseModel):
     base: Origin | None = None
     """Of a checkpoint that has only what LoRA trains."""
     reference: Origin | None = None
+    plugins: list[PluginRecord] = []
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 import pickle
 import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -34,14 +36,31 @@ _METADATA_GLOBALS = {
 }
 
 
-def named_tensors(
-    weights: Mapping[str, Tensor], optimizer: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
-    """The live tensors under their names in a checkpoint."""
-    groups = {"model": weights, "optimizer": optimizer}
-    return {
-        f"{group}.{name}": t for group, tensors in groups.items() for name, t in tensors.items()
-    }
+@dataclass(frozen=True)
+class CheckpointTensors:
+    """Those whose names begin with `prefix`, which is left out of the names here."""
+
+    checkpoint: Checkpoint
+    prefix: str = ""
+
+    def under(self, group: str) -> "CheckpointTensors":
+        return CheckpointTensors(self.checkpoint, f"{self.prefix}{group}.")
+
+    def __contains__(self, name: str) -> bool:
+        return isinstance(self._entries.get(self.prefix + name), TensorStorageMetadata)
+
+    def shape_of(self, name: str) -> Sequence[int]:
+        if name not in self:
+            raise self.checkpoint.damaged(f"it has no tensor {self.prefix}{name}")
+        return self._entries[self.prefix + name].size
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        if tensors:
+            read_tensors({self.prefix + name: tensors[name] for name in tensors}, self.checkpoint)
+
+    @cached_property
+    def _entries(self) -> Mapping[str, Any]:
+        return _SafeReader(self.checkpoint.path).read_metadata().state_dict_metadata
 
 
 def write_tensors(

@@ -8,14 +8,20 @@ from bytelatent.core.nested import look_up, replaced_at
 
 Values = dict[str, Any]
 
+# An objective of the user's own is scaled as the built-in one that reads the same records.
+_BUILT_IN_THAT_READS = {"text": "next_token", "demonstrations": "sft", "pairs": "dpo"}
+
 
 def apply_cases(values: Values, given: Mapping[str, str]) -> Values:
     """Each case under `where` names a `key`, values that it `is`, and keys to `set` if so.
 
     Without `is`, the key must merely be set. `experiment` counts as a key. The command line wins.
     """
+    facts = {"experiment": given.get("experiment")}
+    if records := look_up(values, ["objective", "records"]):
+        facts["objective.name"] = _BUILT_IN_THAT_READS.get(str(records))
     for case in values.pop("where", []):
-        found = look_up({"experiment": given.get("experiment")} | values, case["key"].split("."))
+        found = facts.get(case["key"]) or look_up(values, case["key"].split("."))
         if found in case["is"] if "is" in case else found:
             for key, value in case["set"].items():
                 *path, last = key.split(".")

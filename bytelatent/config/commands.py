@@ -21,6 +21,7 @@ from bytelatent.config.overrides import (
 from bytelatent.config.schema import Name, RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.nested import look_up, merged_at, replaced_at
+from bytelatent.core.plugins import load_plugins
 from bytelatent.core.schema import Precision, Section
 from bytelatent.data.config import SourcesConfig, TokenizerConfig
 from bytelatent.evaluation.config import EvalConfig
@@ -44,6 +45,8 @@ class TextConfig(Section):
 class ModelCommand(Section):
     model_path: Name
     """A run folder, one checkpoint, a Hugging Face folder, a hub name or a Lingua checkpoint."""
+    plugins: list[Name] = []
+    """Python files that register the model's own parts. No other file is ever run."""
     data: TextConfig = TextConfig()
 
 
@@ -118,7 +121,10 @@ def load_command(
             elif isinstance(section := look_up(values, parents), dict):
                 others = {name: value for name, value in section.items() if name != last}
                 values = replaced_at(values, parents, others)
-    return validate(schema, with_names_restored(values))
+    command = validate(schema, with_names_restored(values))
+    if isinstance(command, ModelCommand):
+        load_plugins(command.plugins)
+    return command
 
 
 def _as_in_training(arguments: Sequence[str], section: str) -> list[str]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +18,16 @@ from bytelatent.config.cases import apply_cases
 from bytelatent.config.experiment_files import escaped
 from bytelatent.config.file_names import with_names_restored
 from bytelatent.config.init_from import adopt_pretrained
-from bytelatent.config.keys import defaults, sections_in, validate
+from bytelatent.config.keys import defaults, validate
 from bytelatent.config.overrides import given_values, keys_given, rewrite
+from bytelatent.config.own_objective import with_needs_of_own_objective
+from bytelatent.config.plugins import check_registered, load_run_plugins
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError, did_you_mean
 from bytelatent.core.host import HYDRA_VERSION, conf_dir
 from bytelatent.core.yaml_limits import check_interpolations
 from bytelatent.launchers.config import LAUNCHERS
-from bytelatent.objectives.config import ObjectiveConfig
+from bytelatent.objectives.config import SECTIONS
 
 
 def load_config(overrides: Sequence[str] = ()) -> RunConfig:
@@ -40,6 +43,11 @@ def load_run(overrides: Sequence[str], subfolder: str | None = None) -> RunConfi
     if subfolder and isinstance(values.get("dump_dir"), str):
         values["dump_dir"] = str(Path(values["dump_dir"], subfolder))
     given = given_values(arguments)
+    _load_plugins(values)
+    if isinstance(objective := values.get("objective"), dict):
+        replaced = partial(_chosen_objective, arguments)
+        own_keys = keys_given("objective", given)
+        values["objective"] = with_needs_of_own_objective(objective, own_keys, replaced)
     values = apply_cases(values, given)
     if "steps" in given:
         if "epochs" in given and values["epochs"] is not None:
@@ -49,7 +57,23 @@ def load_run(overrides: Sequence[str], subfolder: str | None = None) -> RunConfi
         values = adopt_pretrained(values, given)
     if isinstance(values.get("launcher"), dict):
         values["launcher"] = _for_chosen_launcher(values["launcher"], given)
-    return validate(RunConfig, _with_the_objectives_parts(values, given))
+    config = validate(RunConfig, _with_the_objectives_parts(values, given))
+    check_registered(config)
+    return config
+
+
+def _load_plugins(values: Mapping[str, Any]) -> None:
+    files = values.get("plugins")
+    if not isinstance(files, list):
+        raise UserError(f"plugins is a list of files, as in 'plugins=[{files}]'.")
+    load_run_plugins([str(file) for file in files], str(values.get("dump_dir")))
+
+
+def _chosen_objective(arguments: Sequence[str]) -> str:
+    """The option of the group `objective` that the experiment or the command line picks."""
+    with _hydra():
+        composed = hydra.compose("config", list(arguments), return_hydra_config=True)
+    return str(composed.hydra.runtime.choices["objective"])
 
 
 def _with_the_objectives_parts(values: dict[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
@@ -58,8 +82,7 @@ def _with_the_objectives_parts(values: dict[str, Any], given: Mapping[str, str])
         return values  # which validation refuses
     if objective.get("name") == "block_diffusion" and not model.get("diffusion"):
         values = values | {"model": (model := model | {"diffusion": {}})}
-    kinds = {each.model_fields["name"].default: each for each in sections_in(ObjectiveConfig)}
-    heads = getattr(kinds.get(str(objective.get("name"))), "heads", "vocabulary")
+    heads = getattr(SECTIONS.get(str(objective.get("name"))), "heads", "vocabulary")
     if "heads" in keys_given("model", given) or (
         model.get("heads") == "both" and not values.get("init_from")
     ):
@@ -82,8 +105,22 @@ def _for_chosen_launcher(values: dict[str, Any], given: Mapping[str, str]) -> di
 
 def compose(arguments: Sequence[str]) -> dict[str, Any]:
     """The values that rewritten arguments give, not yet validated."""
+    with _hydra():
+        composed = hydra.compose("config", list(arguments))
+        raw: Any = OmegaConf.to_container(composed)
+        check_interpolations(raw, "The config")
+        given = given_values(arguments)
+        if "scale" in given and "name" not in given:  # keep out of the real run's folder
+            composed.name = f"{raw['name']}_{given['scale']}"
+        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
+        return with_names_restored(values)
+
+
+@contextmanager
+def _hydra() -> Iterator[None]:
     base = defaults(RunConfig)
     del base["data"]["add_bos"]  # where nothing sets it, init_from may
+    base["objective"] = {"name": base["objective"]["name"]}  # The others lack this one's keys.
     ConfigStore.instance().store("bytelatent_defaults", base)
     # The caller may be a Hydra app itself.
     callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
@@ -92,14 +129,7 @@ def compose(arguments: Sequence[str]) -> dict[str, Any]:
             config_errors(),
             hydra.initialize_config_dir(str(conf_dir()), version_base=HYDRA_VERSION),
         ):
-            composed = hydra.compose("config", list(arguments))
-            raw: Any = OmegaConf.to_container(composed)
-            check_interpolations(raw, "The config")
-            given = given_values(arguments)
-            if "scale" in given and "name" not in given:  # keep out of the real run's folder
-                composed.name = f"{raw['name']}_{given['scale']}"
-            values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-            return with_names_restored(values)
+            yield
     finally:
         GlobalHydra.instance().hydra = callers
 

@@ -64,6 +64,10 @@ def flatten(config: Section) -> dict[str, Any]:
     for name, value in config:
         if isinstance(value, Section):
             values |= {f"{name}.{key}": inner for key, inner in flatten(value).items()}
+        elif isinstance(value, list):
+            values[name] = [
+                each.model_dump() if isinstance(each, Section) else each for each in value
+            ]
         else:
             values[name] = value
     return values
@@ -114,6 +118,13 @@ def _key_of(schema: type[Section], problem: ErrorDetails) -> str:
 
 def _explain(schema: type[Section], problem: ErrorDetails) -> str:
     key = _key_of(schema, problem)
+    *place, last = problem["loc"] or [""]
+    if place and isinstance(place[-1], int) and problem["type"] != "value_error":
+        listed = all_keys(schema).get(name := ".".join(map(str, place[:-1])))
+        if listed and next(sections_in(get_args(listed.annotation)[0]), None):
+            return (
+                f"{name}, entry {place[-1] + 1}, {last}: {problem['msg']}. ({listed.description})"
+            )
     if problem["type"] == "extra_forbidden":
         return unknown_key(schema, key)
     if problem["type"] == "value_error":

@@ -83,6 +83,8 @@ def _lay_out(config: DistributedConfig, model: ModelConfig, ranks: int) -> Layou
             "rank(s) that share out the data."
         )
     model.check_tensor_split(config.tp_size, "distributed.tp_size")
+    model.check_mixers_allow("pipeline", config.pp_size, "distributed.pp_size")
+    model.check_mixers_allow("context", config.cp_size, "distributed.cp_size")
     heads, kv_heads = model.n_heads // config.tp_size, model.kv_heads // config.tp_size
     ulysses = config.ulysses_size if config.cp_size > 1 else 1
     ulysses = ulysses or math.gcd(config.cp_size, kv_heads)

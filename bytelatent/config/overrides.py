@@ -135,7 +135,8 @@ def rewrite_value(schema: type[Section], argument: str) -> list[str]:
         return [argument]
     if key == mapping:  # Hydra would merge it into the experiment's
         return [f"++{key}=null", f"++{key}={value}"]
-    if mapping and "." in (entry := key.removeprefix(f"{mapping}.")):
+    is_nested = mapping is not None and mapping.endswith("options")
+    if mapping and not is_nested and "." in (entry := key.removeprefix(f"{mapping}.")):
         return [f"+{mapping}={{{entry}:{value}}}"]  # the dot would start a level
     if (key, value) == ("data.tokenizer.name", "bytes"):
         return ["++data.tokenizer.path=null", f"++{key}={value}"]  # it has no use for a file

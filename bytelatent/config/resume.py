@@ -12,10 +12,10 @@ from bytelatent.models.blt.config import PatchingConfig
 from bytelatent.models.config import DROPOUTS, ModelConfig, dotted
 from bytelatent.models.moe_config import RoutingConfig
 
-# Keys, and whole sections, that leave what is learned alone. The contents of the data and of the
-# tokenizer are compared instead of their paths.
+# Keys, and whole sections, that leave what is learned alone. The contents of the data, the
+# tokenizer and the plugins are compared instead of their paths.
 _FREE = (
-    *("name", "dump_dir", "init_from", "probe_freq", "async_eval_gpus"),
+    *("name", "dump_dir", "init_from", "probe_freq", "async_eval_gpus", "plugins", "callbacks"),
     *("checkpoint", "eval", "logging", "profiling", "stop", "resume", "distributed", "launcher"),
     *("data.root_dir", "data.batch_size", "data.load_async", "data.num_workers"),
     *("data.prefetch_size", "data.tokenizer", "model", "data.pad_to_multiple"),
@@ -69,6 +69,11 @@ def check_resume(
         )
     old_keys, new_keys = flatten(earlier), flatten(config)
     changes = [change for change in _changes(old_keys, new_keys) if not _is_free(change.key)]
+    if {each.sha256 for each in saved.plugins} != {each.sha256 for each in new.plugins}:
+        old_files, new_files = (
+            ", ".join(map(str, each.plugins)) or "none" for each in (saved, new)
+        )
+        changes.append(Change("plugins", old_files, new_files))
     decisive = [change for change in changes if not _only_renames(change, renamed or {})]
     if decisive and not config.resume.accept_changes:
         remedy = (
@@ -105,11 +110,20 @@ def _architecture(model: ModelConfig, run: RunConfig) -> dict[str, Any]:
         "model": dotted(model.architecture()),
         "lora": lora,
         "objective": {"name": run.objective.name},
-        "optim": {"name": run.optim.name},
+        "optim": {"name": run.optim.name, "groups": _groups_with_other_state(run)},
     }
     return {
         f"{name}.{key}": value for name, each in sections.items() for key, value in each.items()
     }
+
+
+def _groups_with_other_state(run: RunConfig) -> list[dict[str, Any]]:
+    """The groups that decide which parameters have which optimizer's state."""
+    keys = {"match", "frozen", "optimizer"}
+    groups = [group.model_dump(include=keys, exclude_defaults=True) for group in run.optim.groups]
+    while groups and groups[-1].keys() == {"match"}:
+        groups.pop()
+    return groups
 
 
 def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:

@@ -7,6 +7,7 @@ from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 from rich.pretty import pretty_repr
 
 from bytelatent.checkpoint.config import CheckpointConfig
+from bytelatent.core.built_ins import OPTIMIZERS
 from bytelatent.core.schema import Section
 from bytelatent.data.config import DataConfig, ExamplesConfig
 from bytelatent.evaluation.config import EvalConfig
@@ -40,6 +41,10 @@ class RunConfig(Section):
     """Steps between statistics of activations, attention, weights and gradients in probes.jsonl."""
     async_eval_gpus: PositiveInt | None = None
     """GPUs of the separate job that evaluates each checkpoint. Unset, training pauses for it."""
+    plugins: list[Name] = []
+    """Python files that register optimizers, objectives, callbacks or parts of a model."""
+    callbacks: list[str | dict[str, Any]] = []
+    """Registered callbacks: each a name, or {name: NAME, ...} with its keyword arguments."""
     model: ModelConfig = ModelConfig()
     data: DataConfig
     optim: OptimConfig = OptimConfig()
@@ -54,6 +59,14 @@ class RunConfig(Section):
     profiling: ProfilingConfig = ProfilingConfig()
     stop: StopConfig = StopConfig()
     resume: ResumeConfig = ResumeConfig()
+
+    @property
+    def named_callbacks(self) -> list[tuple[str, dict[str, Any]]]:
+        """Each one's name and keyword arguments."""
+        entries = [
+            {"name": each} if isinstance(each, str) else dict(each) for each in self.callbacks
+        ]
+        return [(str(entry.pop("name")), entry) for entry in entries]
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(pretty_repr(self, max_width=100))
@@ -71,6 +84,18 @@ class Rule(NamedTuple):
 
 
 REFUSED = (
+    Rule(
+        lambda c: any(isinstance(each, dict) and "name" not in each for each in c.callbacks),
+        "An entry of callbacks has no name. Write it as {name: NAME, ...}.",
+    ),
+    Rule(
+        lambda c: (
+            (c.distributed.offload_optimizer or c.optim.moments_dtype != "fp32")
+            and not all(map(OPTIMIZERS.is_built_in, c.optim.optimizer_names))
+        ),
+        "A registered optimizer keeps its own state. Set distributed.offload_optimizer=false and "
+        "optim.moments_dtype=fp32.",
+    ),
     Rule(
         lambda c: (
             c.objective.reads == "text"
@@ -144,7 +169,7 @@ REFUSED = (
         "LU-LoRA is not for a BLT. Set lora.local_layers=0.",
     ),
     Rule(
-        lambda c: c.optim.name == "muon" and c.lora.rank is not None,
+        lambda c: "muon" in c.optim.optimizer_names and c.lora.rank is not None,
         "Muon trains whole matrices, which LoRA freezes. Set optim.name=adamw.",
     ),
     Rule(

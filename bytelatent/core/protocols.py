@@ -34,6 +34,9 @@ class Head(Protocol):
         self, hidden: Tensor, targets: Tensor, temperature: float = 1.0
     ) -> tuple[Tensor, Tensor]: ...
 
+    def log_probs_and_normalizers(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """[n] twice: with the logarithm of the softmax's denominator."""
+
     def logits_of(self, hidden: Tensor, tokens: Sequence[int]) -> Tensor:
         """[n, tokens]."""
 
@@ -65,6 +68,15 @@ class Objective(Protocol):
 
 # A batch, the head and the final hidden states -> [n, ...], for the positions that have weight.
 Reading = Callable[[Batch, Head, Tensor], Tensor]
+
+
+class StoredTensors(Protocol):
+    """Tensors that have been saved, by their names."""
+
+    def shape_of(self, name: str) -> Sequence[int]: ...
+
+    def fill(self, tensors: Mapping[str, Tensor]) -> None:
+        """Of a sharded tensor, it reads this rank's part only."""
 
 
 class Executor(Protocol):

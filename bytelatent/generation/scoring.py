@@ -56,7 +56,7 @@ def score(model: Decoder, requests: Sequence[Request], max_tokens: int) -> list[
         for piece in _windows(request, longest):
             owners.append(number)
             pieces.append(piece)
-    if model.config.blt:  # whose patches would straddle the start of a branch
+    if not model.config.shares_contexts:
         rows = [_Row({number: piece}) for number, piece in enumerate(pieces)]
     else:
         rows = list(_share_contexts(pieces, max(max_tokens, longest), model.config.short_context))

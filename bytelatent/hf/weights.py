@@ -18,7 +18,6 @@ from bytelatent.hf.family import Family, Link, Settings
 from bytelatent.hf.files import unreadable_weights
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.feed_forward import holds_experts
 
 _HEAD, _SCORE = "lm_head.weight", "score.weight"
 # Constants that older releases saved beside the weights.
@@ -57,7 +56,7 @@ class Stack:
     @property
     def _rows(self) -> int:
         """Their dimension in which the parts are stacked."""
-        return int(holds_experts(next(iter(self.parts.values()))) and not self.experts)
+        return 0 if self.experts else max(0, len(next(iter(self.parts.values()))) - 2)
 
     def join(self, ours: Mapping[str, Tensor]) -> Tensor:
         if self._rows:

@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
@@ -36,10 +37,10 @@ class JobFile:
 
 
 def write_job(
-    launcher: AzureLauncher, name: str, dump_dir: str, config: str, folder: Path
+    launcher: AzureLauncher, name: str, dump_dir: str, files: Mapping[str, bytes], folder: Path
 ) -> JobFile:
-    """The config travels as a file beside the code, so no text of the user's enters the command."""
-    code = snapshot(folder / "code", {"run.yaml": config})
+    """`files` travel beside the code. run.yaml is one, so no user's text enters the command."""
+    code = snapshot(folder / "code", files)
     inputs, overrides = {}, ["dump_dir=${{outputs.run}}"]
     for key, path in launcher.inputs.items():
         is_file = key == "data.tokenizer.path" and not path.endswith("/")

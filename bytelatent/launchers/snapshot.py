@@ -10,9 +10,9 @@ from pathlib import Path
 from bytelatent.core.host import IMPORT_ROOT, REVISION_FILE, code_revision, conf_dir
 
 
-def snapshot(parent: Path, extra_files: Mapping[str, str] | None = None) -> Path:
+def snapshot(parent: Path, extra_files: Mapping[str, bytes] | None = None) -> Path:
     """A folder to import from. It is named for its contents, so equal code is stored once."""
-    files = _code_files() | {name: text.encode() for name, text in (extra_files or {}).items()}
+    files = _code_files() | dict(extra_files or {})
     files[REVISION_FILE] = json.dumps(code_revision()).encode()
     folder = parent / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
     draft = parent / f".{uuid.uuid4().hex}"

@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bytelatent.core.built_ins import register_part
 from bytelatent.core.shards import working_copy
 from bytelatent.models.cache import Cached
 from bytelatent.models.config import ModelConfig
@@ -16,8 +17,15 @@ from bytelatent.models.positions import Rotation
 KeysAndValues = tuple[Tensor, Tensor]
 
 
+@register_part("attention")
 class Attention(nn.Module):
-    """With grouped queries. `register_part` makes a subclass available to configs."""
+    """Attention with grouped queries (https://arxiv.org/abs/2305.13245).
+
+    `register_part` makes a subclass available to configs.
+    """
+
+    parallel_axes = ("pipeline", "context", "expert")
+    """Of a subclass. The ranks of tensor parallelism would not know how to cut its own tensors."""
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()

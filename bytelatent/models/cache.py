@@ -3,9 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.transfers import to_device
@@ -58,6 +60,11 @@ class StackCache(Cache):
         self._kernels: dict[int | None, Attend] = {}  # by window, for the newest tokens
         self._places: tuple[Tensor, ...] | None = None  # rows and columns of packed tokens
         self._unpacked_shape = (0, 0)
+        self.states: dict[int, Any] = {}
+        """Layer -> what its mixer last returned: tensors that have the rows first."""
+
+    def _keep_states(self, rows: Tensor) -> None:
+        self.states = tree_map_only(Tensor, lambda state: state[rows], self.states)
 
     @abstractmethod
     def advance_some(self, counts: Sequence[int], length: int, may_pack: bool) -> Tensor:
@@ -115,6 +122,7 @@ class KVCache(StackCache):
         self._positions, self._is_real = self._positions[kept], self._is_real[kept]
         for layer, stored in self._stored.items():
             self._stored[layer] = stored[:, kept]
+        self._keep_states(kept)
 
     def attend(self, layer: int, window: int | None, scores: Scores) -> Cached:
         if window not in self._kernels:

@@ -12,10 +12,7 @@ if TYPE_CHECKING:
 def check_model(model: "ModelConfig") -> None:
     """Raises a `ValueError`."""
     _check_experts(model)
-    if model.attention_part:
-        _require(model, "model.attention_part", mla=None)
-    if model.feed_forward_part and len(model.expert_layers) == model.n_layers:
-        raise ValueError("model.feed_forward_part replaces dense layers, and this model has none.")
+    _check_own_parts(model)
     _check_full_layers(model)
     for kind in {
         bool(model.window_of(n)): model.of_layer(n) for n in range(model.n_layers)
@@ -32,6 +29,28 @@ def _require(model: "ModelConfig", part: str, **needed: object) -> None:
         if getattr(model, key) != value:
             spelt = "null" if value is None else str(value).lower()
             raise ValueError(f"{part} needs model.{key}={spelt}.")
+
+
+def _check_own_parts(model: "ModelConfig") -> None:
+    if model.attention_part:
+        _require(model, "model.attention_part", mla=None)
+    if model.attention_part and "attention" not in model.mixers:
+        raise ValueError("model.attention_part replaces attention, and model.mixers has none.")
+    if model.feed_forward_part and len(model.expert_layers) == model.n_layers:
+        raise ValueError("model.feed_forward_part replaces dense layers, and this model has none.")
+    if len(model.mixers) > model.n_layers:
+        raise ValueError(
+            f"model.mixers lists {len(model.mixers)} layers, and model.n_layers={model.n_layers}. "
+            "Shorten the one, or raise the other."
+        )
+    if model.own_mixers:
+        mixer = f"The mixer {model.own_mixers[0]}"
+        _require(model, mixer, kv_share_factor=None, diffusion=None, blt=None)
+    if idle := model.part_options.keys() - model.own_parts:
+        raise ValueError(
+            f"model.part_options has {min(idle)}, which is no part of this model. Name it in "
+            "model.mixers, model.attention_part or model.feed_forward_part."
+        )
 
 
 def _check_full_layers(model: "ModelConfig") -> None:

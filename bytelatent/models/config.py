@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
+from bytelatent.core.built_ins import PARTS
 from bytelatent.core.errors import UserError
 from bytelatent.core.nested import leaves
 from bytelatent.core.schema import Heads, Section
@@ -71,6 +72,11 @@ class ModelConfig(Section):
     """Text is generated a canvas at a time, by denoising. objective=block_diffusion sets it."""
     blt: BltConfig | None = None
     """Makes it a Byte Latent Transformer, whose local decoder the other keys then describe."""
+
+    mixers: Annotated[list[str], Field(min_length=1)] = ["attention"]
+    """What mixes tokens, repeated over the layers: attention, or the name of a registered part."""
+    part_options: dict[str, dict[str, Any]] = {}
+    """A registered part's name -> its keyword arguments."""
 
     n_heads: PositiveInt = 8
     """Query heads."""
@@ -174,13 +180,32 @@ class ModelConfig(Section):
     """muP: the dim at which optim.lr was tuned. Rates and initial weights then follow the width."""
 
     @property
-    def narrowing(self) -> float:
+    def own_mixers(self) -> list[str]:
+        return [name for name in self.mixers if name != "attention"]
+
+    @property
+    def own_parts(self) -> list[str]:
+        """The names of all registered parts that it has."""
+        others = [name for name in (self.attention_part, self.feed_forward_part) if name]
+        return [*self.own_mixers, *others]
+
+    @property
+    def shares_contexts(self) -> bool:
+        """Whether any number of continuations can be scored as branches of one row.
+
+        A patch may straddle the start of a branch, and a state would need a copy for each.
+        """
+        return not (self.blt or self.own_mixers)
+
+    @property
+    def width_ratio(self) -> float:
+        """muP's base width over this model's."""
         return (self.mup_base_dim or self.dim) / self.dim
 
     @property
     def logit_scale(self) -> float:
         """A tied head learns at the embedding's rate, so muP scales its logits instead."""
-        return self.logit_multiplier * (self.narrowing if self.ties_head else 1)
+        return self.logit_multiplier * (self.width_ratio if self.ties_head else 1)
 
     @property
     def ties_head(self) -> bool:
@@ -248,6 +273,9 @@ class ModelConfig(Section):
             return self.rope_scaling.original_max_position_embeddings
         return None
 
+    def mixer_of(self, layer: int) -> str:
+        return self.mixers[layer % len(self.mixers)]
+
     def window_of(self, layer: int) -> int | None:
         is_sliding = self.window_pattern[layer % len(self.window_pattern)] == "S"
         return self.sliding_window if is_sliding else None
@@ -285,7 +313,17 @@ class ModelConfig(Section):
         if self.heads == "value":
             raise UserError("This is a reward model, which has no logits. Use its `rewards`.")
 
+    def check_mixers_allow(self, axis: str, ranks: int, key: str) -> None:
+        """`axis` is tensor, pipeline, context or expert."""
+        for name in self.own_mixers if ranks > 1 else ():
+            if axis not in PARTS.find(name, "model.mixers").parallel_axes:
+                raise UserError(
+                    f"{key}={ranks}: the mixer {name} does not support {axis} parallelism. "
+                    f'Set it to 1, or add "{axis}" to the parallel_axes of a Mixer.'
+                )
+
     def check_tensor_split(self, ranks: int, key: str) -> None:
+        self.check_mixers_allow("tensor", ranks, key)
         if ranks > 1 and (self.attention_part or self.feed_forward_part):
             raise UserError(f"{key}={ranks} cannot split a part of your own. Set it to 1.")
         kinds = [self.of_layer(layer) for layer in range(self.n_layers)]
@@ -303,6 +341,7 @@ class ModelConfig(Section):
 
     def check_expert_split(self, ranks: int, holders: int, key: str) -> None:
         """`holders` are the ranks among which the groups of `ranks` form."""
+        self.check_mixers_allow("expert", ranks, key)
         experts = self.moe.n_experts if self.moe else 1
         if ranks > 1 and not self.moe:
             raise UserError(f"{key}={ranks} splits experts, and the model has none. Set it to 1.")
@@ -325,6 +364,7 @@ class ModelConfig(Section):
             "dense_layers": dense,
         }
         return self.model_dump(exclude=spellings) | {
+            "mixers": self.own_mixers and [self.mixer_of(n) for n in range(self.n_layers)],
             "n_kv_heads": self.kv_heads,
             "head_dim": self.head_width,
             "ffn_dim": self.ffn_width if dense or self.diffusion else None,

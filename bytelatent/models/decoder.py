@@ -1,6 +1,6 @@
 """The one decoder."""
 
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -8,9 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from bytelatent.core.built_ins import PARTS
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import working_copy
-from bytelatent.models import kernels
 from bytelatent.models.attention import Attention, KeysAndValues, LatentAttention
 from bytelatent.models.cache import Cache
 from bytelatent.models.chunked import Vocabulary
@@ -21,21 +21,21 @@ from bytelatent.models.feed_forward import (
     FeedForward,
     MixtureOfExperts,
     SideBySide,
-    holds_experts,
 )
+from bytelatent.models.flops import attention_flops, matmul_flops
 from bytelatent.models.fused.fusion import Fusion
 from bytelatent.models.fused.projections import is_unobserved
 from bytelatent.models.head import ValueHead, VocabularyHead
-from bytelatent.models.initial_values import Constant, TruncatedNormal
+from bytelatent.models.initial_values import Constant
 from bytelatent.models.layers import (
     BareNorm,
     Embedding,
-    Linear,
     Norm,
     OutputLayer,
     Score,
     optional_norm,
 )
+from bytelatent.models.mixer import Mixer
 from bytelatent.models.own_parts import build_part
 from bytelatent.models.positions import Rotation
 from bytelatent.models.routing import Load, Traffic
@@ -56,8 +56,12 @@ class Block(nn.Module):
             config.depth_multiplier and config.depth_multiplier / config.n_layers**0.5
         )
         self.attention_norm = Norm(config, config.dim)
-        attention: type[nn.Module] = LatentAttention if config.mla else Attention
-        self.attention = build_part(config.attention_part, attention, config.of_layer(layer), layer)
+        token_mixer = _token_mixer(config.of_layer(layer), layer)
+        self.is_recurrent = isinstance(token_mixer, Mixer)
+        if self.is_recurrent:
+            self.mixer = token_mixer
+        else:
+            self.attention = token_mixer
         self.attention_post_norm = optional_norm(config, config.dim, config.post_norms)
         self.feed_forward_norm, self.feed_forward, self.feed_forward_post_norm = _feed_forward(
             config, layer
@@ -70,14 +74,20 @@ class Block(nn.Module):
         self,
         x: Tensor,
         rotation: Rotation | None,
-        attend: kernels.Attend,
+        attend: Any,
         borrowed: KeysAndValues | None,
         traffic: Traffic | None,
     ) -> tuple[Tensor, KeysAndValues | None, Load | None]:
-        """Returns the stream [rows, length, dim], keys and values to lend on, and its routing."""
+        """Returns the stream [rows, length, dim], keys and values to lend on, and its routing.
+
+        `attend` brings the mask, the kernel and any cache. In a recurrent block, it runs the mixer.
+        """
         enter, leave = self.split.enter, self.split.leave
         x, normed = self._add_and_norm(x, None, self.attention_norm)
-        attended, keys = self.attention(enter(normed), rotation, attend, borrowed)
+        if self.is_recurrent:
+            attended, keys = attend(self.mixer, enter(normed)), None
+        else:
+            attended, keys = self.attention(enter(normed), rotation, attend, borrowed)
         attended = self._as_branch(self.attention_post_norm(leave(attended)))
 
         x, normed = self._add_and_norm(x, attended, self.feed_forward_norm)
@@ -101,13 +111,29 @@ class Block(nn.Module):
         return x, norm(x)
 
 
+def _token_mixer(config: ModelConfig, layer: int) -> nn.Module:
+    if (name := config.mixer_of(layer)) != "attention":
+        return build_part(name, "model.mixers", (Mixer, Attention), config, layer)
+    if config.attention_part:
+        return build_part(
+            config.attention_part, "model.attention_part", (Attention,), config, layer
+        )
+    return (LatentAttention if config.mla else PARTS.find_built_in("attention"))(config, layer)
+
+
 def _feed_forward(config: ModelConfig, layer: int) -> tuple[nn.Module, nn.Module, nn.Module]:
     """With the norms before and after it."""
     moe = config.moe if layer in config.expert_layers else None
     if moe and moe.branch_norms:
         return BareNorm(config), SideBySide(config), BranchNorms(config)
-    own, width = config.feed_forward_part, config.ffn_width
-    inner = MixtureOfExperts(config) if moe else build_part(own, FeedForward, config, width)
+    inner: nn.Module
+    if moe:
+        inner = MixtureOfExperts(config)
+    elif name := config.feed_forward_part:
+        key = "model.feed_forward_part"
+        inner = build_part(name, key, (FeedForward,), config, config.ffn_width)
+    else:
+        inner = FeedForward(config, config.ffn_width)
     return Norm(config, config.dim), inner, optional_norm(config, config.dim, config.post_norms)
 
 
@@ -139,9 +165,7 @@ class Decoder(nn.Module):
         has_logits = config.heads != "value"
         is_untied = has_logits and not config.weight_tying
         has_bias = has_logits and config.logit_bias
-        self.output = OutputLayer(config, config.dim, vocab_size, False) if is_untied else None
-        if self.output is not None and config.mup_base_dim:  # as 1 / width, or updates would grow
-            self.output.initial["weight"] = TruncatedNormal(config.mup_base_dim**0.5 / config.dim)
+        self.output = OutputLayer(config, vocab_size) if is_untied else None
         self.logit_bias = nn.Parameter(torch.empty(vocab_size)) if has_bias else None
         self.score = None if config.heads == "vocabulary" else Score(config)
         self.initial, self.cuts = {"logit_bias": Constant(0.0)}, {"logit_bias": 0}
@@ -165,11 +189,6 @@ class Decoder(nn.Module):
     def units(self) -> list[Unit]:
         """The last is the last to run."""
         return [Unit(block, layer) for layer, block in self.blocks.items()]
-
-    @property
-    def hidden_matrices(self) -> set[str]:
-        linears = (name for name, each in self.named_modules() if isinstance(each, Linear))
-        return {f"{name}.weight" for name in linears if name != "output"}
 
     def new_cache(self, padding: Sequence[int], capacity: int) -> Cache:
         return new_stack_cache(self.config, padding, capacity, self.device)
@@ -212,7 +231,9 @@ class Decoder(nn.Module):
         lent, blocks = tuple(keys) or None, self.blocks
         traffic = self._traffic(tokens, lengths, row_seeds)
         for layer in stage.layers:
-            x, lent, load = blocks[layer](x, *sight.of(layer), lent, traffic and traffic.at(layer))
+            block = blocks[layer]
+            inputs = (None, sight.for_mixer(layer)) if block.is_recurrent else sight.of(layer)
+            x, lent, load = block(x, *inputs, lent, traffic and traffic.at(layer))
             x = x if load is None else self.observe_load(layer, x, load)
         return self._read(read, self._hidden(x)) if stage.is_last else (x, *(lent or ()))
 
@@ -285,27 +306,6 @@ class Decoder(nn.Module):
         config = self.config
         head = (self.output or self.embedding).weight
         head_flops = (6 if head.requires_grad else 4) * head.numel() * (config.heads != "value")
-        attention = sum(attention_flops(config, layer, length) for layer in self.blocks)
+        attending = [layer for layer, block in self.blocks.items() if not block.is_recurrent]
+        attention = sum(attention_flops(config, layer, length) for layer in attending)
         return matmul_flops(self.layers, config) + head_flops + attention
-
-
-def matmul_flops(part: nn.Module, config: ModelConfig) -> int:
-    learning = [p.shape for p in part.parameters() if p.ndim > 1 and p.requires_grad]
-    linears = [each for each in part.modules() if isinstance(each, Linear)]
-    frozen = [each.shape for each in linears if each.quantized or not each.weight.requires_grad]
-    return 6 * count_active(learning, config) + 4 * count_active(frozen, config)
-
-
-def attention_flops(config: ModelConfig, layer: int, length: float) -> float:
-    own, window = config.of_layer(layer), min(config.window_of(layer) or length, length)
-    keys_seen = window - window**2 / (2 * length)
-    return 6 * own.n_heads * (own.head_width + own.value_width) * keys_seen
-
-
-def count_active(shapes: Iterable[torch.Size], config: ModelConfig) -> int:
-    """The weights that one token meets."""
-    moe = config.moe
-    return sum(
-        each.numel() // moe.n_experts * moe.top_k if moe and holds_experts(each) else each.numel()
-        for each in shapes
-    )

@@ -156,11 +156,6 @@ class Experts(nn.Module):
         return F.pad(y, (0, 0, 0, len(rows) - len(y)))
 
 
-def holds_experts(shape: torch.Size) -> bool:
-    """Of the decoder's tensors, only theirs have three dimensions."""
-    return len(shape) == 3
-
-
 class _Spread(torch.autograd.Function):
     """Copies each token to its `places`. As `_Collect`'s adjoint, it needs no atomic additions."""
 

@@ -70,6 +70,11 @@ class VocabularyHead:
         wanted, totals = self._moments(hidden, targets, temperature, with_mean=False)
         return wanted.sum(1) - totals.logsumexp(1)
 
+    def log_probs_and_normalizers(self, hidden: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        wanted, totals = self._moments(hidden, targets, 1.0, with_mean=False)
+        log_normalizers = totals.logsumexp(1)
+        return wanted.sum(1) - log_normalizers, log_normalizers
+
     def log_probs_and_entropies(
         self, hidden: Tensor, targets: Tensor, temperature: float = 1.0
     ) -> tuple[Tensor, Tensor]:

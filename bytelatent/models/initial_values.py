@@ -48,8 +48,12 @@ def initial_values(model: nn.Module, seed: int) -> WeightSource:
     def region_of(name: str, region: Region) -> Tensor:
         owner, _, parameter = name.rpartition(".")
         module: Any = model.get_submodule(owner)
-        shape, own_seed = getattr(module, parameter).shape, derive_seed(seed, "init", name)
-        rows = module.initial[parameter].rows(own_seed, shape, region[0].start, region[0].stop)
+        rule, shape = module.initial[parameter], getattr(module, parameter).shape
+        seed_name = rule.seed_name(name) if hasattr(rule, "seed_name") else name
+        own_seed = derive_seed(seed, "init", seed_name)
+        if not region:  # a single number
+            return rule.rows(own_seed, shape, 0, 1)
+        rows = rule.rows(own_seed, shape, region[0].start, region[0].stop)
         return rows[(slice(None), *region[1:])]
 
     return region_of

@@ -1,5 +1,8 @@
-"""The smallest parts. Each states how its parameters start (`initial`) and along which dimension
-tensor parallelism cuts them (`cuts`), and leaves doing so to others."""
+"""The smallest parts.
+
+Each states how its parameters start (`initial`), what they are for (`roles`) and along which
+dimension tensor parallelism cuts them (`cuts`), and leaves acting on that to others.
+"""
 
 from collections.abc import Callable
 from contextlib import nullcontext
@@ -12,6 +15,7 @@ from torch import Tensor, nn
 
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import to_compute_dtype
+from bytelatent.core.roles import Role
 from bytelatent.core.shards import working_copy
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import Constant, TruncatedNormal
@@ -48,6 +52,7 @@ class Linear(nn.Module):
         if ends_branch and config.init_depth_scaled:
             std /= (2 * config.n_layers) ** 0.5
         self.initial = {"weight": TruncatedNormal(std), "bias": Constant(0.0)}
+        self.roles = {"weight": Role("hidden", is_stack=bool(experts))}
         cuts = {"weight": -1} if ends_branch else {"weight": -2, "bias": 0}
         self.cuts = cuts if is_cut else {}
         self.matmul: Callable[..., Tensor] = linear
@@ -71,6 +76,12 @@ class Linear(nn.Module):
 class OutputLayer(Linear):
     """The weight of an untied head."""
 
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__(config, config.dim, vocab_size, bias=False)
+        self.roles = {"weight": Role("readout")}
+        if config.mup_base_dim:  # It starts as 1 / width, or its updates would grow with that.
+            self.initial["weight"] = TruncatedNormal(config.mup_base_dim**0.5 / config.dim)
+
     def forward(
         self, x: Tensor, ends: Tensor | None = None, *, read: Callable[[Tensor], Any] | None = None
     ) -> Any:
@@ -86,6 +97,7 @@ class Score(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(1, config.dim))
         self.initial = {"weight": Constant(0.0)}
+        self.roles = {"weight": Role("readout")}
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, working_copy(self.weight))
@@ -100,6 +112,7 @@ class Embedding(nn.Module):
         super().__init__()
         self.weight = nn.Parameter(torch.empty(entries, config.dim))
         self.initial = {"weight": embedding_start(config)}
+        self.roles = {"weight": Role("embedding")}
         self.cuts = {"weight": 0} if is_cut else {}
 
     def forward(self, ids: Tensor, holders: Group = ALONE) -> Tensor:

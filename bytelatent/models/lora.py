@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bytelatent.core.errors import UserError, did_you_mean
+from bytelatent.core.roles import Role
 from bytelatent.core.shards import working_copy
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import Constant, TruncatedNormal
@@ -32,6 +33,7 @@ class Adapter(nn.Module):
             "a": TruncatedNormal((3 * inputs) ** -0.5),
             "b": TruncatedNormal(1e-4) if is_local else Constant(0.0),
         }
+        self.roles = {"a": Role("readout", bool(experts)), "b": Role("other", bool(experts))}
         cut = base.cuts.get("weight")  # along its inputs, which a has, or its outputs
         self.cuts = {} if cut is None else {"a" if cut == -1 else "b": cut}
         self.sums: Tensor | None = None
@@ -61,7 +63,9 @@ def adapt(model: Decoder, config: LoraConfig) -> None:
                 matrix.adapter = Adapter(matrix, config, is_local=layer < config.local_layers)
             if config.quantize and not matrix.weight.requires_grad:
                 cut = matrix.cuts.get("weight")
-                matrix.quantized = Nf4Matrix(matrix.shape, config.block_size, cut)
+                matrix.quantized = Nf4Matrix(
+                    matrix.shape, config.block_size, cut, matrix.roles["weight"]
+                )
                 del matrix.weight
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from bytelatent.core.errors import UserError
 from bytelatent.core.host import import_quietly
 from bytelatent.core.precision import to_compute_dtype
+from bytelatent.core.roles import Role
 from bytelatent.core.shards import working_copy
 from bytelatent.models.matmul import linear
 
@@ -20,12 +21,13 @@ _LEVELS += [0.0796, 0.1609, 0.2461, 0.3379, 0.4407, 0.5626, 0.723, 1.0]
 
 
 class Nf4Matrix(nn.Module):
-    def __init__(self, shape: torch.Size, block_size: int, cut: int | None) -> None:
+    def __init__(self, shape: torch.Size, block_size: int, cut: int | None, role: Role) -> None:
         super().__init__()
         *rows, columns = shape
         codes = torch.empty(*rows, columns // 2, dtype=torch.uint8)
         self.codes = nn.Parameter(codes, requires_grad=False)
         self.scales = nn.Parameter(torch.empty(*rows, columns // block_size), requires_grad=False)
+        self.roles = dict.fromkeys(("codes", "scales"), role)
         self.cuts = {} if cut is None else {"codes": cut, "scales": cut}
 
     def forward(self, x: Tensor, ends: Tensor | None) -> Tensor:

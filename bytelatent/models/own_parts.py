@@ -1,100 +1,114 @@
-"""Attentions and feed-forwards from researchers' own files.
+"""Builds registered parts, and fits the ordinary torch modules in them into the decoder.
 
-A config holds only a part's name, so that no checkpoint can make anyone run code.
+A decoder is built without storage and filled afterwards, each rank with its own shard. So every
+tensor needs a rule for its initial values, and every parameter a role.
 """
 
-import os
-import runpy
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import lru_cache, partial
 from itertools import chain
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bytelatent.core.errors import UserError, did_you_mean
+from bytelatent.core.built_ins import PARTS
+from bytelatent.core.errors import UserError
 from bytelatent.core.randomness import seeded
+from bytelatent.core.registry import check_options
+from bytelatent.core.roles import Role
 from bytelatent.models.config import ModelConfig
-
-Part = TypeVar("Part", bound=nn.Module)
-FILES = "BYTELATENT_PARTS"
-_REGISTERED: dict[str, type[nn.Module]] = {}
+from bytelatent.models.mixer import Mixer
 
 
-def register_part(name: str) -> Callable[[type[Part]], type[Part]]:
-    """Decorates a subclass of `Attention` or `FeedForward`, which a config may then name.
-
-    Jobs that this process launches find it too, unless it was defined in a notebook or a script.
-    """
-    if not isinstance(name, str):
-        raise UserError('register_part takes a name, as in @bl.register_part("mine").')
-
-    def register(part: type[Part]) -> type[Part]:
-        _REGISTERED[name] = part
-        file = getattr(sys.modules.get(part.__module__), "__file__", None)
-        if file and part.__module__ != "__main__":
-            os.environ[FILES] = os.pathsep.join(dict.fromkeys([*_files(), os.path.abspath(file)]))
-        return part
-
-    return register
-
-
-def build_part(name: str | None, base: type[Part], config: ModelConfig, argument: int) -> Part:
-    """The part of that name, or without one, `base` itself."""
-    if name is None:
-        return base(config, argument)
-    if not issubclass(part := _find(name), base):
-        raise UserError(f"The part {name} is not a subclass of {base.__name__}, as its key needs.")
-    module = (construct := partial(part, config, argument))()
-    saved = module.state_dict()
-    for key, tensor in chain(module.named_parameters(), module.named_buffers()):
-        if key not in saved or tensor.ndim not in (1, 2):
-            raise UserError(
-                f"The part {name}: {key} must have one or two dimensions, and as a buffer be "
-                "persistent. Give a single number the shape [1]."
-            )
-        path, _, own_name = key.rpartition(".")
-        initial = vars(module.get_submodule(path)).setdefault("initial", {})
-        initial.setdefault(own_name, _AsConstructed(construct, key))
+def build_part(
+    name: str, key: str, bases: tuple[type[nn.Module], ...], config: ModelConfig, argument: int
+) -> Any:
+    """`key` is where the config names the part, which must be a subclass of one of `bases`."""
+    part = PARTS.find(name, key)
+    if not (isinstance(part, type) and issubclass(part, bases)):
+        expected = " or ".join(base.__name__ for base in bases)
+        raise UserError(f"The part {name} is not a subclass of {expected}, as {key} needs.")
+    options = config.part_options.get(name, {})
+    check_options(part, f"model.part_options.{name}", config, argument, **options)
+    construct = partial(part, config, argument, **options)
+    module = construct()
+    _check_tensors(name, module)
+    _adopt(module, construct)
     return module
+
+
+def _check_tensors(name: str, part: nn.Module) -> None:
+    for key, parameter in part.named_parameters():
+        if parameter.ndim == 0:
+            raise UserError(
+                f"The part {name}: {key} must have a dimension along which to shard it. "
+                "Give a single number the shape [1]."
+            )
+    names = [key for key, _ in part.named_parameters(remove_duplicate=False)]
+    if shared := sorted(set(names) - dict(part.named_parameters()).keys()):
+        raise UserError(
+            f"The part {name}: {shared[0]} is a second name of a parameter. Keep one name, and "
+            "use that in both places."
+        )
+    for module in part.modules():
+        for key in ("initial", "roles"):
+            if not isinstance(getattr(module, key, {}), dict):
+                raise UserError(f"The part {name}: the decoder uses the name {key}. Rename yours.")
+        for key, value in vars(module).items():
+            if isinstance(value, Tensor) and value.is_meta:
+                raise UserError(
+                    f"The part {name}: the tensor {key} would get neither values nor a device. "
+                    "Make it an nn.Parameter, or use register_buffer."
+                )
+
+
+def _adopt(part: nn.Module, construct: Callable[[], nn.Module]) -> None:
+    is_mixer = isinstance(part, Mixer)
+    for path, module in part.named_modules():
+        # Only a checkpoint fills a loaded model's buffers, so it must have them all.
+        module._non_persistent_buffers_set.clear()
+        initial = vars(module).setdefault("initial", {})
+        own = chain(module.named_parameters(recurse=False), module.named_buffers(recurse=False))
+        for name, _ in own:
+            key = f"{path}.{name}".removeprefix(".")
+            initial.setdefault(name, _AsConstructed(construct, key, shares_seed=is_mixer))
+        roles = vars(module).setdefault("roles", {})
+        for name, parameter in module.named_parameters(recurse=False):
+            if parameter.ndim > 1:
+                roles.setdefault(name, _role_in(module, parameter, is_mixer))
+
+
+def _role_in(module: nn.Module, matrix: Tensor, is_mixer: bool) -> Role:
+    """For torch's modules, which state none."""
+    if isinstance(module, nn.Embedding):
+        return Role("embedding")
+    if is_mixer and isinstance(module, nn.Linear):
+        return Role("hidden")
+    return Role("readout" if matrix.ndim == 2 else "other")
 
 
 @dataclass(frozen=True)
 class _AsConstructed:
-    """Models are built without storage, so the values that torch's modules give themselves are
-    found by building the part once more."""
+    """The values that a part gives itself, found by building it once more with storage."""
 
-    construct: Callable[[], Any]
+    construct: Callable[[], nn.Module]
     key: str
+    shares_seed: bool
+    """All tensors of the part come from one construction, so one may be derived from another."""
+
+    def seed_name(self, name: str) -> str:
+        return name.removesuffix(self.key) if self.shares_seed else name
 
     def rows(self, seed: int, shape: torch.Size, start: int, stop: int) -> Tensor:
-        with torch.device("cpu") as cpu, seeded(seed, cpu):
-            return self.construct().state_dict()[self.key][start:stop]
+        tensor = _constructed(self.construct, seed)[self.key]
+        return tensor[start:stop] if tensor.ndim else tensor
 
 
-def _files() -> list[str]:
-    return list(filter(None, os.environ.get(FILES, "").split(os.pathsep)))
-
-
-def _find(name: str) -> type[nn.Module]:
-    for file in _files():
-        if name not in _REGISTERED:
-            _run(file)
-    if name not in _REGISTERED:
-        raise UserError(
-            f"No part is registered as {name}.{did_you_mean(name, _REGISTERED)} Import the file "
-            f"that defines it, or name that file in the variable {FILES}."
-        )
-    return _REGISTERED[name]
-
-
-@cache
-def _run(file: str) -> None:
-    try:
-        runpy.run_path(str(Path(file).expanduser()))
-    except Exception as error:  # the user's own code
-        raise UserError(f"{FILES}: cannot run {file}: {error!r}") from error
+@lru_cache(maxsize=1)
+def _constructed(construct: Callable[[], nn.Module], seed: int) -> dict[str, Tensor]:
+    with torch.device("cpu") as cpu, seeded(seed, cpu):
+        part = construct()
+    tensors = chain(part.named_parameters(), part.named_buffers())
+    return {key: tensor.detach() for key, tensor in tensors}

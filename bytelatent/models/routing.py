@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bytelatent.core.randomness import uniform
+from bytelatent.core.roles import Role
 from bytelatent.core.shards import working_copy
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import Constant, TruncatedNormal
@@ -56,6 +57,7 @@ class Router(nn.Module):
         self.moe, self.routing = config.moe, config.routing
         experts = config.moe.n_experts
         self.weight = nn.Parameter(torch.empty(experts, config.dim), not config.routing.frozen)
+        self.roles = {"weight": Role("readout")}
         # A buffer, which FSDP leaves in fp32: its steps are too small for bf16.
         bias = torch.empty(experts) if config.moe.selection_bias else None
         self.register_buffer("selection_bias", bias)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field, replace
 from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models import kernels
-from bytelatent.models.cache import Cache
+from bytelatent.models.cache import Cache, StackCache
 from bytelatent.models.config import AttentionBackend, ModelConfig
+from bytelatent.models.mixer import MixFromCache, MixWholeRows, starts_in
 from bytelatent.models.positions import Rotation, rotation
 from bytelatent.models.splits import ContextSplit
 
@@ -45,3 +46,10 @@ class Sight:
                 config = config.model_copy(update={"attn_impl": self.attn_impls[window]})
             self._attends[window] = self.context.lower(mask, self._scores[window], config)
         return self._rotations[window], self._attends[window]
+
+    def for_mixer(self, layer: int) -> MixWholeRows | MixFromCache:
+        if self.cache is None:
+            starts = starts_in(self.mask)
+            return MixWholeRows(starts, self.mask.branch_ids, self.head_holders, self.context)
+        assert isinstance(self.cache, StackCache)
+        return MixFromCache(self.cache, layer, self.mask.positions, self.head_holders)

@@ -73,6 +73,8 @@ class SlotCache(StackCache):
         kept = torch.tensor(rows)
         self._first, self._next = self._first[kept], self._next[kept]
         self._newest = self._newest[kept]
+        if self.states:
+            self._keep_states(to_device(kept, self._device))
         self._kernels.clear()
 
     def close_canvas(self) -> None:

@@ -2,16 +2,20 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from bytelatent.core.batch import Batch
+from bytelatent.core.built_ins import register_objective
 from bytelatent.core.protocols import Head, Objective
 from bytelatent.core.seeds import derive_seed
 from bytelatent.objectives.config import BlockDiffusionConfig
+
+if TYPE_CHECKING:
+    from bytelatent.models.config import ModelConfig
 
 
 class Noise(NamedTuple):
@@ -93,3 +97,13 @@ class BlockDiffusion(Objective):
 
         sums = {name: cross_entropy(batch.extras[name]) for name in self.weights}
         return sums | {"noise": batch.extras["noise"].float()}
+
+
+@register_objective("block_diffusion")
+def block_diffusion(
+    config: BlockDiffusionConfig, model_config: "ModelConfig", seed: int
+) -> BlockDiffusion:
+    diffusion, vocab_size = model_config.diffusion, model_config.vocab_size
+    assert diffusion and vocab_size
+    is_masked = diffusion.corruption == "masked"
+    return BlockDiffusion(config, diffusion.canvas_length, vocab_size, is_masked, seed)

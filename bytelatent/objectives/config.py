@@ -1,16 +1,26 @@
 """The `objective` group."""
 
 from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    PositiveFloat,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
 
+from bytelatent.core.built_ins import OBJECTIVES
 from bytelatent.core.holding import Holding
 from bytelatent.core.schema import Heads, RecordKind, RewardToken, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 # What an objective asks of the head, which decides the memory that the loss takes.
 HeadWork = Literal["cross_entropy", "log_probs", "entropies", "few_logits", "values"]
+OwnRecords = Literal["text", "demonstrations", "pairs"]
 
 
 class _Objective(Section):
@@ -28,6 +38,11 @@ class _Objective(Section):
         return self.needs_reference
 
     @property
+    def has_pairs(self) -> bool:
+        """Whether a row has two branches that share a prompt."""
+        return self.reads in ("pairs", "outcomes")
+
+    @property
     def rows_per_record(self) -> int:
         return 1
 
@@ -36,12 +51,17 @@ class _Objective(Section):
         return self
 
 
-class NextTokenConfig(_Objective):
+class CrossEntropyConfig(_Objective):
+    z_loss: NonNegativeFloat = 0.0
+    """next_token, sft: weight of the squared logarithm of the softmax's denominator."""
+
+
+class NextTokenConfig(CrossEntropyConfig):
     name: Literal["next_token"] = "next_token"
-    """One of next_token, sft, block_diffusion, dpo, simpo, orm, prm, grpo, ppo or online_dpo."""
+    """next_token, sft, block_diffusion, dpo, simpo, orm, prm, grpo, ppo, online_dpo, or yours."""
 
 
-class SftConfig(_Objective):
+class SftConfig(CrossEntropyConfig):
     reads = "demonstrations"
     name: Literal["sft"] = "sft"
 
@@ -221,17 +241,63 @@ class PpoConfig(PolicyGradientConfig):
 class OnlineDpoConfig(Online, PairLoss):
     name: Literal["online_dpo"] = "online_dpo"
 
+    @property
+    def has_pairs(self) -> bool:
+        return True
+
+
+class OwnObjectiveConfig(Referenced):
+    """For every name that is not built in."""
+
+    head_work = "log_probs"
+
+    name: Annotated[str, Field(min_length=1)]
+    options: dict[str, Any] = {}
+    """Your own: its keyword arguments."""
+    records: OwnRecords = "text"
+    """Your own: what it reads. Unset, what its class or the objective that it replaces does."""
+    has_reference: bool = False
+    """Your own: batches have a reference's log-probabilities. Unset, found in the same way."""
+
+    @property
+    def reads(self) -> RecordKind:  # type: ignore[override]
+        return self.records
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.has_reference
+
+    @model_validator(mode="after")
+    def _check_reference(self) -> Self:
+        if self.has_reference and self.records == "text":
+            raise ValueError("A reference scores examples. Set objective.records=demonstrations.")
+        if self.reference and not self.has_reference:
+            raise ValueError("objective.reference needs objective.has_reference=true.")
+        return self
+
+
+def _tag_of(section: Any) -> str:
+    name = section.get("name") if isinstance(section, dict) else getattr(section, "name", None)
+    return name if isinstance(name, str) and OBJECTIVES.is_built_in(name) else "your own"
+
 
 ObjectiveConfig = Annotated[
-    NextTokenConfig
-    | SftConfig
-    | BlockDiffusionConfig
-    | DpoConfig
-    | SimpoConfig
-    | OrmConfig
-    | PrmConfig
-    | GrpoConfig
-    | PpoConfig
-    | OnlineDpoConfig,
-    Field(discriminator="name"),
+    Annotated[NextTokenConfig, Tag("next_token")]
+    | Annotated[SftConfig, Tag("sft")]
+    | Annotated[BlockDiffusionConfig, Tag("block_diffusion")]
+    | Annotated[DpoConfig, Tag("dpo")]
+    | Annotated[SimpoConfig, Tag("simpo")]
+    | Annotated[OrmConfig, Tag("orm")]
+    | Annotated[PrmConfig, Tag("prm")]
+    | Annotated[GrpoConfig, Tag("grpo")]
+    | Annotated[PpoConfig, Tag("ppo")]
+    | Annotated[OnlineDpoConfig, Tag("online_dpo")]
+    | Annotated[OwnObjectiveConfig, Tag("your own")],
+    Discriminator(_tag_of),
 ]
+# The built-in objectives' sections, by name.
+SECTIONS: dict[str, type[_Objective]] = {
+    tag.tag: section
+    for section, tag in map(get_args, get_args(get_args(ObjectiveConfig)[0]))
+    if OBJECTIVES.is_built_in(tag.tag)
+}

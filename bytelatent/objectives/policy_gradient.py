@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from bytelatent.core.batch import Batch
+from bytelatent.core.built_ins import register_objective
 from bytelatent.core.protocols import Head, Objective
 from bytelatent.objectives.config import PolicyGradientConfig, PpoConfig
 
 
+@register_objective("grpo")
+@register_objective("ppo")
 @dataclass(frozen=True)
 class PolicyGradient(Objective):
     config: PolicyGradientConfig

@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.batch import Batch
+from bytelatent.core.built_ins import register_objective
 from bytelatent.core.protocols import Head, Objective
-from bytelatent.objectives.config import PairLoss, SimpoConfig
+from bytelatent.objectives.config import OnlineDpoConfig, PairLoss, SimpoConfig
 
 
 class _OnPairs(Objective):
@@ -44,9 +45,14 @@ class _OnPairs(Objective):
         return dict.fromkeys(names, len(batch.extras["lengths"]))
 
 
+@register_objective("dpo")
+@register_objective("simpo")
 @dataclass(frozen=True)
 class Preference(_OnPairs):
-    """DPO, which finds each token's reference log-probability in `extras`, and SimPO."""
+    """DPO (https://arxiv.org/abs/2305.18290) and SimPO (https://arxiv.org/abs/2405.14734).
+
+    DPO finds each token's reference log-probability in `extras`.
+    """
 
     config: PairLoss
     temperature: float = 1.0
@@ -85,6 +91,13 @@ class Preference(_OnPairs):
         return -(1 - doubt) * F.logsigmoid(beta * lead) - doubt * F.logsigmoid(-beta * lead)
 
 
+@register_objective("online_dpo")
+def online_dpo(config: OnlineDpoConfig) -> Preference:
+    """On pairs that the policy has sampled, and so at the temperature of sampling."""
+    return Preference(config, config.rollout.temperature)
+
+
+@register_objective("orm")
 class OutcomeReward(_OnPairs):
     """Bradley and Terry's loss on the value at each side's last token, which alone has weight."""
 

@@ -2,12 +2,18 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.batch import Batch
+from bytelatent.core.built_ins import register_objective
 from bytelatent.core.protocols import Head, Objective
+from bytelatent.objectives.config import PrmConfig
+
+if TYPE_CHECKING:
+    from bytelatent.data.tokenizers import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -30,3 +36,9 @@ class ProcessReward(Objective):
             "loss": F.cross_entropy(logits, targets, reduction="sum"),
             "accuracy": (logits.argmax(1) == targets).float().sum(),
         }
+
+
+@register_objective("prm")
+def process_reward(config: PrmConfig, tokenizer: "Tokenizer") -> ProcessReward:
+    """Encoding the examples has shown that each of the two is one token."""
+    return ProcessReward([tokenizer.encode(spelling)[0] for spelling in config.reward_tokens])

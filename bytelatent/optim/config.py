@@ -1,6 +1,6 @@
 """The `optim` group."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     Field,
@@ -8,6 +8,7 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     model_validator,
 )
 
@@ -34,9 +35,54 @@ class MuonConfig(Section):
     """Of Newton and Schulz's, which orthogonalise an update."""
 
 
+class GroupConfig(Section):
+    match: Annotated[str, Field(min_length=1)]
+    """A pattern for the whole names of parameters, in which * stands for any text."""
+    lr_ratio: NonNegativeFloat = 1.0
+    """Multiplies the rate, and with it the weight decay of a step."""
+    weight_decay: NonNegativeFloat | None = None
+    """Unset, as optim.weight_decay and optim.decay_vectors say."""
+    frozen: bool = False
+    """These parameters get neither gradients nor an optimizer's state."""
+    optimizer: str | None = None
+    """Takes the place of optim.name."""
+    options: dict[str, Any] = {}
+    """Further settings of the optimizer for this group."""
+
+    @model_validator(mode="after")
+    def _check_use(self) -> Self:
+        if self.frozen and (idle := set(self.changed_keys()) - {"match", "frozen"}):
+            raise ValueError(
+                f"optim.groups: {min(idle)} does nothing for {self.match}, which is frozen."
+            )
+        if taken := self.options.keys() & {"lr", "weight_decay", "params"}:
+            raise ValueError(
+                f"optim.groups: {min(taken)} is not an option. Use lr_ratio or weight_decay."
+            )
+        return self
+
+
+class _AdamWOptions(Section):
+    beta1: Beta = 0.9
+    beta2: Beta = 0.95
+    epsilon: PositiveFloat = 1e-8
+
+
+class _MuonOptions(Section):
+    momentum: Beta = 0.95
+
+
+# What a group's options may be, for the built-in optimizers.
+_GROUP_OPTIONS: dict[str, type[Section]] = {"adamw": _AdamWOptions, "muon": _MuonOptions}
+
+
 class OptimConfig(Section):
-    name: Literal["adamw", "muon"] = "adamw"
-    """muon orthogonalises the updates of the blocks' matrices, and leaves the rest to AdamW."""
+    name: Annotated[str, Field(min_length=1)] = "adamw"
+    """adamw; muon, which leaves all but the blocks' matrices to AdamW; or a registered name."""
+    options: dict[str, Any] = {}
+    """Keyword arguments of a registered optimizer."""
+    groups: list[GroupConfig] = []
+    """Each has match, and any of lr_ratio, weight_decay, frozen, optimizer and options."""
     lr: NonNegativeFloat = 3e-4
     """Peak learning rate."""
     weight_decay: NonNegativeFloat = 0.1
@@ -66,9 +112,36 @@ class OptimConfig(Section):
     muon: MuonConfig = MuonConfig()
     spikes: SpikesConfig = SpikesConfig()
 
+    @property
+    def optimizer_names(self) -> list[str]:
+        """All that may get parameters. AdamW takes those that another one leaves."""
+        of_groups = [group.optimizer for group in self.groups if group.optimizer]
+        return list(dict.fromkeys(["adamw", self.name, *of_groups]))
+
+    @model_validator(mode="after")
+    def _check_options(self) -> Self:
+        if self.options and self.name in _GROUP_OPTIONS:
+            raise ValueError(
+                f"optim.options is for a registered optimizer. {self.name} has keys of its own, "
+                "such as optim.beta1 or optim.muon.momentum."
+            )
+        for group in self.groups:
+            name = group.optimizer or self.name
+            if name not in _GROUP_OPTIONS:
+                continue
+            try:
+                _GROUP_OPTIONS[name].model_validate(group.options, strict=True)
+            except ValidationError as error:
+                problem, taken = error.errors()[0], ", ".join(_GROUP_OPTIONS[name].model_fields)
+                raise ValueError(
+                    f"optim.groups: the option {problem['loc'][0]} for {group.match}: "
+                    f"{problem['msg']}. {name} takes {taken}."
+                ) from None
+        return self
+
     @model_validator(mode="after")
     def _check_use(self) -> Self:
-        if self.name != "muon" and self.muon != MuonConfig():
+        if "muon" not in self.optimizer_names and self.muon != MuonConfig():
             raise ValueError("The keys of optim.muon need optim.name=muon.")
         if self.scheduler == "constant" and self.decay_steps:
             raise ValueError("A constant rate has no use for optim.decay_steps. Set it to null.")

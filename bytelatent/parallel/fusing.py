@@ -22,7 +22,7 @@ def fuse_kernels(model: Decoder, config: DistributedConfig, world: World) -> Non
     """Collective. A kernel that fails its trial on any rank gives way on all."""
     from bytelatent.models.fused.trial import KERNELS  # Only a CUDA build of torch has Triton.
 
-    if model.config.attention_part or model.config.feed_forward_part:
+    if model.config.own_parts:
         return  # A user's own part may change in place what a kernel keeps for its backward pass.
     dtype, is_timed = DTYPES[config.model_dtype], not config.deterministic
     mine = _faults(model.config.model_dump_json(), config.tp_size, dtype, world.device, is_timed)

@@ -2,7 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -17,9 +17,10 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distr
 from bytelatent.core.compilers import allow_many_graphs, missing_build_tool
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import DTYPES
+from bytelatent.core.roles import parameter_roles
 from bytelatent.models.cross_entropy import compiled_loss
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.feed_forward import Experts, holds_experts
+from bytelatent.models.feed_forward import Experts
 from bytelatent.models.routing import Router
 from bytelatent.models.splits import TensorSplit
 from bytelatent.models.stage import Stage
@@ -73,7 +74,7 @@ def parallelize_for_inference(model: Decoder, world: World) -> None:
         shard = partial(
             fully_shard,
             mesh=mesh.sharding,
-            shard_placement_fn=partial(_even_shard, world.layout.shards),
+            shard_placement_fn=_even_shards(model, world.layout.shards),
             ignored_params={p for each in _split_experts_of(model) for p in each.parameters()},
         )
         for module in (*_with_parameters(model), model):
@@ -132,16 +133,25 @@ def _cut(part: nn.Module, mesh: DeviceMesh, *first: Placement) -> None:
 
 
 def _shard_split_experts(model: Decoder, mesh: Mesh, **options: Any) -> None:
-    evenly = partial(_even_shard, mesh.world.layout.expert_shards)
+    evenly = _even_shards(model, mesh.world.layout.expert_shards)
     for experts in _split_experts_of(model):
         fully_shard(experts, mesh=mesh.expert_sharding, shard_placement_fn=evenly, **options)
 
 
-def _even_shard(shards: int, parameter: nn.Parameter) -> Shard:
-    """Experts are cut within their matrices, since there may be fewer of them than shards."""
-    taken = parameter.placements if isinstance(parameter, DTensor) else ()
-    free = [dim for dim in (1, 2) if holds_experts(parameter.shape) and Shard(dim) not in taken]
-    return Shard(next((dim for dim in free if parameter.shape[dim] % shards == 0), 0))
+def _even_shards(model: Decoder, shards: int) -> Callable[[nn.Parameter], Shard]:
+    """Tells FSDP along which dimension to shard each parameter."""
+    roles = parameter_roles(model)
+    stacks = {parameter for name, parameter in model.named_parameters() if roles[name].is_stack}
+
+    def placement_of(parameter: nn.Parameter) -> Shard:
+        # Experts are cut within their matrices, since there may be fewer of them than shards.
+        taken = parameter.placements if isinstance(parameter, DTensor) else ()
+        for dim in (1, 2) if parameter in stacks else ():
+            if Shard(dim) not in taken and parameter.shape[dim] % shards == 0:
+                return Shard(dim)
+        return Shard(0)
+
+    return placement_of
 
 
 def _split_experts_of(model: Decoder) -> list[Experts]:
@@ -197,7 +207,7 @@ def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -
     policy = MixedPrecisionPolicy(
         DTYPES[config.model_dtype], DTYPES[config.gradient_dtype], cast_forward_inputs=False
     )
-    evenly = partial(_even_shard, layout.shards)
+    evenly = _even_shards(model, layout.shards)
     shard = partial(fully_shard, mesh=mesh.sharding, mp_policy=policy, shard_placement_fn=evenly)
     # A pipeline would gather its weights for every microbatch, and zero-bubble would lose them.
     is_whole = layout.pipeline == 1

@@ -5,10 +5,11 @@ from functools import cache
 
 from torch import nn
 
+from bytelatent.core.roles import parameter_roles
 from bytelatent.data.config import DataConfig
 from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import count_active
+from bytelatent.models.flops import count_active
 from bytelatent.models.stage import Stage
 from bytelatent.objectives.config import ObjectiveConfig, Online
 from bytelatent.optim.config import OptimConfig
@@ -74,7 +75,7 @@ def _anatomy(model: str, length: int) -> Anatomy:
         units = [u for u in decoder.units if u.layer is None and u.is_table == are_tables]
         return [sum(map(_own_count, unit.module.modules()), Count()) for unit in units]
 
-    hidden = decoder.hidden_matrices
+    hidden = {name for name, role in parameter_roles(decoder).items() if role.kind == "hidden"}
     return Anatomy(
         [parts[str(layer)] for layer in decoder.blocks],
         [together(f"{layer} experts").cut for layer in decoder.blocks],
@@ -85,7 +86,7 @@ def _anatomy(model: str, length: int) -> Anatomy:
         others(are_tables=True),
         total=sum(parameter.numel() for parameter in decoder.parameters()),
         hidden=sum(p.numel() for name, p in decoder.named_parameters() if name in hidden),
-        active=count_active((each.shape for each in decoder.parameters()), decoder.config),
+        active=count_active(decoder, decoder.config),
         flops_per_token=decoder.flops_per_token(length),
     )
 

@@ -9,11 +9,11 @@ import torch
 from bytelatent.core.errors import UserError
 from bytelatent.core.host import keep_freed_memory
 from bytelatent.core.precision import DTYPES
+from bytelatent.core.roles import VECTOR, parameter_roles
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.text_model import TextModel
-from bytelatent.models.building import on_meta, parameter_shapes
+from bytelatent.models.building import on_meta
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.feed_forward import holds_experts
 from bytelatent.parallel.device import free_memory_bytes
 from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.passes import parallelize_for_inference
@@ -28,9 +28,10 @@ def lay_out(stored: Pretrained, config: GeneratorConfig, world: World) -> World:
     config.check_layout(stored.model, world.size)
     data, is_sharded = world.size // config.tp_size, config.fsdp_type == "full_shard"
     if config.fsdp_type == "auto" and data > 1:
-        shapes = parameter_shapes(stored.model).values()
+        roles = parameter_roles(model := on_meta(stored.model))
         held = sum(
-            shape.numel() / (config.ep_size if holds_experts(shape) else 1) for shape in shapes
+            tensor.numel() / (config.ep_size if roles.get(name, VECTOR).is_stack else 1)
+            for name, tensor in model.state_dict().items()
         )
         size = held / config.tp_size
         room = _MOST_OF_FREE_MEMORY * min(world.gather(free_memory_bytes(world.device)))

@@ -29,6 +29,7 @@ from bytelatent.models.lora_config import LoraConfig
 from bytelatent.pretrained import lingua
 from bytelatent.pretrained.base import Pretrained, Reader
 from bytelatent.pretrained.peft_folder import from_peft
+from bytelatent.pretrained.plugins import check_plugins_are_loaded
 
 if TYPE_CHECKING:
     from bytelatent.pretrained.adapters import Adapters
@@ -130,6 +131,7 @@ def find_origin(
 
 
 def from_checkpoint(checkpoint: Checkpoint) -> Pretrained:
+    check_plugins_are_loaded(checkpoint)
     manifest = checkpoint.manifest
     lora = LoraConfig.model_validate(manifest.config.get("lora", {}))
 

@@ -7,16 +7,19 @@ from dataclasses import dataclass, field
 
 from torch import Tensor, nn
 
-from bytelatent.checkpoint.tensors import named_tensors
+from bytelatent.checkpoint.tensors import CheckpointTensors
 from bytelatent.core import signals
 from bytelatent.core.batch import Batch
 from bytelatent.core.errors import UserError
 from bytelatent.core.files import Row
 from bytelatent.core.protocols import BatchSource, Executor, Objective
+from bytelatent.core.shards import whole
 from bytelatent.optim.optimizer import Optimizer
 from bytelatent.parallel.device import peak_memory_bytes
 from bytelatent.parallel.world import World
 from bytelatent.train.watchdog import Watchdog
+
+_OWN_COLUMNS = ("step", "tokens", "flops", "tokens_per_second", "mfu", "memory_gib")
 
 
 class Callback:
@@ -29,6 +32,13 @@ class Callback:
 
     def after_step(self, loop: "Loop") -> None:
         """`loop.metrics()` is this step's row, and the clipped gradients are still in place."""
+
+    def saved_tensors(self) -> Mapping[str, Tensor]:
+        """State for checkpoints to hold, if the config lists this callback.
+
+        Make it in `on_start`. A resume then writes the saved values into it.
+        """
+        return {}
 
     def on_end(self, loop: "Loop") -> None:
         """After the last step or a planned stop, but not after an error or a signal."""
@@ -52,6 +62,9 @@ class Loop:
     """Of all ranks' devices, in a second."""
     is_saved: Callable[[str], bool] = lambda parameter: True
     callbacks: Sequence[Callback] = ()
+    own_callbacks: Mapping[str, Callback] = field(default_factory=dict)
+    """Those among them that the config lists, by name."""
+    has_started: bool = False
     go_back: Callable[["Loop"], bool] | None = None
     """May undo steps after an update, before any callback sees it. Says whether it did."""
     rehearse: Callable[[Sequence[Batch]], None] | None = None
@@ -64,6 +77,7 @@ class Loop:
     is_stopping: bool = False
     _batches: Sequence[Batch] = ()
     _figures: Mapping[str, Tensor | float] = field(default_factory=dict)
+    _logged: dict[str, Tensor | float] = field(default_factory=dict)
     _row: Row | None = None
     _timed_from: tuple[float, int] | None = None  # a time, and the tokens trained by then
 
@@ -72,11 +86,50 @@ class Loop:
         return self.is_stopping or self.step >= self.steps
 
     def tensors(self) -> dict[str, Tensor]:
-        """What a checkpoint holds. Writing into them restores it."""
-        weights = {name: t for name, t in self.model.state_dict().items() if self.is_saved(name)}
-        return named_tensors(weights, self.optimizer.tensors())
+        """What a checkpoint holds."""
+        groups = {
+            "model": self._saved_weights(),
+            "optimizer": self.optimizer.tensors(),
+            "callbacks": self.callback_tensors(),
+        }
+        return {
+            f"{group}.{name}": groups[group][name] for group in groups for name in groups[group]
+        }
+
+    def restore(self, stored: CheckpointTensors) -> None:
+        stored.under("model").fill(self._saved_weights())
+        self.optimizer.restore(stored.under("optimizer"))
+        if self.has_started:
+            self.restore_callbacks(stored)
+
+    def callback_tensors(self) -> dict[str, Tensor]:
+        return {
+            f"{name}.{key}": tensor
+            for name, callback in self.own_callbacks.items()
+            for key, tensor in callback.saved_tensors().items()
+        }
+
+    def restore_callbacks(self, stored: CheckpointTensors) -> None:
+        """One that the run did not have when it saved keeps its first state."""
+        saved = stored.under("callbacks")
+        saved.fill({name: each for name, each in self.callback_tensors().items() if name in saved})
+
+    def _saved_weights(self) -> dict[str, Tensor]:
+        return {name: each for name, each in self.model.state_dict().items() if self.is_saved(name)}
+
+    def log(self, **values: Tensor | float) -> None:
+        """Adds numbers to this step's row. For a sharded tensor, all ranks must call it."""
+        for name, value in values.items():
+            if name in self._figures or name in _OWN_COLUMNS:
+                raise UserError(f"loop.log: the row has a {name} already. Choose another name.")
+            if isinstance(value, Tensor):
+                if value.numel() != 1:
+                    raise UserError(f"loop.log: {name} has {value.numel()} numbers. Log one.")
+                value = whole(value.detach()).clone()
+            self._logged[name] = value
 
     def update(self) -> None:
+        self._logged = {}
         with self.watchdog.watching():
             for callback in self.callbacks:
                 callback.before_step(self)
@@ -137,4 +190,4 @@ class Loop:
                 "mfu": speed * self.flops_per_token / self.peak_flops,
                 "memory_gib": peak_memory_bytes(self.world.device) / 2**30,
             }
-        return self._row
+        return self._row | {name: float(value) for name, value in self._logged.items()}

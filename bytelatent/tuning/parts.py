@@ -2,15 +2,10 @@
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.protocols import Objective
-from bytelatent.data.examples.encoding import reward_ids
 from bytelatent.generation.config import GeneratorConfig, Sampling
 from bytelatent.models.config import ModelConfig
+from bytelatent.objectives import building
 from bytelatent.objectives import config as configs
-from bytelatent.objectives.block_diffusion import BlockDiffusion
-from bytelatent.objectives.next_token import NextToken
-from bytelatent.objectives.policy_gradient import PolicyGradient
-from bytelatent.objectives.preference import OutcomeReward, Preference
-from bytelatent.objectives.process_reward import ProcessReward
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.loading import lay_out, load_text_model
 from bytelatent.pretrained.locate import locate
@@ -20,25 +15,8 @@ from bytelatent.tuning.sampling import Judge
 
 
 def build_objective(recipe: Recipe, model: ModelConfig) -> Objective:
-    match config := recipe.objective:
-        case configs.BlockDiffusionConfig():
-            assert model.diffusion and model.vocab_size
-            length, is_masked = (
-                model.diffusion.canvas_length,
-                model.diffusion.corruption == "masked",
-            )
-            return BlockDiffusion(config, length, model.vocab_size, is_masked, recipe.seed)
-        case configs.OnlineDpoConfig():
-            return Preference(config, config.rollout.temperature)
-        case configs.PairLoss():
-            return Preference(config)
-        case configs.OrmConfig():
-            return OutcomeReward()
-        case configs.PrmConfig():
-            return ProcessReward(reward_ids(recipe.tokenizer, config.reward_tokens))
-        case configs.PolicyGradientConfig():
-            return PolicyGradient(config)
-    return NextToken()
+    offered = {"model_config": model, "tokenizer": recipe.tokenizer, "seed": recipe.seed}
+    return building.build_objective(recipe.objective, **offered)
 
 
 def build_judge(config: configs.Online, own: RewardFunction | None, world: World) -> Judge:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.optim.optimizer import Optimizer
+from bytelatent.optim.adamw import AdamW
 from tests.helpers import column, debug_config
 
 
@@ -64,11 +64,11 @@ def test_an_error_in_mid_step_loses_no_rows(tmp_path, finished_run):
 
 
 def test_ctrl_c_in_mid_update_waits_for_its_end(tmp_path, finished_run, monkeypatch):
-    trainer, apply = bl.Trainer(debug_config(tmp_path)), Optimizer._apply_adamw
+    trainer, apply = bl.Trainer(debug_config(tmp_path)), AdamW._call_kernel
     trainer.step()
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         press = partial(signal.raise_signal, signal.SIGINT)
-        patch.setattr(Optimizer, "_apply_adamw", lambda *inputs: (apply(*inputs), press()))
+        patch.setattr(AdamW, "_call_kernel", lambda *inputs: (apply(*inputs), press()))
         trainer.step()
     assert trainer.fit().metrics["loss"].tolist() == column(finished_run.path)
 

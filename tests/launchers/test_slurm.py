@@ -26,6 +26,7 @@ from tests.helpers import (
     saved_steps,
     wait_until,
 )
+from tests.plugins.files import all_examples
 
 pytestmark = pytest.mark.slurm
 TWO_NODES = ["launcher=slurm", "launcher.nodes=2"]
@@ -150,6 +151,25 @@ def test_a_sweep_is_one_array_and_repeating_it_resumes_only_what_is_unfinished(t
     assert [set(bl.Run(folder).evals["step"]) for folder in folders] == [{4}] * 3
     shutil.rmtree(folders[1] / "checkpoints/0000000004")
     assert len(submit()) == 1
+
+
+def test_a_sweep_of_the_examples_runs_from_its_copies_of_them(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "mine")
+    settings = [*all_examples(tmp_path / "mine"), "steps=4", "async_eval_gpus=1", "seed=1,2"]
+    launcher = [*TWO_NODES, "launcher.sbatch.hold=true"]
+    output = run_app("train", "-m", *debug_arguments(tmp_path, *settings, *launcher)).stdout
+    expected = tmp_path / "alone"
+    bl.Trainer(debug_config(expected, *settings[:-2], "seed=2")).fit()
+    for file in (tmp_path / "mine").glob("*.py"):
+        file.write_text("raise SystemExit('The user went on editing.')")
+    slurm("scontrol", "release", re.findall(r"Submitted job (\d+)", output)[0])
+    until(lambda: not slurm("squeue", "--noheader"))
+
+    runs = [bl.Run(tmp_path / f"seed={seed}") for seed in (1, 2)]
+    assert [set(run.evals["step"]) for run in runs] == [{4}] * 2
+    for name in ("loss", "weight_drift"):
+        assert column(runs[1].path, name) == pytest.approx(column(expected, name), abs=1e-4)
+    assert list(runs[1].evals["value"]) == pytest.approx(bl.Run(expected).evals["value"], abs=1e-3)
 
 
 def test_a_preempted_run_finishes_as_if_unbroken(tmp_path, unbroken):

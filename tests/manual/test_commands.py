@@ -14,7 +14,7 @@ import pytest
 import bytelatent as bl
 from bytelatent.config.commands import load_prepare_command
 from bytelatent.data import embedded
-from tests.helpers import run_app, write_jsonl
+from tests.helpers import ROOT, run_app, write_jsonl
 from tests.manual.test_pages import PAGES
 
 pytestmark = pytest.mark.slow
@@ -55,6 +55,7 @@ def users_files(tmp_path_factory):
     (home / "chats.jsonl").write_text("\n".join(json.dumps({"messages": t}) for t in turns))
     pairs = ({"prompt": text[:9], "chosen": "yes", "rejected": "no"} for text in texts)
     (home / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
+    shutil.copytree(ROOT / "examples", home / "examples")
     (home / "my_run.yaml").write_text("defaults: [debug, _self_]\n")
     (home / "llama_7B.yaml").write_text(LINGUA)
     for name, settings in [("hub", "+experiment=sft"), ("runs/quickstart", "")]:
@@ -112,7 +113,8 @@ def test_the_commands_of_a_page_run(page, users_files, tmp_path, monkeypatch):
 
 def test_the_python_pages_code_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    [page], names = [page for page in PAGES if page.name == "python.md"], {"__name__": "__main__"}
-    for block in blocks_of(page, "python"):
-        exec(block, names)
-    assert len(bl.Report("runs").table) > 3
+    names = {"__name__": "__main__"}
+    for page in ("python.md", "plugins.md"):
+        for block in blocks_of(ROOT / "docs" / page, "python"):
+            exec(block, names)
+    assert len(bl.Report("runs").table) > 5

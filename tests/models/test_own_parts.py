@@ -6,7 +6,8 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.models import own_parts
+from bytelatent.core.built_ins import PARTS
+from bytelatent.core.registry import IMPORTED_FILES
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.locate import locate
 from tests.helpers import (
@@ -58,8 +59,8 @@ BOTH = ["model.attention_part=gated", "model.feed_forward_part=scaled", "data.ba
 def file(tmp_path, monkeypatch):
     """Imported, as in a notebook."""
     (tmp_path / "ideas.py").write_text(FILE)
-    monkeypatch.setattr(own_parts, "_REGISTERED", {})
-    monkeypatch.setenv(own_parts.FILES, "")
+    monkeypatch.setattr(PARTS, "own", {})
+    monkeypatch.setenv(IMPORTED_FILES, "")
     monkeypatch.syspath_prepend(tmp_path)
     importlib.import_module("ideas")
     yield tmp_path / "ideas.py"
@@ -89,9 +90,9 @@ def test_a_checkpoint_names_its_parts_and_never_their_file(file, tmp_path):
     assert model.generate(["d"], max_new_tokens=6) == [model._model.tokenizer.decode(tokens[2:])]
     with pytest.raises(bl.UserError, match="attention_part"):
         export(locate(run.path), tmp_path / "out", "fp32", 1e9, check=False)
-    assert os.environ[own_parts.FILES] == str(file)
+    assert os.environ[IMPORTED_FILES] == str(file)
     asked = "generate", f"model_path={run.path}", "prompt=d"
-    refusal = run_app(*asked, env={own_parts.FILES: ""}, status=2).stderr
+    refusal = run_app(*asked, env={IMPORTED_FILES: ""}, status=2).stderr
     assert "name that file in the variable BYTELATENT_PARTS" in refusal
 
 

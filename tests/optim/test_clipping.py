@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from bytelatent.core.roles import Role
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.optimizer import Optimizer
 
@@ -16,7 +17,8 @@ def model_and_optimizer(gradient_dtype=torch.float32, **settings):
     for parameter in model.parameters():
         parameter.grad_dtype = gradient_dtype
     config = OptimConfig(**({"clip": CLIP, "warmup": 0, "lr": 0.1} | settings))
-    return model, Optimizer(config, model, steps=100, hidden=["0.weight"])
+    model[0].roles, model[1].roles = {"weight": Role("hidden")}, {"weight": Role("readout")}
+    return model, Optimizer(config, model, steps=100)
 
 
 def give_gradients(model, norm):

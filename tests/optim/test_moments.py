@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 
+from bytelatent.core.roles import Role
 from bytelatent.optim import moments
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.optimizer import Optimizer
@@ -12,8 +13,9 @@ from bytelatent.optim.optimizer import Optimizer
 def state_after_updates(config, offload, gradient_dtype):
     torch.manual_seed(0)
     model = nn.Sequential(*(nn.Linear(9 + n, 10 + n) for n in range(5)))
-    matrices = [f"{n}.weight" for n in range(5)]
-    optimizer = Optimizer(config, model, steps=10, hidden=matrices, offload=offload)
+    for linear in model:
+        linear.roles = {"weight": Role("hidden")}
+    optimizer = Optimizer(config, model, steps=10, offload=offload)
     for done in range(3):
         for parameter in model.parameters():
             parameter.grad_dtype = gradient_dtype

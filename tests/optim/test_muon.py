@@ -3,7 +3,7 @@ import torch
 import torch.distributed as dist
 
 import bytelatent as bl
-from bytelatent.optim import muon
+from bytelatent.optim import muon, whole_matrices
 from tests.helpers import column, debug_config, fit, on_ranks, whole
 from tests.parallel.layouts import config_of
 
@@ -47,7 +47,7 @@ def test_the_updates_are_those_of_torchs_muon_and_adamw(tmp_path):
 
 
 def outcomes(configs, most_elements=2**27):
-    muon._ELEMENTS_IN_A_ROUND, found = most_elements, []
+    whole_matrices._ELEMENTS_IN_A_ROUND, found = most_elements, []
     for config in configs:
         with bl.Trainer(config) as trainer:
             losses = torch.tensor([trainer.step()["loss"] for _ in range(4)])

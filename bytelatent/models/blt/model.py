@@ -13,7 +13,8 @@ from bytelatent.models.blt.patcher import Patcher
 from bytelatent.models.blt.patching import Sample, entropy_of, hashes, offsets_in, patch_ends
 from bytelatent.models.cache import Cache
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import Block, Decoder, Result, Unit, attention_flops, matmul_flops
+from bytelatent.models.decoder import Block, Decoder, Result, Unit
+from bytelatent.models.flops import attention_flops, matmul_flops
 from bytelatent.models.head import VocabularyHead
 from bytelatent.models.layers import Embedding, Linear
 from bytelatent.models.sight import Sight

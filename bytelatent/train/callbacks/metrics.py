@@ -1,6 +1,7 @@
 """metrics.jsonl, and progress for people."""
 
 import logging
+import os
 import time
 from datetime import timedelta
 from pathlib import Path
@@ -8,6 +9,7 @@ from pathlib import Path
 from rich.console import Console
 
 from bytelatent.core.files import Row, append_rows
+from bytelatent.core.long_tables import end_of_step
 from bytelatent.core.progress import bar_for
 from bytelatent.train.config import LoggingConfig
 from bytelatent.train.loop import Callback, Loop
@@ -31,6 +33,7 @@ class MetricsLog(Callback):
         self._config, self._path = config, path
         self._alarms, self._bar, self._summary = dict(_ALARMS), bar_for(console), "first step"
         self._first: tuple[float, int] | None = None  # time and step, once compiling is over
+        self._written: Row = {}
 
     def before_step(self, loop: Loop) -> None:
         self._bar.show(loop.step, loop.steps, self._summary)
@@ -38,7 +41,7 @@ class MetricsLog(Callback):
     def after_step(self, loop: Loop) -> None:
         if self._config.is_due(loop.step) or loop.is_over:
             row = loop.metrics()
-            append_rows(self._path, [row])
+            self._write(row)
             self._summary = self._summarise(row, loop.steps)
             logger.info(
                 "step %d/%d  %s  grad_norm %.3f  lr %.2e",
@@ -53,6 +56,16 @@ class MetricsLog(Callback):
         if loop.is_over:
             self.close()
 
+    def complete_row(self, loop: Loop) -> None:
+        """Writes the step's row again if a later callback has logged more."""
+        if self._written.get("step") == loop.step and loop.metrics().keys() != self._written.keys():
+            os.truncate(self._path, end_of_step(self._path, loop.step - 1))
+            self._write(loop.metrics())
+
+    def _write(self, row: Row) -> None:
+        append_rows(self._path, [row])
+        self._written = row
+
     def _summarise(self, row: Row, steps: int) -> str:
         summary = "loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  MFU {mfu:.1%}".format(**row)
         summary += "".join(f"  {name} {row[name]:.3f}" for name in _WATCHED if name in row)
@@ -64,3 +77,13 @@ class MetricsLog(Callback):
 
     def close(self) -> None:
         self._bar.close()
+
+
+class CompleteRow(Callback):
+    """Follows the callbacks that run after the `MetricsLog`."""
+
+    def __init__(self, log: MetricsLog) -> None:
+        self._log = log
+
+    def after_step(self, loop: Loop) -> None:
+        self._log.complete_row(loop)

@@ -73,6 +73,8 @@ class Probes(Callback):
             return
         self._visited.add(name)
         self._see("activation", name, outputs[0])
+        if block.is_recurrent:
+            return
         x, rotation, attend, borrowed, _ = inputs
         entropies = attention_entropy(block, x, rotation, attend, borrowed, model.context)
         # Dropout scales the weights that it keeps, which lowers the mean by a known amount.

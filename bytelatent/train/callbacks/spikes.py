@@ -4,7 +4,7 @@ import logging
 from functools import partial
 
 from bytelatent.checkpoint.saver import Saver
-from bytelatent.checkpoint.tensors import read_tensors
+from bytelatent.checkpoint.tensors import CheckpointTensors
 from bytelatent.core.errors import UserError
 from bytelatent.core.run_folder import RunFolder
 from bytelatent.optim.config import SpikesConfig
@@ -71,7 +71,7 @@ class Spikes(Callback):
             *(loop.step, saved.step, done + 1, self._config.max_rollbacks),
         )
         with world.together():
-            read_tensors(loop.tensors(), checkpoint)
+            loop.restore(CheckpointTensors(checkpoint))
             for step, cause in damaged.items() if world.is_main else ():
                 logger.error(
                     "Set aside as damaged (%s): %s", cause, self._saver.store.set_aside(step)

@@ -1,0 +1,57 @@
+"""The registries, and the modules in which the library registers its own names."""
+
+from collections.abc import Callable
+
+from bytelatent.core.registry import Registered, Registry
+
+OPTIMIZERS = Registry(
+    "optimizer", {"adamw": "bytelatent.optim.adamw", "muon": "bytelatent.optim.muon"}
+)
+OBJECTIVES = Registry(
+    "objective",
+    {
+        "next_token": "bytelatent.objectives.next_token",
+        "sft": "bytelatent.objectives.next_token",
+        "block_diffusion": "bytelatent.objectives.block_diffusion",
+        "dpo": "bytelatent.objectives.preference",
+        "simpo": "bytelatent.objectives.preference",
+        "online_dpo": "bytelatent.objectives.preference",
+        "orm": "bytelatent.objectives.preference",
+        "prm": "bytelatent.objectives.process_reward",
+        "grpo": "bytelatent.objectives.policy_gradient",
+        "ppo": "bytelatent.objectives.policy_gradient",
+    },
+)
+CALLBACKS = Registry("callback", {})
+# The first release left every name of a part free, so a user's may be that of a built-in one.
+PARTS = Registry("part", {"attention": "bytelatent.models.attention"}, may_shadow=True)
+
+
+def register_optimizer(name: str) -> Callable[[Registered], Registered]:
+    """Decorates a subclass of `torch.optim.Optimizer`, which `optim.name` may then name.
+
+    It is built as `cls(parameter_groups, lr=..., weight_decay=..., **optim.options)`.
+    """
+    return OPTIMIZERS.register(name)
+
+
+def register_objective(name: str) -> Callable[[Registered], Registered]:
+    """Decorates a subclass of `Objective`, which `objective.name` may then name.
+
+    It is built as `cls(**objective.options)`, and is also given any of `config`, `model_config`,
+    `tokenizer` and `seed` that its constructor names.
+    """
+    return OBJECTIVES.register(name)
+
+
+def register_callback(name: str) -> Callable[[Registered], Registered]:
+    """Decorates a subclass of `Callback`, which `callbacks` may then list."""
+    return CALLBACKS.register(name)
+
+
+def register_part(name: str) -> Callable[[Registered], Registered]:
+    """Decorates a subclass of `Mixer`, `Attention` or `FeedForward`.
+
+    `model.mixers`, `model.attention_part` or `model.feed_forward_part` may then name it.
+    """
+    return PARTS.register(name)
