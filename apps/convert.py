@@ -9,8 +9,8 @@ line. Besides the keys below, it takes the overrides of apps.train, which go int
 """
 
 from apps._cli import parser_for, run
+from bytelatent.convert.conversion import ConvertCommand, convert
 from bytelatent.core.errors import UserError
-from bytelatent.recipes.conversion import ConvertCommand, convert
 
 
 def main() -> None:

@@ -8,7 +8,7 @@ eval=, data= and +experiment= take their settings from conf/, as in apps.train.
 """
 
 from apps._cli import parser_for, run
-from bytelatent.api.model_commands import evaluate
+from bytelatent.commands.model_commands import evaluate
 from bytelatent.config.commands import EvalCommand, load_eval_command
 
 

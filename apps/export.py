@@ -4,7 +4,7 @@ python -m apps.export model_path=runs/quickstart out=exported
 """
 
 from apps._cli import parser_for, run
-from bytelatent.api.model_commands import export
+from bytelatent.commands.model_commands import export
 from bytelatent.config.commands import ExportCommand, load_command
 
 

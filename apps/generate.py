@@ -5,7 +5,7 @@ python -m apps.generate model_path=HuggingFaceTB/SmolLM2-135M-Instruct chat=true
 """
 
 from apps._cli import parser_for, run
-from bytelatent.api.model_commands import generate
+from bytelatent.commands.model_commands import generate
 from bytelatent.config.commands import GenerateCommand, load_generate_command
 
 

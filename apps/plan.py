@@ -16,7 +16,7 @@ def main() -> None:
     overrides = parser_for("plan", __doc__, PlanConfig).parse_args().overrides
     config, settings = load_plan_command(overrides)
 
-    from bytelatent.api.planning import plan  # torch takes seconds to import
+    from bytelatent.commands.planning import plan  # torch takes seconds to import
 
     plan(config, settings)
 

@@ -8,7 +8,7 @@ With launcher=slurm, launcher.nodes jobs of launcher.cpus_per_gpu cores share th
 """
 
 from apps._cli import parser_for, run
-from bytelatent.api.preparing import prepare
+from bytelatent.commands.preparing import prepare
 from bytelatent.config.commands import PrepareCommand, load_prepare_command
 
 

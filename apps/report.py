@@ -7,8 +7,8 @@ python -m apps.report runs/a runs/b out=comparison.html metric=piqa/acc
 import os
 
 from apps._cli import parser_for, run
-from bytelatent.api.report import Report
 from bytelatent.config.commands import ReportCommand, load_command
+from bytelatent.run.report import Report
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ import re
 
 from apps._cli import parser_for, run
 from bytelatent.api.launching import train
-from bytelatent.api.model_commands import preview
+from bytelatent.commands.model_commands import preview
 from bytelatent.config.compose import load_config, to_yaml
 from bytelatent.config.overrides import quoted
 from bytelatent.config.schema import RunConfig

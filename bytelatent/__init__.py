@@ -10,8 +10,6 @@ if TYPE_CHECKING:
     from bytelatent.api.job import Job
     from bytelatent.api.language_model import LanguageModel, load
     from bytelatent.api.launching import launch
-    from bytelatent.api.report import Report
-    from bytelatent.api.trainer import Trainer
     from bytelatent.config.compose import load_config
     from bytelatent.config.schema import RunConfig
     from bytelatent.config.sweeps import load_sweep
@@ -26,8 +24,10 @@ if TYPE_CHECKING:
     from bytelatent.core.protocols import Objective
     from bytelatent.models.attention import Attention
     from bytelatent.models.feed_forward import FeedForward
-    from bytelatent.models.mixer import Mixer
+    from bytelatent.models.mixers.mixer import Mixer
     from bytelatent.reporting.run import Run
+    from bytelatent.run.report import Report
+    from bytelatent.run.trainer import Trainer
     from bytelatent.train.loop import Callback
 
 __version__ = "0.1.0"
@@ -62,12 +62,12 @@ _HOMES = {
     "FeedForward": "models.feed_forward",
     "Job": "api.job",
     "LanguageModel": "api.language_model",
-    "Mixer": "models.mixer",
+    "Mixer": "models.mixers.mixer",
     "Objective": "core.protocols",
-    "Report": "api.report",
+    "Report": "run.report",
     "Run": "reporting.run",
     "RunConfig": "config.schema",
-    "Trainer": "api.trainer",
+    "Trainer": "run.trainer",
     "UserError": "core.errors",
     "launch": "api.launching",
     "load": "api.language_model",

@@ -12,9 +12,9 @@ from pydantic.fields import FieldInfo
 from bytelatent.config import commands
 from bytelatent.config.keys import sections_in
 from bytelatent.config.schema import RunConfig
+from bytelatent.convert.conversion import ConvertCommand
 from bytelatent.core.schema import Section
 from bytelatent.planning.config import PlanConfig
-from bytelatent.recipes.conversion import ConvertCommand
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
 _OPENING = """# Config reference

@@ -5,8 +5,8 @@
 
 from collections import defaultdict
 
-from bytelatent.recipes.megatron.flags import TABLE
-from bytelatent.recipes.tables import Status
+from bytelatent.convert.megatron.flags import TABLE
+from bytelatent.convert.tables import Status
 
 
 def flag_tables() -> str:

@@ -15,7 +15,7 @@ import torch
 
 import bytelatent as bl
 from bytelatent.core.built_ins import CALLBACKS, OBJECTIVES, OPTIMIZERS, PARTS
-from bytelatent.core.gpus import is_emulated
+from bytelatent.system.gpus import is_emulated
 from tests.helpers import debug_config
 
 

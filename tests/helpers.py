@@ -18,9 +18,9 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 import bytelatent as bl
-from bytelatent.core.files import read_rows
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder
+from bytelatent.system.files import read_rows
 
 ROOT = Path(__file__).parents[1]
 
@@ -125,7 +125,7 @@ def wait_until(condition, seconds=120, pause=0.01):
 
 def start_ranks(count, folder, function, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bytelatent.api.trainer", "torch._dynamo", "tests.helpers"])
+    context.set_forkserver_preload(["bytelatent.run.trainer", "torch._dynamo", "tests.helpers"])
     job = (count, folder, dict(os.environ), function, arguments)
     processes = [context.Process(target=_rank, args=(rank, *job)) for rank in range(count)]
     for process in processes:

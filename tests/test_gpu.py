@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.core.gpus import is_emulated
 from bytelatent.core.masks import MaskSpec
-from bytelatent.models import kernels
+from bytelatent.models.ops import kernels
+from bytelatent.system.gpus import is_emulated
 from scripts.gpu.pytest_plugin import VALUES_NOT_CHECKED
 from tests.helpers import column, debug_config, fit, losses_and_gradients, on_ranks
 from tests.parallel.layouts import assert_all_match_one_process

@@ -1,1 +1,1 @@
-"""Wiring: builds the components that a config describes."""
+"""The rest of what `bl.` offers: launching runs, and using trained models."""

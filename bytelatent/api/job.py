@@ -9,16 +9,16 @@ from typing import Protocol
 
 from rich.console import Console
 
-from bytelatent.api.run_status import evaluation_job, has_reached_the_end, is_being_written
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
-from bytelatent.core.display import last_lines
 from bytelatent.core.errors import UserError
-from bytelatent.core.long_tables import last_row
-from bytelatent.core.progress import bar_for
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.launchers.local import BackgroundProcess
 from bytelatent.reporting.run import Run
+from bytelatent.run.status import evaluation_job, has_reached_the_end, is_being_written
+from bytelatent.system.display import last_lines
+from bytelatent.system.long_tables import last_row
+from bytelatent.system.progress import bar_for
+from bytelatent.system.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from bytelatent.config.keys import validate
 from bytelatent.core.errors import UserError
-from bytelatent.core.plugins import load_plugins
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
@@ -25,12 +24,13 @@ from bytelatent.models.blt.patcher import Patcher
 from bytelatent.models.head import VocabularyHead
 from bytelatent.objectives.config import PrmConfig
 from bytelatent.parallel.world import World
+from bytelatent.posttrain.judging import outcome_rewards, step_rewards
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import lay_out, load_decoder, with_text
 from bytelatent.pretrained.locate import locate
 from bytelatent.reporting.patches import Patches
 from bytelatent.reporting.run import to_frame
-from bytelatent.tuning.judging import outcome_rewards, step_rewards
+from bytelatent.system.plugins import load_plugins
 
 if TYPE_CHECKING:
     from pandas import DataFrame

@@ -9,19 +9,12 @@ from typing import overload
 
 from rich.console import Console
 
-from bytelatent.api.fetching import fetch_for
 from bytelatent.api.job import Handle, Job, Unlaunched
-from bytelatent.api.preflight import Preflight, check_own_tasks, preflight
-from bytelatent.api.process import command_for, train_here, train_locally
-from bytelatent.api.publishing import write_report
-from bytelatent.api.run_status import claiming, is_being_written, is_finished, training_job
 from bytelatent.config.compose import config_errors, to_yaml
 from bytelatent.config.layouts import arrange
 from bytelatent.config.plugins import keep_plugins, load_run_plugins
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
-from bytelatent.core.ranks import is_main_process, own_place
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.launchers.azureml import write_job
 from bytelatent.launchers.config import AzureLauncher, SlurmLauncher
 from bytelatent.launchers.hydra_launchers import HydraLauncher
@@ -31,6 +24,13 @@ from bytelatent.launchers.slurm import Request, check_log_folder
 from bytelatent.launchers.snapshot import snapshot
 from bytelatent.launchers.tasks import failing_hard, run_task
 from bytelatent.reporting.logs import logging_to_console
+from bytelatent.run.fetching import fetch_for
+from bytelatent.run.preflight import Preflight, check_own_tasks, preflight
+from bytelatent.run.process import command_for, train_here, train_locally
+from bytelatent.run.publishing import write_report
+from bytelatent.run.status import claiming, is_being_written, is_finished, training_job
+from bytelatent.system.ranks import is_main_process, own_place
+from bytelatent.system.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

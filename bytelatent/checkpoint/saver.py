@@ -14,11 +14,11 @@ from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.checkpoint.staging import Staging
 from bytelatent.checkpoint.store import CheckpointStore, Manifest
 from bytelatent.checkpoint.tensors import write_tensors
-from bytelatent.core.display import abridged
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import write_file
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.tokenizers import Tokenizer
+from bytelatent.system.display import abridged
+from bytelatent.system.files import write_file
+from bytelatent.system.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from bytelatent.core.host_memory import host_buffers
 from bytelatent.core.shards import local_shard, with_local_shard
+from bytelatent.system.host_memory import host_buffers
 
 
 class Staging:

@@ -14,11 +14,11 @@ from pydantic import BaseModel, ValidationError
 from bytelatent.checkpoint import checksums
 from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_json, write_file, write_json
-from bytelatent.core.plugins import PluginRecord
 from bytelatent.data.config import TokenizerName
 from bytelatent.data.tokenizers import TEMPLATE_FILE, Tokenizer, load_tokenizer
 from bytelatent.models.config import ModelConfig
+from bytelatent.system.files import read_json, write_file, write_json
+from bytelatent.system.plugins import PluginRecord
 
 FORMAT_VERSION = 1
 _STEP = "[0-9]" * 10

@@ -21,7 +21,6 @@ from bytelatent.config.overrides import (
 from bytelatent.config.schema import Name, RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.nested import look_up, merged_at, replaced_at
-from bytelatent.core.plugins import load_plugins
 from bytelatent.core.schema import Precision, Section
 from bytelatent.data.config import SourcesConfig, TokenizerConfig
 from bytelatent.evaluation.config import EvalConfig
@@ -30,6 +29,7 @@ from bytelatent.launchers.config import LocalLauncher, SlurmLauncher
 from bytelatent.planning.config import PlanConfig
 from bytelatent.preparation.config import PreparationConfig
 from bytelatent.pretrained.locate import locate
+from bytelatent.system.plugins import load_plugins
 
 Command = TypeVar("Command", bound=Section)
 _VERBATIM = ("prompt", "system")

@@ -24,10 +24,10 @@ from bytelatent.config.own_objective import with_needs_of_own_objective
 from bytelatent.config.plugins import check_registered, load_run_plugins
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError, did_you_mean
-from bytelatent.core.host import HYDRA_VERSION, conf_dir
-from bytelatent.core.yaml_limits import check_interpolations
 from bytelatent.launchers.config import LAUNCHERS
 from bytelatent.objectives.config import SECTIONS
+from bytelatent.system.host import HYDRA_VERSION, conf_dir
+from bytelatent.system.yaml_limits import check_interpolations
 
 
 def load_config(overrides: Sequence[str] = ()) -> RunConfig:

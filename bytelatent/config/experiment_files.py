@@ -13,9 +13,9 @@ from omegaconf.errors import OmegaConfBaseException
 
 from bytelatent.config.schema import GROUPS
 from bytelatent.core.errors import UserError
-from bytelatent.core.ownership import is_our_environment
-from bytelatent.core.run_folder import RunFolder
-from bytelatent.core.yaml_limits import MOST_BYTES, check_interpolations, check_yaml
+from bytelatent.system.ownership import is_our_environment
+from bytelatent.system.run_folder import RunFolder
+from bytelatent.system.yaml_limits import MOST_BYTES, check_interpolations, check_yaml
 
 
 def register_experiment(file: str, given: Mapping[str, str], is_scaled: bool) -> str:

@@ -9,13 +9,13 @@ from bytelatent.config.overrides import keys_given
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.nested import merged
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.corpus import config_tokenizer
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.models.config import NOT_ARCHITECTURE, SECTIONS, ModelConfig, dotted
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import from_checkpoint, locate
+from bytelatent.system.run_folder import RunFolder
 
 Values = dict[str, Any]
 

@@ -9,8 +9,8 @@ from pathlib import Path
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import CALLBACKS, OBJECTIVES, OPTIMIZERS, PARTS
-from bytelatent.core.plugins import Plugin, load_plugins
-from bytelatent.core.run_folder import RunFolder
+from bytelatent.system.plugins import Plugin, load_plugins
+from bytelatent.system.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.data.config import ReadingConfig
 from bytelatent.models.blt.config import PatchingConfig
 from bytelatent.models.config import DROPOUTS, ModelConfig, dotted
-from bytelatent.models.moe_config import RoutingConfig
+from bytelatent.models.moe.config import RoutingConfig
 
 # Keys, and whole sections, that leave what is learned alone. The contents of the data, the
 # tokenizer and the plugins are compared instead of their paths.

@@ -14,7 +14,7 @@ from bytelatent.evaluation.config import EvalConfig
 from bytelatent.launchers.config import Launcher, LocalLauncher
 from bytelatent.models.blt.config import PatchingConfig
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.lora_config import LoraConfig
+from bytelatent.models.lora.config import LoraConfig
 from bytelatent.objectives.config import NextTokenConfig, ObjectiveConfig
 from bytelatent.optim.config import OptimConfig
 from bytelatent.parallel.config import DistributedConfig
@@ -59,6 +59,22 @@ class RunConfig(Section):
     profiling: ProfilingConfig = ProfilingConfig()
     stop: StopConfig = StopConfig()
     resume: ResumeConfig = ResumeConfig()
+
+    @property
+    def features(self) -> list[str]:
+        """The names of those that take part in resolving and building the run."""
+        is_wanted = {
+            "pretraining": self.objective.reads == "text",
+            "posttrain": self.objective.reads != "text",
+            "lora": self.lora.rank is not None,
+            "experts": self.model.moe is not None,
+            "blt": self.model.blt is not None,
+        }
+        return [name for name in is_wanted if is_wanted[name]]
+
+    @property
+    def has_rows_of_any_length(self) -> bool:
+        return self.objective.reads != "text" and not self.data.packing
 
     @property
     def named_callbacks(self) -> list[tuple[str, dict[str, Any]]]:

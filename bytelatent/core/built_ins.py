@@ -26,6 +26,43 @@ CALLBACKS = Registry("callback", {})
 # The first release left every name of a part free, so a user's may be that of a built-in one.
 PARTS = Registry("part", {"attention": "bytelatent.models.attention"}, may_shadow=True)
 
+# These four are for the library alone. Through them, the core reaches a feature without naming it.
+NETWORKS = Registry(
+    "network",
+    {
+        "decoder": "bytelatent.models.decoder",
+        "blt": "bytelatent.models.blt.model",
+        "denoiser": "bytelatent.models.diffusion.denoiser",
+    },
+)
+LAYERS = Registry(
+    "layer",
+    {
+        "latent_attention": "bytelatent.models.latent_attention",
+        "experts": "bytelatent.models.moe.experts",
+    },
+)
+# Each is a function from a `Preflight` to a more complete one, and needs no torch.
+RESOLVERS = Registry(
+    "resolver",
+    {
+        "pretraining": "bytelatent.run.resumed_sources",
+        "posttrain": "bytelatent.run.posttrain.resolving",
+        "lora": "bytelatent.run.lora.resolving",
+        "blt": "bytelatent.run.blt.resolving",
+    },
+)
+FEATURES = Registry(
+    "feature",
+    {
+        "pretraining": "bytelatent.run.pretraining",
+        "posttrain": "bytelatent.run.posttrain.building",
+        "lora": "bytelatent.run.lora.building",
+        "experts": "bytelatent.run.experts",
+        "blt": "bytelatent.run.blt.building",
+    },
+)
+
 
 def register_optimizer(name: str) -> Callable[[Registered], Registered]:
     """Decorates a subclass of `torch.optim.Optimizer`, which `optim.name` may then name.

@@ -34,7 +34,7 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def working_copy(parameter: MaybeTensor) -> MaybeTensor:
+def compute_weight(parameter: MaybeTensor) -> MaybeTensor:
     """What this rank computes with. Ranks that hold the same values see different tokens or heads,
     so their gradients are marked to be summed."""
     if not isinstance(parameter, DTensor):

@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import cache_dir
+from bytelatent.system.files import cache_dir
 
 logger = logging.getLogger(__name__)
 

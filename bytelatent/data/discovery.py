@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from bytelatent.core.errors import UserError, did_you_mean
-from bytelatent.core.files import read_json
 from bytelatent.data import embedded, embedded_sums, hub_sets
 from bytelatent.data.formats.reading import EXTENSION, format_of
+from bytelatent.system.files import read_json
 
 logger = logging.getLogger(__name__)
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from filelock import FileLock
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import Row, cache_dir, read_rows, write_rows
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.bpe import train_bpe
+from bytelatent.system.files import Row, cache_dir, read_rows, write_rows
 
 logger = logging.getLogger(__name__)
 

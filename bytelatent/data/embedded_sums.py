@@ -4,8 +4,8 @@ from collections.abc import Callable
 from itertools import product
 from pathlib import Path
 
-from bytelatent.core.files import Row, write_rows
 from bytelatent.core.seeds import derive_seed
+from bytelatent.system.files import Row, write_rows
 
 
 def _solved(a: int, b: int) -> Row:

@@ -15,12 +15,12 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from bytelatent.core.files import read_json, replacing, write_json
 from bytelatent.data.cache_entries import CacheEntry
 from bytelatent.data.config import ReadingConfig
 from bytelatent.data.formats import megatron
 from bytelatent.data.formats.json_records import parse_line
 from bytelatent.data.formats.reading import Skipped, format_of, read_texts, text_of
+from bytelatent.system.files import read_json, replacing, write_json
 
 # Text, or the tokens of data that is tokenized already.
 Document = str | NDArray[Any]

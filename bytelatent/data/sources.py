@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.host import usable_cores
 from bytelatent.data import hub_sets
 from bytelatent.data.config import SourcesConfig
 from bytelatent.data.discovery import find_files, locate, read_summary
 from bytelatent.data.formats.reading import Skipped, format_of
 from bytelatent.data.indexes import Contents, Document, Index, indexes_of
 from bytelatent.data.tokenizers import ByteTokenizer
+from bytelatent.system.host import usable_cores
 
 logger = logging.getLogger(__name__)
 

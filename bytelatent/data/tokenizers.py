@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 
 from bytelatent.core.byte_ids import FIRST_BYTE
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import write_file
-from bytelatent.core.hub import download, is_hub_name
 from bytelatent.data.config import TokenizerName
+from bytelatent.system.files import write_file
+from bytelatent.system.hub import download, is_hub_name
 
 if TYPE_CHECKING:
     import tokenizers

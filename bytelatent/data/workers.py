@@ -17,10 +17,10 @@ from contextlib import suppress
 from itertools import count
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.host import python_path
-from bytelatent.core.signals import FROM_A_SCHEDULER
 from bytelatent.data.lane_states import LaneState
 from bytelatent.data.lanes import Lane, Mixture, OpenDocuments, Packed
+from bytelatent.system.host import python_path
+from bytelatent.system.signals import FROM_A_SCHEDULER
 
 # For one update: lane -> its row, and its state after that row.
 Rows = dict[int, tuple[Packed, LaneState]]

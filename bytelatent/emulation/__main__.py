@@ -14,8 +14,8 @@ import sys
 from contextlib import ExitStack
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.gpus import is_emulated
 from bytelatent.emulation.building import emulating_environment
+from bytelatent.system.gpus import is_emulated
 
 
 def main() -> None:

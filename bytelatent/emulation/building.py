@@ -14,8 +14,8 @@ from pathlib import Path
 from filelock import FileLock
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import cache_dir
-from bytelatent.core.gpus import EMULATED_GPU
+from bytelatent.system.files import cache_dir
+from bytelatent.system.gpus import EMULATED_GPU
 
 _SOURCES = Path(__file__).with_name("stub")
 _LIBRARY = "libcuda.so.1"

@@ -30,7 +30,7 @@ _OVERWRITING = ("copy_", "_foreach_copy_", "fill_", "zero_", "_foreach_zero_")
 
 
 @dataclass
-class Traffic:
+class TokenInfo:
     """By the name of an eager operation or of a Triton kernel."""
 
     moved: Counter[str] = field(default_factory=Counter)
@@ -59,12 +59,12 @@ class Traffic:
         self.unattributed.update(event.name for event in take_events() if event.is_launch)
 
 
-def measure_traffic(work: Callable[[], object]) -> Traffic:
+def measure_traffic(work: Callable[[], object]) -> TokenInfo:
     # Triton is there only beside a CUDA build of torch.
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
     from triton.runtime.jit import JITFunction
 
-    traffic = Traffic()
+    traffic = TokenInfo()
     run_compiled, run_handwritten = CachingAutotuner.run, JITFunction.run
 
     def charge_compiled(kernel: Any, *args: Any, **kwargs: Any) -> Any:
@@ -88,7 +88,7 @@ def measure_traffic(work: Callable[[], object]) -> Traffic:
 
 
 class _ChargingEagerOperations(LeafOperations):
-    def __init__(self, traffic: Traffic) -> None:
+    def __init__(self, traffic: TokenInfo) -> None:
         super().__init__()
         self._traffic = traffic
 

@@ -54,3 +54,7 @@ class EvalConfig(Section):
     """Each evaluation samples a continuation of these, into samples.jsonl."""
     timeout_minutes: PositiveInt = 240
     """Time limit of an asynchronous evaluation."""
+
+    @property
+    def validates(self) -> bool:
+        return self.enabled and self.validation is not None

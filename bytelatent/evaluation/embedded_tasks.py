@@ -7,8 +7,8 @@ from typing import Any
 
 import yaml
 
-from bytelatent.core.files import Row, write_rows
 from bytelatent.data import embedded
+from bytelatent.system.files import Row, write_rows
 
 _SETTINGS: dict[str, dict[str, Any]] = {
     "python_docs_perplexity": {

@@ -14,7 +14,6 @@ from lm_eval.api.instance import Instance
 from lm_eval.api.model import LM
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import Row
 from bytelatent.core.seeds import derive_seed
 from bytelatent.evaluation.chat_prompts import ChatPrompts, check_has_template
 from bytelatent.evaluation.config import EvalConfig, HarnessConfig, TaskSpec
@@ -27,6 +26,7 @@ from bytelatent.generation.scoring import Request, lost_context
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.loading import working_apart
+from bytelatent.system.files import Row
 
 logger = logging.getLogger(__name__)
 

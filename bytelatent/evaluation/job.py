@@ -12,8 +12,6 @@ from pathlib import Path
 from filelock import FileLock
 
 from bytelatent.checkpoint.store import CheckpointStore
-from bytelatent.core.files import Row
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.rows import IDENTITY
 from bytelatent.evaluation.validation import Validation
@@ -22,6 +20,8 @@ from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.loading import lay_out, load_text_model, working_apart
 from bytelatent.pretrained.locate import from_checkpoint
+from bytelatent.system.files import Row
+from bytelatent.system.run_folder import RunFolder
 
 _SAMPLING = Sampling(max_new_tokens=96, temperature=0.7, top_p=0.9)
 _DENOISING = Sampling(max_new_tokens=96)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from bytelatent.core.files import Row
+from bytelatent.system.files import Row
 
 # A new row takes the place of one that agrees with it on these keys.
 IDENTITY = ("step", "task", "metric", "filter", "prompt")

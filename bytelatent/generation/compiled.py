@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bytelatent.core.compilers import allow_many_graphs, compiles_for_gpu
+from bytelatent.models.block import Block
 from bytelatent.models.cache import Cached
-from bytelatent.models.decoder import Block, Decoder
+from bytelatent.models.decoder import Decoder
 from bytelatent.models.positions import Rotation
 from bytelatent.models.slot_cache import SlotLayer
+from bytelatent.system.compilers import allow_many_graphs, compiles_for_gpu
 
 # An operation takes only tensors and numbers, so it finds the running block's cache here.
 _running: ContextVar[SlotLayer] = ContextVar("running")
@@ -62,12 +63,12 @@ class _StepForward:
     """A collective within the block may break its graph."""
 
     def __call__(
-        self, x: Tensor, rotation: Rotation | None, attend: Any, borrowed: Any, traffic: Any
+        self, x: Tensor, rotation: Rotation | None, attend: Any, borrowed: Any, token_info: Any
     ) -> Any:
         if not isinstance(attend, SlotLayer):
-            return self.otherwise(x, rotation, attend, borrowed, traffic)
+            return self.otherwise(x, rotation, attend, borrowed, token_info)
         if attend.is_new:  # not by `otherwise`, which training may have compiled for its own shape
-            return type(self.block).forward(self.block, x, rotation, attend, borrowed, traffic)
+            return type(self.block).forward(self.block, x, rotation, attend, borrowed, token_info)
         rotation = rotation and Rotation(*map(_as_one_row, rotation))
         borrowed = borrowed and tuple(map(_as_one_row, borrowed))
         outer = _running.set(attend)

@@ -5,7 +5,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.holding import Holding
+from bytelatent.core.inference import InferenceConfig
 from bytelatent.core.schema import Section
 from bytelatent.models.config import ModelConfig
 
@@ -15,9 +15,9 @@ CANNOT_SCORE = (
 )
 
 
-class GeneratorConfig(Holding):
+class GeneratorConfig(InferenceConfig):
     @staticmethod
-    def among(section: Holding) -> "GeneratorConfig":
+    def among(section: InferenceConfig) -> "GeneratorConfig":
         """From a section that has these keys and others."""
         return GeneratorConfig(**section.model_dump(include=set(GeneratorConfig.model_fields)))
 

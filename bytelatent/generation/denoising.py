@@ -16,7 +16,7 @@ from bytelatent.generation.compiled import compiled_steps
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.decoding import read_prompts
 from bytelatent.models.cache import StackCache
-from bytelatent.models.denoiser import Denoiser
+from bytelatent.models.diffusion.denoiser import Denoiser
 from bytelatent.models.head import VocabularyHead
 
 # After each pass: a row, its likeliest canvas, and which places of that were accepted.

@@ -16,7 +16,7 @@ from bytelatent.generation.decoding import decode
 from bytelatent.generation.denoising import denoise
 from bytelatent.generation.scoring import Request, Score, score
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.denoiser import Denoiser
+from bytelatent.models.diffusion.denoiser import Denoiser
 
 logger = logging.getLogger(__name__)
 

@@ -8,10 +8,10 @@ from pathlib import Path, PurePosixPath
 
 import yaml
 
-from bytelatent.core.files import write_file
-from bytelatent.core.mounts import DATA_ADDRESS, DATA_MOUNT
 from bytelatent.launchers.config import AzureLauncher
 from bytelatent.launchers.snapshot import snapshot
+from bytelatent.system.files import write_file
+from bytelatent.system.mounts import DATA_ADDRESS, DATA_MOUNT
 
 _SCHEMA = "https://azuremlschemas.azureedge.net/latest/commandJob.schema.json"
 # By default a mount keeps a file's attributes for ever, and so misses what other nodes write.

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from bytelatent.core.ranks import MEETING_FILE
+from bytelatent.system.ranks import MEETING_FILE
 
 IN_BACKGROUND = "BYTELATENT_IN_BACKGROUND"
 # Names a file by which a rank asks its batch script to requeue the job.

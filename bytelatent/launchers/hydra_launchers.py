@@ -13,11 +13,11 @@ from hydra.core.global_hydra import GlobalHydra
 from omegaconf import DictConfig
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.host import HYDRA_VERSION
 from bytelatent.launchers.environment import outside_this_job
 from bytelatent.launchers.slurm import check_installed
 from bytelatent.launchers.snapshot import snapshot
 from bytelatent.launchers.tasks import run_task
+from bytelatent.system.host import HYDRA_VERSION
 
 
 @dataclass(frozen=True)

@@ -10,10 +10,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bytelatent.core import signals
-from bytelatent.core.host import python_path, usable_cores
-from bytelatent.core.ranks import variables_of_local_rank
 from bytelatent.launchers.environment import IN_BACKGROUND
+from bytelatent.system import signals
+from bytelatent.system.host import python_path, usable_cores
+from bytelatent.system.ranks import variables_of_local_rank
 
 _SECONDS_TO_FOLLOW_A_FAILURE = 10
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import submitit
 
-from bytelatent.core.host import python_path, usable_cores
 from bytelatent.launchers.config import Launcher, SlurmLauncher
 from bytelatent.launchers.environment import outside_this_job
 from bytelatent.launchers.slurm import NO_WARNING, Request, check_log_folder
 from bytelatent.launchers.slurm_jobs import SlurmJob
 from bytelatent.launchers.tasks import run_task
+from bytelatent.system.host import python_path, usable_cores
 
 logger = logging.getLogger(__name__)
 

@@ -9,8 +9,8 @@ from functools import cache
 from pathlib import Path
 from typing import Self
 
-from bytelatent.core.files import read_json, write_json
-from bytelatent.core.run_folder import JOB_RECORD
+from bytelatent.system.files import read_json, write_json
+from bytelatent.system.run_folder import JOB_RECORD
 
 _FINAL_STATES = (
     *("COMPLETED", "FAILED", "CANCELLED", "TIMEOUT", "PREEMPTED", "ENDED"),

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Mapping
 from pathlib import Path
 
-from bytelatent.core.host import IMPORT_ROOT, REVISION_FILE, code_revision, conf_dir
+from bytelatent.system.host import IMPORT_ROOT, REVISION_FILE, code_revision, conf_dir
 
 
 def snapshot(parent: Path, extra_files: Mapping[str, bytes] | None = None) -> Path:

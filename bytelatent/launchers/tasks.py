@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import NoReturn
 
-from bytelatent.core import signals
 from bytelatent.core.errors import UserError, explaining_file_errors
-from bytelatent.core.ranks import variables_of_local_rank
+from bytelatent.system import signals
+from bytelatent.system.ranks import variables_of_local_rank
 
 
 def run_task(function: Callable[[], None]) -> None:

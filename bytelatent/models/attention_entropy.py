@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from bytelatent.models.decoder import Block
-from bytelatent.models.kernels import Attend
+from bytelatent.models.block import Block
+from bytelatent.models.ops.kernels import Attend
 from bytelatent.models.positions import Rotation
 from bytelatent.models.splits import ContextSplit
 

@@ -2,16 +2,15 @@
 
 import torch
 
-from bytelatent.models.blt.model import ByteLatent
+from bytelatent.core.built_ins import NETWORKS
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.denoiser import Denoiser
 
 
 def on_meta(config: ModelConfig) -> Decoder:
     """Without storage."""
     with torch.device("meta"):
-        return (ByteLatent if config.blt else Denoiser if config.diffusion else Decoder)(config)
+        return NETWORKS.find_built_in(config.network)(config)
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:

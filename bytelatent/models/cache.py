@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_map_only
 
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.transfers import to_device
-from bytelatent.models.kernels import Attend, Scores, Sdpa
+from bytelatent.models.ops.kernels import Attend, Scores, Sdpa
 
 
 class Cached(ABC):

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from bytelatent.models.moe_config import RoutingConfig
+from bytelatent.models.moe.config import RoutingConfig
 from bytelatent.models.rope_config import LongRopeScaling
 
 if TYPE_CHECKING:

@@ -12,8 +12,8 @@ from bytelatent.core.schema import Heads, Section
 from bytelatent.models.attention_config import Fraction, FullLayersConfig, MlaConfig
 from bytelatent.models.blt.config import BltConfig, StackName
 from bytelatent.models.checks import check_model
-from bytelatent.models.diffusion_config import DiffusionConfig
-from bytelatent.models.moe_config import MoeConfig, RoutingConfig
+from bytelatent.models.diffusion.config import DiffusionConfig
+from bytelatent.models.moe.config import MoeConfig, RoutingConfig
 from bytelatent.models.rope_config import LongRopeScaling, RopeScaling
 
 AttentionBackend = Literal["auto", "sdpa", "cudnn", "flash", "flex_attention", "xformers"]
@@ -180,6 +180,35 @@ class ModelConfig(Section):
     """muP: the dim at which optim.lr was tuned. Rates and initial weights then follow the width."""
 
     @property
+    def network(self) -> str:
+        """The name of the class that runs the blocks."""
+        if self.blt:
+            return "blt"
+        return "denoiser" if self.diffusion else "decoder"
+
+    @property
+    def attention_kind(self) -> str | None:
+        """The name of the layer that stands for plain attention, if one does."""
+        return "latent_attention" if self.mla else None
+
+    def feed_forward_kind(self, layer: int) -> str | None:
+        return "experts" if self.moe and self.moe.is_in(layer) else None
+
+    @property
+    def needs_token_info(self) -> bool:
+        """Routers leave padding out, and draw noise for each token."""
+        return self.moe is not None
+
+    @property
+    def reads_marks(self) -> bool:
+        """Whether it uses the ends of patches that prepared data has among its tokens."""
+        return self.blt is not None
+
+    @property
+    def gives_likelihoods(self) -> bool:
+        return self.diffusion is None
+
+    @property
     def own_mixers(self) -> list[str]:
         return [name for name in self.mixers if name != "attention"]
 
@@ -304,6 +333,10 @@ class ModelConfig(Section):
         """The most layers in any of its networks."""
         stacks = self.blt.stacks if self.blt else ()
         return max([self.n_layers, *(self.of_stack(name).n_layers for name in stacks)])
+
+    def lends_keys(self, layer: int) -> bool:
+        """To the next layer, or in block diffusion to its own pass over a canvas."""
+        return self.borrows_keys(layer + 1) or self.diffusion is not None
 
     def borrows_keys(self, layer: int) -> bool:
         factor = self.kv_share_factor

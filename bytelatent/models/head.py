@@ -11,10 +11,10 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import to_compute_dtype
 from bytelatent.core.transfers import to_device
-from bytelatent.models.chunked import CrossEntropy, Mixed, Moments, Vocabulary, aligned
-from bytelatent.models.cross_entropy import find_targets
-from bytelatent.models.kernels import softcapped
-from bytelatent.models.matmul import linear
+from bytelatent.models.ops.chunked import CrossEntropy, Mixed, Moments, Vocabulary, aligned
+from bytelatent.models.ops.cross_entropy import find_targets
+from bytelatent.models.ops.kernels import softcapped
+from bytelatent.models.ops.matmul import linear
 
 _ROWS_WORTH_ALIGNING = 512
 

@@ -1,7 +1,7 @@
 """The smallest parts.
 
 Each states how its parameters start (`initial`), what they are for (`roles`) and along which
-dimension tensor parallelism cuts them (`cuts`), and leaves acting on that to others.
+dimension tensor parallelism cuts them (`shard_dims`), and leaves acting on that to others.
 """
 
 from collections.abc import Callable
@@ -16,10 +16,10 @@ from torch import Tensor, nn
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import to_compute_dtype
 from bytelatent.core.roles import Role
-from bytelatent.core.shards import working_copy
+from bytelatent.core.shards import compute_weight
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import Constant, TruncatedNormal
-from bytelatent.models.matmul import linear
+from bytelatent.models.ops.matmul import linear
 from bytelatent.models.splits import TensorSplit
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -31,7 +31,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 class Linear(nn.Module):
-    """A matrix, or one for each of so many `experts`."""
+    """A matrix, or a `stack` of so many, each for some of the tokens."""
 
     def __init__(
         self,
@@ -41,32 +41,33 @@ class Linear(nn.Module):
         bias: bool,
         *,
         ends_branch: bool = False,
-        is_cut: bool = True,
-        experts: int | None = None,
+        is_sharded: bool = True,
+        stack: int | None = None,
     ) -> None:
         super().__init__()
-        self.shape = torch.Size([experts, outputs, inputs] if experts else [outputs, inputs])
+        self.shape = torch.Size([stack, outputs, inputs] if stack else [outputs, inputs])
         self.weight = nn.Parameter(torch.empty(self.shape))
         self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
         std = config.init_base_std or inputs**-0.5
         if ends_branch and config.init_depth_scaled:
             std /= (2 * config.n_layers) ** 0.5
         self.initial = {"weight": TruncatedNormal(std), "bias": Constant(0.0)}
-        self.roles = {"weight": Role("hidden", is_stack=bool(experts))}
-        cuts = {"weight": -1} if ends_branch else {"weight": -2, "bias": 0}
-        self.cuts = cuts if is_cut else {}
+        self.roles = {"weight": Role("hidden", is_stack=bool(stack))}
+        # A branch's last matrix is split along its inputs, and the others along their outputs.
+        shard_dims = {"weight": -1} if ends_branch else {"weight": -2, "bias": 0}
+        self.shard_dims = shard_dims if is_sharded else {}
         self.matmul: Callable[..., Tensor] = linear
         self.adapter: nn.Module | None = None
         self.quantized: nn.Module | None = None
         """Takes the place of `weight`."""
 
     def forward(self, x: Tensor, ends: Tensor | None = None) -> Tensor:
-        """Experts take their rows one after the other, each up to its entry in `ends`."""
-        bias, inputs = working_copy(self.bias), self.shape[-1]
+        """A stack's matrices take their rows in turn, each up to its entry in `ends`."""
+        bias, inputs = compute_weight(self.bias), self.shape[-1]
         if bias is not None and x.shape[-1] < inputs:  # the ranks' outputs add up
             bias = bias * (x.shape[-1] / inputs)
         if self.quantized is None:
-            y = self.matmul(x, working_copy(self.weight), bias, ends)
+            y = self.matmul(x, compute_weight(self.weight), bias, ends)
         else:
             y = self.quantized(x, ends)
             y = y if bias is None else y + bias.to(y.dtype)
@@ -100,7 +101,7 @@ class Score(nn.Module):
         self.roles = {"weight": Role("readout")}
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, working_copy(self.weight))
+        return F.linear(x, compute_weight(self.weight))
 
 
 def embedding_start(config: ModelConfig) -> TruncatedNormal:
@@ -108,16 +109,16 @@ def embedding_start(config: ModelConfig) -> TruncatedNormal:
 
 
 class Embedding(nn.Module):
-    def __init__(self, config: ModelConfig, entries: int, is_cut: bool = False) -> None:
+    def __init__(self, config: ModelConfig, entries: int, is_sharded: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(entries, config.dim))
         self.initial = {"weight": embedding_start(config)}
         self.roles = {"weight": Role("embedding")}
-        self.cuts = {"weight": 0} if is_cut else {}
+        self.shard_dims = {"weight": 0} if is_sharded else {}
 
     def forward(self, ids: Tensor, holders: Group = ALONE) -> Tensor:
         """Entries that another of the `holders` has come out as zeros."""
-        table = working_copy(self.weight)
+        table = compute_weight(self.weight)
         if holders.size == 1:
             return to_compute_dtype(F.embedding(ids, table))
         ids = ids - holders.span(len(self.weight)).start
@@ -143,14 +144,14 @@ class Norm(nn.Module):
 
     def gain(self, dtype: torch.dtype) -> Tensor:
         """What multiplies a normalised input of that precision."""
-        gain = working_copy(self.weight).to(dtype)
+        gain = compute_weight(self.weight).to(dtype)
         # In fp32, or adding 1 would round a small weight away.
         return gain.float() + 1 if self.has_offset else gain
 
     def _normalize(self, x: Tensor, gain: Tensor) -> Tensor:
         if self.bias is None:
             return F.rms_norm(x, gain.shape, gain, self.eps)
-        return F.layer_norm(x, gain.shape, gain, working_copy(self.bias).to(x.dtype), self.eps)
+        return F.layer_norm(x, gain.shape, gain, compute_weight(self.bias).to(x.dtype), self.eps)
 
 
 class BareNorm(nn.Module):
@@ -171,12 +172,12 @@ class ProjectionNorm(nn.Module):
         super().__init__()
         self.eps, self.split = config.norm_eps, TensorSplit()
         self.weight = nn.Parameter(torch.empty(heads * config.head_width))
-        self.initial, self.cuts = {"weight": Constant(1.0)}, {"weight": 0}
+        self.initial, self.shard_dims = {"weight": Constant(1.0)}, {"weight": 0}
 
     def forward(self, x: Tensor) -> Tensor:
         group, precise = self.split.group, x.float()
         square = group.sum(precise.square().mean((-2, -1), keepdim=True)) / group.size
-        gain = working_copy(self.weight).view(x.shape[-2:])
+        gain = compute_weight(self.weight).view(x.shape[-2:])
         return (precise * (square + self.eps).rsqrt() * gain).to(x.dtype)
 
 

@@ -19,7 +19,7 @@ from bytelatent.core.randomness import seeded
 from bytelatent.core.registry import check_options
 from bytelatent.core.roles import Role
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.mixer import Mixer
+from bytelatent.models.mixers.mixer import Mixer
 
 
 def build_part(

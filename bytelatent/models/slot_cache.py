@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bytelatent.core.compilers import compiles_for_gpu
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.transfers import to_device
 from bytelatent.models.cache import Cached, KVCache, StackCache
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.kernels import Attend, FlexRanges, Scores, Varlen
-from bytelatent.models.kernels.flex_ranges import FEWEST_KEYS
-from bytelatent.models.kernels.scores import widen_heads
+from bytelatent.models.ops.kernels import Attend, FlexRanges, Scores, Varlen
+from bytelatent.models.ops.kernels.flex_ranges import FEWEST_KEYS
+from bytelatent.models.ops.kernels.scores import widen_heads
+from bytelatent.system.compilers import compiles_for_gpu
 
 
 def new_stack_cache(

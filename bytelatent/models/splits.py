@@ -6,8 +6,8 @@ from torch import Tensor
 
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.masks import MaskSpec
-from bytelatent.models import kernels
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.ops import kernels
 
 
 @dataclass(frozen=True)

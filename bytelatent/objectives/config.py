@@ -14,7 +14,8 @@ from pydantic import (
 )
 
 from bytelatent.core.built_ins import OBJECTIVES
-from bytelatent.core.holding import Holding
+from bytelatent.core.errors import UserError
+from bytelatent.core.inference import InferenceConfig
 from bytelatent.core.schema import Heads, RecordKind, RewardToken, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
@@ -49,6 +50,10 @@ class _Objective(Section):
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
         """With values for the keys that follow the run's start. `saved` is a checkpoint's."""
         return self
+
+    def with_reward_function(self) -> Self:
+        """For a run whose `Trainer` is given one."""
+        raise UserError("A reward is for the objectives grpo, ppo and online_dpo.")
 
 
 class CrossEntropyConfig(_Objective):
@@ -163,7 +168,7 @@ class RewardConfig(Section):
         return not (self.model or self.function) if self.verifier is None else self.verifier
 
 
-class RolloutConfig(Holding):
+class RolloutConfig(InferenceConfig):
     """It holds the sampling replica and a reward model."""
 
     max_new_tokens: PositiveInt = 256
@@ -186,6 +191,10 @@ class Online(Referenced):
     @property
     def completions_per_prompt(self) -> int:
         return 2
+
+    def with_reward_function(self) -> Self:
+        reward = self.reward.model_copy(update={"verifier": bool(self.reward.verifier)})
+        return self.model_copy(update={"reward": reward})
 
 
 class PolicyGradientConfig(Online):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from bytelatent.core.host_memory import Transfer, host_buffers
 from bytelatent.core.shards import local_shard, with_local_shard
+from bytelatent.system.host_memory import Transfer, host_buffers
 
 # Both moments of so many weights take 64 MB in fp32: enough to fill the bus, and little to hold.
 _WEIGHTS_IN_A_BUCKET = 2**23

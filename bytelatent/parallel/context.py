@@ -8,8 +8,8 @@ from torch import Tensor
 
 from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
-from bytelatent.models import kernels
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.ops import kernels
 from bytelatent.models.splits import ContextSplit
 from bytelatent.parallel.mesh import Mesh
 from bytelatent.parallel.ring import Ring, places_of

@@ -9,10 +9,10 @@ from functools import cache
 import psutil
 import torch
 
-from bytelatent.core.gpus import gpu_named
-from bytelatent.core.host import forget_resident_peak, keep_freed_memory, peak_resident_bytes
-from bytelatent.models.products import linear
+from bytelatent.models.ops.products import linear
 from bytelatent.parallel.config import DistributedConfig
+from bytelatent.system.gpus import gpu_named
+from bytelatent.system.host import forget_resident_peak, keep_freed_memory, peak_resident_bytes
 
 # Any real device is at its full speed by this size, and on the emulated one no size takes time.
 _LARGEST_TIMED_MATMUL = 16_384

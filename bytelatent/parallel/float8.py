@@ -8,11 +8,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.host import import_quietly
 from bytelatent.core.precision import to_compute_dtype
 from bytelatent.core.shards import local_shard
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.layers import Linear
+from bytelatent.system.host import import_quietly
 
 _ALIGNMENT = 16
 _FIRST_GPU = (8, 9)

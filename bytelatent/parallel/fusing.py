@@ -5,22 +5,23 @@ from functools import cache
 
 import torch
 
-from bytelatent.core.gpus import is_emulated
 from bytelatent.core.precision import DTYPES
 from bytelatent.models.attention import Attention
+from bytelatent.models.block import Block
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import Block, Decoder
+from bytelatent.models.decoder import Decoder
 from bytelatent.models.feed_forward import FeedForward
-from bytelatent.models.fused.fusion import Fusion
+from bytelatent.models.ops.fused.fusion import Fusion
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.world import World
+from bytelatent.system.gpus import is_emulated
 
 logger = logging.getLogger(__name__)
 
 
 def fuse_kernels(model: Decoder, config: DistributedConfig, world: World) -> None:
     """Collective. A kernel that fails its trial on any rank gives way on all."""
-    from bytelatent.models.fused.trial import KERNELS  # Only a CUDA build of torch has Triton.
+    from bytelatent.models.ops.fused.trial import KERNELS  # Only a CUDA build of torch has Triton.
 
     if model.config.own_parts:
         return  # A user's own part may change in place what a kernel keeps for its backward pass.
@@ -54,7 +55,7 @@ def _faults(
     model: str, tensor_ranks: int, dtype: torch.dtype, device: torch.device, is_timed: bool
 ) -> dict[str, str | None]:
     """For each kernel that the model can use. A process tries them once for all its runs."""
-    from bytelatent.models.fused.trial import find_fault, trials_for
+    from bytelatent.models.ops.fused.trial import find_fault, trials_for
 
     trials = trials_for(ModelConfig.model_validate_json(model), tensor_ranks, dtype, device)
     if is_emulated():  # There are no values to compare.

@@ -37,6 +37,11 @@ class Layout:
         return self.context * self.tensor
 
     @property
+    def splits_parameters(self) -> bool:
+        """Whether a rank may hold only a part of one."""
+        return self.shards * self.tensor * self.expert > 1
+
+    @property
     def pieces(self) -> int:
         """A row's length must be a multiple of this."""
         return math.lcm(self.ranks_per_pass, 2 * self.ring if self.ring > 1 else 1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
-from bytelatent.models import grouped, products, tiles
+from bytelatent.models.ops import grouped, products, tiles
 from bytelatent.parallel.config import Operation
 
 Forward = Callable[..., Any]  # takes its block first

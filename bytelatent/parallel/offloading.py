@@ -11,9 +11,9 @@ from weakref import WeakSet, WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
-from bytelatent.core.host_memory import Transfer, host_buffer
 from bytelatent.core.shards import local_shard
 from bytelatent.parallel.memory import Forward
+from bytelatent.system.host_memory import Transfer, host_buffer
 
 
 def offloaded(forward: Forward) -> Forward:

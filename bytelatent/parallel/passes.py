@@ -2,36 +2,28 @@
 
 import logging
 import warnings
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from functools import partial
-from itertools import pairwise
-from typing import Any
 
-import torch
 from torch import nn
 from torch.distributed._symmetric_memory import enable_symm_mem_for_group
-from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
-from bytelatent.core.compilers import allow_many_graphs, missing_build_tool
-from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import DTYPES
-from bytelatent.core.roles import parameter_roles
-from bytelatent.models.cross_entropy import compiled_loss
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.feed_forward import Experts
-from bytelatent.models.routing import Router
-from bytelatent.models.splits import TensorSplit
+from bytelatent.models.ops.cross_entropy import compiled_loss
+from bytelatent.models.splits import ContextSplit
 from bytelatent.models.stage import Stage
-from bytelatent.parallel import memory
+from bytelatent.parallel import experts, memory
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.context import ContextParallel
 from bytelatent.parallel.float8 import use_float8
 from bytelatent.parallel.fusing import fuse_kernels
 from bytelatent.parallel.mesh import Mesh
 from bytelatent.parallel.offloading import offloaded
+from bytelatent.parallel.tensor import has_parameters, split_tensors
 from bytelatent.parallel.world import World
+from bytelatent.system.compilers import allow_many_graphs, missing_build_tool
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +44,9 @@ def parallelize(
         use_float8(model, config.float8, world.device)
     if layout.context > 1:
         model.context = ContextParallel(mesh)
-        for router in (each for each in model.modules() if isinstance(each, Router)):
-            router.context = model.context
+        for module in model.modules():
+            if isinstance(getattr(module, "context", None), ContextSplit):
+                module.context = model.context  # type: ignore[assignment]
     _wrap_blocks(model, config, world, shapes_vary)
     if world.is_distributed:
         _shard_for_training(model, config, mesh)
@@ -69,13 +62,13 @@ def parallelize_for_inference(model: Decoder, world: World) -> None:
     model.in_lockstep = world.layout.shards * world.layout.expert > 1
     _split(model, mesh, splits_stream=False)
     if world.layout.expert_shards > 1:
-        _shard_split_experts(model, mesh, reshard_after_forward=True)
+        experts.shard_split_experts(model, mesh, reshard_after_forward=True)
     if world.layout.shards > 1:
         shard = partial(
             fully_shard,
             mesh=mesh.sharding,
-            shard_placement_fn=_even_shards(model, world.layout.shards),
-            ignored_params={p for each in _split_experts_of(model) for p in each.parameters()},
+            shard_placement_fn=experts.even_shards(model, world.layout.shards),
+            ignored_params=experts.split_parameters(model),
         )
         for module in (*_with_parameters(model), model):
             shard(module, reshard_after_forward=True)
@@ -84,78 +77,13 @@ def parallelize_for_inference(model: Decoder, world: World) -> None:
 
 def _split(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
     if mesh.world.layout.expert > 1:
-        _split_experts(model, mesh)
+        experts.split_experts(model, mesh)
     if mesh.world.layout.tensor > 1:
-        _split_tensors(model, mesh, splits_stream)
-
-
-def _split_experts(model: Decoder, mesh: Mesh) -> None:
-    # All ranks make the groups together, even those whose pipeline stages have no experts.
-    expert_mesh = mesh.experts
-    for experts in (each for each in model.modules() if isinstance(each, Experts)):
-        _cut(experts, expert_mesh, Shard(0))
-        experts.holders = Group.of(expert_mesh.get_group("expert"))
-        # The sizes of its messages are known only once the tokens are routed.
-        experts.forward = torch.compiler.disable(experts.forward)  # type: ignore[method-assign]
-
-
-def _split_tensors(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
-    _cut(model, mesh.tensor)
-    group = Group.of(mesh.tensor.get_group())
-    constant = {
-        each for part in model.children() if not _has_parameters(part) for each in part.modules()
-    }
-    for module in (
-        each for each in model.modules() if hasattr(each, "split") and each not in constant
-    ):
-        module.split = TensorSplit(group, group if splits_stream else ALONE)  # type: ignore[assignment]
-
-
-def _has_parameters(module: nn.Module) -> bool:
-    return next(module.parameters(), None) is not None
+        split_tensors(model, mesh, splits_stream)
 
 
 def _with_parameters(model: Decoder) -> list[nn.Module]:
-    return [unit.module for unit in model.units if _has_parameters(unit.module)]
-
-
-def _cut(part: nn.Module, mesh: DeviceMesh, *first: Placement) -> None:
-    """The axis of the mesh that follows the `first`, if there is one, is the tensor ranks'."""
-    for module in part.modules():
-        cuts = getattr(module, "cuts", {})
-        for name, entire in module.named_parameters(recurse=False):
-            if not isinstance(entire, DTensor):
-                last = Shard(cuts[name] % entire.ndim) if name in cuts else Replicate()
-                cut = distribute_tensor(
-                    entire, mesh, [*first, last][: mesh.ndim], src_data_rank=None
-                )
-                module.register_parameter(name, nn.Parameter(cut, entire.requires_grad))
-
-
-def _shard_split_experts(model: Decoder, mesh: Mesh, **options: Any) -> None:
-    evenly = _even_shards(model, mesh.world.layout.expert_shards)
-    for experts in _split_experts_of(model):
-        fully_shard(experts, mesh=mesh.expert_sharding, shard_placement_fn=evenly, **options)
-
-
-def _even_shards(model: Decoder, shards: int) -> Callable[[nn.Parameter], Shard]:
-    """Tells FSDP along which dimension to shard each parameter."""
-    roles = parameter_roles(model)
-    stacks = {parameter for name, parameter in model.named_parameters() if roles[name].is_stack}
-
-    def placement_of(parameter: nn.Parameter) -> Shard:
-        # Experts are cut within their matrices, since there may be fewer of them than shards.
-        taken = parameter.placements if isinstance(parameter, DTensor) else ()
-        for dim in (1, 2) if parameter in stacks else ():
-            if Shard(dim) not in taken and parameter.shape[dim] % shards == 0:
-                return Shard(dim)
-        return Shard(0)
-
-    return placement_of
-
-
-def _split_experts_of(model: Decoder) -> list[Experts]:
-    return [each for each in model.modules() if isinstance(each, Experts) and each.holders.size > 1]
+    return [unit.module for unit in model.units if has_parameters(unit.module)]
 
 
 def _wrap_blocks(
@@ -207,12 +135,12 @@ def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -
     policy = MixedPrecisionPolicy(
         DTYPES[config.model_dtype], DTYPES[config.gradient_dtype], cast_forward_inputs=False
     )
-    evenly = _even_shards(model, layout.shards)
+    evenly = experts.even_shards(model, layout.shards)
     shard = partial(fully_shard, mesh=mesh.sharding, mp_policy=policy, shard_placement_fn=evenly)
     # A pipeline would gather its weights for every microbatch, and zero-bubble would lose them.
     is_whole = layout.pipeline == 1
     reshards = layout.shards > 1 and is_whole and config.reshard_after_forward is not False
-    _shard_split_experts(
+    experts.shard_split_experts(
         model, mesh, mp_policy=policy, reshard_after_forward=reshards and layout.expert_shards > 1
     )
     for block in blocks[:-1]:
@@ -223,7 +151,7 @@ def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -
     for needed_again_at_once in (*blocks[-1:], *head, model):
         shard(needed_again_at_once, reshard_after_forward=False)
     if layout.shards > 1 and is_whole and layout.expert > 1:
-        _prefetch_explicitly(blocks)
+        experts.prefetch_explicitly(blocks)
     for module in model.modules():
         if isinstance(module, FSDPModule):
             # The loss is divided by global counts already, so gradients are summed, not averaged.
@@ -231,13 +159,3 @@ def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -
             if mesh.sharding.size() > 1:
                 module.set_gradient_divide_factor(1.0)
             module.set_force_sum_reduction_for_comms(True)
-
-
-def _prefetch_explicitly(blocks: list[nn.Module]) -> None:
-    """FSDP overlaps its gathers only while the host runs ahead, which split experts prevent."""
-    sharded: list[list[FSDPModule]] = [
-        [each for each in block.modules() if isinstance(each, FSDPModule)] for block in blocks
-    ]
-    for earlier, later in pairwise(sharded):
-        earlier[0].set_modules_to_forward_prefetch(later)
-        later[0].set_modules_to_backward_prefetch(earlier)

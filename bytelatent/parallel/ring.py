@@ -11,8 +11,8 @@ from torch import Tensor
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.randomness import seeded
 from bytelatent.core.seeds import derive_seed
-from bytelatent.models import kernels
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.ops import kernels
 
 
 def places_of(rank: int, ranks: int, length: int, device: torch.device) -> Tensor:

@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.ranks import MEETING_FILE, Place, own_place
 from bytelatent.parallel.layout import Layout
+from bytelatent.system.ranks import MEETING_FILE, Place, own_place
 
 Value = TypeVar("Value")
 

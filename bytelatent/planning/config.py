@@ -4,8 +4,8 @@ from typing import Annotated, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
 
-from bytelatent.core.gpus import GPUS, Gpu, gpu_named
 from bytelatent.core.schema import Section
+from bytelatent.system.gpus import GPUS, Gpu, gpu_named
 
 
 class PlanConfig(Section):

@@ -1,6 +1,6 @@
 """Estimates the bytes that the head and the loss take."""
 
-from bytelatent.models.chunked import CHUNK_LOGITS
+from bytelatent.models.ops.chunked import CHUNK_LOGITS
 from bytelatent.objectives.config import HeadWork
 from bytelatent.planning.setting import Setting
 

@@ -92,7 +92,7 @@ def _anatomy(model: str, length: int) -> Anatomy:
 
 
 def _own_count(module: nn.Module) -> Count:
-    cuts, own = getattr(module, "cuts", {}), module.named_parameters(recurse=False)
+    cuts, own = getattr(module, "shard_dims", {}), module.named_parameters(recurse=False)
     return sum((Count(p.numel()) if n in cuts else Count(0, p.numel()) for n, p in own), Count())
 
 

@@ -1,7 +1,7 @@
 """A coarse model of a step's time, good only for putting layouts in order."""
 
-from bytelatent.core.gpus import Gpu
 from bytelatent.planning.setting import BYTES, Setting
+from bytelatent.system.gpus import Gpu
 
 _GPUS_IN_A_NODE = 8
 _MATMUL_EFFICIENCY = 0.6

@@ -9,9 +9,9 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import replacing
 from bytelatent.data.discovery import choose_files, find_files
 from bytelatent.data.formats.reading import EXTENSION, format_of
+from bytelatent.system.files import replacing
 
 # Preset -> the source's name, and its files.
 PRESETS = {

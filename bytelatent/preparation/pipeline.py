@@ -16,7 +16,6 @@ from rich.table import Table
 from rich.text import Text
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import write_file
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.bpe import train_bpe
 from bytelatent.data.corpus import config_tokenizer
@@ -28,6 +27,7 @@ from bytelatent.preparation.litter import clearing_up_on_failure
 from bytelatent.preparation.patching import Marker
 from bytelatent.preparation.source import SourceJob
 from bytelatent.preparation.tasks import share
+from bytelatent.system.files import write_file
 
 logger = logging.getLogger(__name__)
 

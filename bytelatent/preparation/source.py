@@ -15,7 +15,6 @@ from typing import Any
 import orjson
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import replacing, write_json
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.config import ReadingConfig
 from bytelatent.data.discovery import SUMMARY, SUMMARY_VERSION, find_files, read_summary
@@ -28,6 +27,7 @@ from bytelatent.preparation.inputs import InputFile, local_copy
 from bytelatent.preparation.patching import Marker
 from bytelatent.preparation.shuffle import KEYS, Piles, even_cuts, keyed, write_piles
 from bytelatent.preparation.tasks import share
+from bytelatent.system.files import replacing, write_json
 
 logger = logging.getLogger(__name__)
 

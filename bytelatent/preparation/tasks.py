@@ -8,7 +8,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from bytelatent.core.files import read_json, write_json
+from bytelatent.system.files import read_json, write_json
 
 logger = logging.getLogger(__name__)
 

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from bytelatent.core.shards import Region, fill
-from bytelatent.models import nf4
 from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.lora import adapt
-from bytelatent.models.lora_config import LoraConfig
+from bytelatent.models.lora import nf4
+from bytelatent.models.lora.adapters import adapt
+from bytelatent.models.lora.config import LoraConfig
 from bytelatent.pretrained.base import Pretrained, Reader
 
 

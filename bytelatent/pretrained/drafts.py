@@ -13,9 +13,9 @@ from types import FrameType
 
 from safetensors import SafetensorError
 
-from bytelatent.core import locks
 from bytelatent.core.errors import UserError
-from bytelatent.hf.files import PEFT_SETTINGS
+from bytelatent.pretrained.hf.files import PEFT_SETTINGS
+from bytelatent.system import locks
 
 logger = logging.getLogger(__name__)
 

@@ -11,22 +11,22 @@ import torch
 from safetensors.torch import save_file
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import write_json
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.schema import Precision
-from bytelatent.hf.blt import OWN_PATCHER
-from bytelatent.hf.families import FAMILIES
-from bytelatent.hf.family import Family, Settings
-from bytelatent.hf.files import INDEX, WEIGHTS
-from bytelatent.hf.reader_limits import unfollowed_settings
-from bytelatent.hf.settings import write_settings
-from bytelatent.hf.tokenizer_export import QWEN2, export_tokenizer, splits_like_qwen
-from bytelatent.hf.weights import Stack, stacks, unpack_carried
 from bytelatent.pretrained.base import Pretrained, Reader
 from bytelatent.pretrained.drafts import drafting
+from bytelatent.pretrained.hf.blt import OWN_PATCHER
+from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.family import Family, Settings
+from bytelatent.pretrained.hf.files import INDEX, WEIGHTS
+from bytelatent.pretrained.hf.reader_limits import unfollowed_settings
+from bytelatent.pretrained.hf.settings import write_settings
+from bytelatent.pretrained.hf.tokenizer_export import QWEN2, export_tokenizer, splits_like_qwen
+from bytelatent.pretrained.hf.weights import Stack, stacks, unpack_carried
 from bytelatent.pretrained.peft import write_peft
 from bytelatent.pretrained.reward_export import reward_pad_id, warn_if_read_elsewhere
 from bytelatent.pretrained.verify import verify
+from bytelatent.system.files import write_json
 
 logger = logging.getLogger(__name__)
 

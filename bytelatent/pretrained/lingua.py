@@ -6,10 +6,10 @@ from typing import Any
 from pydantic import ValidationError
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_json
 from bytelatent.data.config import TokenizerConfig, TokenizerName
 from bytelatent.models.config import ModelConfig
 from bytelatent.pretrained.base import Pretrained, Reader
+from bytelatent.system.files import read_json
 
 _WEIGHTS = "consolidated.pth"
 _SAME_KEYS = {

@@ -9,10 +9,10 @@ from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.shards import Region, fill
-from bytelatent.hf.weights import paired_rows
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
 from bytelatent.pretrained.base import Reader
+from bytelatent.pretrained.hf.weights import paired_rows
 
 THEIR_WORDS = {
     "embedding": "tok_embeddings",

@@ -7,7 +7,6 @@ from functools import partial
 import torch
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.host import keep_freed_memory
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.roles import VECTOR, parameter_roles
 from bytelatent.generation.config import GeneratorConfig
@@ -19,6 +18,7 @@ from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.passes import parallelize_for_inference
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
+from bytelatent.system.host import keep_freed_memory
 
 _MOST_OF_FREE_MEMORY = 0.6  # the rest is for the cache and the activations
 

@@ -9,10 +9,6 @@ from typing import TYPE_CHECKING
 from bytelatent.checkpoint import checksums
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Origin
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_json
-from bytelatent.core.hub import download, is_hub_name
-from bytelatent.core.ranks import is_main_process
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.tokenizers import (
     HF_FILES,
@@ -21,15 +17,19 @@ from bytelatent.data.tokenizers import (
     ByteTokenizer,
     download_tokenizer,
 )
-from bytelatent.hf.families import FAMILIES
-from bytelatent.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS, ModelFiles
-from bytelatent.hf.settings import fp8_block, read_settings
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.lora_config import LoraConfig
+from bytelatent.models.lora.config import LoraConfig
 from bytelatent.pretrained import lingua
 from bytelatent.pretrained.base import Pretrained, Reader
+from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS, ModelFiles
+from bytelatent.pretrained.hf.settings import fp8_block, read_settings
 from bytelatent.pretrained.peft_folder import from_peft
 from bytelatent.pretrained.plugins import check_plugins_are_loaded
+from bytelatent.system.files import read_json
+from bytelatent.system.hub import download, is_hub_name
+from bytelatent.system.ranks import is_main_process
+from bytelatent.system.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from bytelatent.pretrained.adapters import Adapters
@@ -189,7 +189,7 @@ def _from_hugging_face(files: ModelFiles) -> Pretrained:
         return stored
 
     def carried() -> bytes | None:
-        from bytelatent.hf.weights import pack_carried
+        from bytelatent.pretrained.hf.weights import pack_carried
 
         return pack_carried(files.weights(), family, settings)
 
@@ -200,7 +200,7 @@ def _open_safetensors(
     files: ModelFiles, model: ModelConfig, block: tuple[int, int] | None
 ) -> Reader:
     from bytelatent.core.shards import fill
-    from bytelatent.hf.weights import open_weights
+    from bytelatent.pretrained.hf.weights import open_weights
 
     family = FAMILIES[str(model.family)]
     return partial(fill, source=open_weights(files.weights(), family, model, block))

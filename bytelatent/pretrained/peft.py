@@ -10,14 +10,14 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import write_json
-from bytelatent.hf.families import FAMILIES
-from bytelatent.hf.family import Family
-from bytelatent.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS
-from bytelatent.hf.settings import write_settings
-from bytelatent.hf.weights import Stack, stacks
 from bytelatent.models.config import ModelConfig
 from bytelatent.pretrained.adapters import Adapters, LowRank
+from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.family import Family
+from bytelatent.pretrained.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS
+from bytelatent.pretrained.hf.settings import write_settings
+from bytelatent.pretrained.hf.weights import Stack, stacks
+from bytelatent.system.files import write_json
 
 logger = logging.getLogger(__name__)
 

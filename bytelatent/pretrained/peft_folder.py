@@ -18,9 +18,9 @@ from bytelatent.data.tokenizers import (
     HuggingFaceTokenizer,
     Tokenizer,
 )
-from bytelatent.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS, unreadable_weights
-from bytelatent.hf.peft_settings import PeftSettings
 from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS, unreadable_weights
+from bytelatent.pretrained.hf.peft_settings import PeftSettings
 
 if TYPE_CHECKING:
     from bytelatent.pretrained.adapters import Adapters

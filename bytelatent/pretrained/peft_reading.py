@@ -11,11 +11,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
-from bytelatent.hf.peft_settings import MERGE_WITH_PEFT, PeftSettings
-from bytelatent.hf.weights import Stack
 from bytelatent.models.config import ModelConfig
 from bytelatent.pretrained.adapters import Adapters, LowRank, Rows
 from bytelatent.pretrained.base import Pretrained, Reader
+from bytelatent.pretrained.hf.peft_settings import MERGE_WITH_PEFT, PeftSettings
+from bytelatent.pretrained.hf.weights import Stack
 from bytelatent.pretrained.peft import PREFIX, family_of, stacks_of, with_columns
 
 _EMBEDDING, _OUTPUT = "embedding.weight", "output.weight"

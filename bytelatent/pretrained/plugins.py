@@ -5,7 +5,7 @@ import logging
 from bytelatent.checkpoint.store import Checkpoint
 from bytelatent.core.built_ins import PARTS
 from bytelatent.core.errors import UserError
-from bytelatent.core.plugins import hash_of_plugin_with
+from bytelatent.system.plugins import hash_of_plugin_with
 
 logger = logging.getLogger(__name__)
 

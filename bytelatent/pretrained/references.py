@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from bytelatent.checkpoint.store import Manifest
-from bytelatent.models.lora_config import LoraConfig
+from bytelatent.models.lora.config import LoraConfig
 from bytelatent.pretrained.adapters import Adapters, quantized_weights
 from bytelatent.pretrained.locate import find_origin
 

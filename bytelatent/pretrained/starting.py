@@ -8,13 +8,13 @@ from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.shards import fill
-from bytelatent.models import nf4
 from bytelatent.models.building import on_meta, parameter_shapes
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import initial_values
-from bytelatent.models.lora import targets_for
-from bytelatent.models.lora_config import LoraConfig
+from bytelatent.models.lora import nf4
+from bytelatent.models.lora.adapters import targets_for
+from bytelatent.models.lora.config import LoraConfig
 from bytelatent.pretrained.adapters import Adapters
 from bytelatent.pretrained.base import Pretrained, Reader
 

@@ -11,11 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_json
-from bytelatent.core.host import import_quietly
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.decoding import read_prompts
-from bytelatent.hf.tokenizer_export import QWEN2, SAMPLE, splits_like_qwen
 from bytelatent.models.blt.model import ByteLatent
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
@@ -23,7 +20,10 @@ from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.hf.tokenizer_export import QWEN2, SAMPLE, splits_like_qwen
 from bytelatent.pretrained.loading import load_decoder
+from bytelatent.system.files import read_json
+from bytelatent.system.host import import_quietly
 
 logger = logging.getLogger(__name__)
 

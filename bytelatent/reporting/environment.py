@@ -8,7 +8,7 @@ from functools import cache
 from importlib import metadata
 from typing import Any
 
-from bytelatent.core.host import code_revision, usable_cores
+from bytelatent.system.host import code_revision, usable_cores
 
 
 def describe_environment(device: str, ranks: int, parameters: int) -> dict[str, Any]:

@@ -6,10 +6,10 @@ from pathlib import Path
 
 import jinja2
 
-from bytelatent.core.display import printable
-from bytelatent.core.files import read_rows
 from bytelatent.reporting import charts, sections
 from bytelatent.reporting.comparison import Comparison
+from bytelatent.system.display import printable
+from bytelatent.system.files import read_rows
 
 
 @cache

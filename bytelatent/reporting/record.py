@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from bytelatent.core.display import figure_name
-from bytelatent.core.files import Row, read_json
-from bytelatent.core.long_tables import count_lines, evenly_spaced_rows, last_rows, rows_from
 from bytelatent.core.nested import leaves
-from bytelatent.core.run_folder import RunFolder
+from bytelatent.system.display import figure_name
+from bytelatent.system.files import Row, read_json
+from bytelatent.system.long_tables import count_lines, evenly_spaced_rows, last_rows, rows_from
+from bytelatent.system.run_folder import RunFolder
 
 _MOST_ROWS = 12_000  # Each point of a chart is then the mean of 40.
 

@@ -9,11 +9,11 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bytelatent.core.display import format_figure, printable
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import Row, read_rows
-from bytelatent.core.long_tables import last_row
-from bytelatent.core.run_folder import RunFolder
+from bytelatent.system.display import format_figure, printable
+from bytelatent.system.files import Row, read_rows
+from bytelatent.system.long_tables import last_row
+from bytelatent.system.run_folder import RunFolder
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

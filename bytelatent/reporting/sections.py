@@ -8,12 +8,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, cycle, groupby, islice
 from typing import NamedTuple
 
-from bytelatent.core.files import Row, read_json
-from bytelatent.core.long_tables import count_lines, rows_from, rows_of_last_step
 from bytelatent.reporting.charts import Chart, Point, Series, colour, shade
 from bytelatent.reporting.comparison import Comparison
 from bytelatent.reporting.record import Record
 from bytelatent.reporting.scaling import ScalingLaw
+from bytelatent.system.files import Row, read_json
+from bytelatent.system.long_tables import count_lines, rows_from, rows_of_last_step
 
 _MOST_EVALUATION_CHARTS = 24
 _MOST_PROBE_ROWS = 60_000

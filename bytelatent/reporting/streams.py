@@ -8,9 +8,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from bytelatent.core.display import printable
-from bytelatent.core.ranks import is_main_process
 from bytelatent.generation.continuation import Draft
+from bytelatent.system.display import printable
+from bytelatent.system.ranks import is_main_process
 
 
 def show_stream(

@@ -13,10 +13,10 @@ from typing import Any, NamedTuple, Protocol
 
 from filelock import FileLock, Timeout
 
-from bytelatent.core.display import figure_name
-from bytelatent.core.files import Row, write_file
-from bytelatent.core.long_tables import rows_backwards, rows_from
-from bytelatent.core.run_folder import RunFolder
+from bytelatent.system.display import figure_name
+from bytelatent.system.files import Row, write_file
+from bytelatent.system.long_tables import rows_backwards, rows_from
+from bytelatent.system.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 

@@ -20,7 +20,8 @@ from bytelatent.models.decoder import Decoder
 from bytelatent.models.stage import Stage
 from bytelatent.parallel.world import World
 
-_ROW_SERIALS = 1_048_583  # a prime, so that rows start their turns at different experts
+# Rows' seeds lie a prime apart, so that anything which goes by turns starts elsewhere in each.
+_ROW_SERIALS = 1_048_583
 
 
 @dataclass(frozen=True)

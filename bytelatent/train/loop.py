@@ -4,19 +4,20 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
 from bytelatent.checkpoint.tensors import CheckpointTensors
-from bytelatent.core import signals
 from bytelatent.core.batch import Batch
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import Row
 from bytelatent.core.protocols import BatchSource, Executor, Objective
 from bytelatent.core.shards import whole
 from bytelatent.optim.optimizer import Optimizer
 from bytelatent.parallel.device import peak_memory_bytes
 from bytelatent.parallel.world import World
+from bytelatent.system import signals
+from bytelatent.system.files import Row
 from bytelatent.train.watchdog import Watchdog
 
 _OWN_COLUMNS = ("step", "tokens", "flops", "tokens_per_second", "mfu", "memory_gib")
@@ -47,8 +48,17 @@ class Callback:
         """Always, and last."""
 
 
+class _Interval(NamedTuple):
+    """The steps since the last row of metrics, over which the speed is measured."""
+
+    start_time: float
+    start_tokens: int
+
+
 @dataclass
 class Loop:
+    """Makes updates: takes batches, has the executor form their gradients, and steps."""
+
     model: nn.Module
     source: BatchSource
     objective: Objective
@@ -59,7 +69,7 @@ class Loop:
     steps: int
     flops_per_token: float
     peak_flops: float
-    """Of all ranks' devices, in a second."""
+    """Peak FLOP/s of all ranks' devices together; the denominator of MFU."""
     is_saved: Callable[[str], bool] = lambda parameter: True
     callbacks: Sequence[Callback] = ()
     own_callbacks: Mapping[str, Callback] = field(default_factory=dict)
@@ -76,10 +86,10 @@ class Loop:
     """Any rank may set it. All then stop after this step, or from `after_step`, the next."""
     is_stopping: bool = False
     _batches: Sequence[Batch] = ()
-    _figures: Mapping[str, Tensor | float] = field(default_factory=dict)
+    _step_metrics: Mapping[str, Tensor | float] = field(default_factory=dict)
     _logged: dict[str, Tensor | float] = field(default_factory=dict)
     _row: Row | None = None
-    _timed_from: tuple[float, int] | None = None  # a time, and the tokens trained by then
+    _interval: _Interval | None = None
 
     @property
     def is_over(self) -> bool:
@@ -120,7 +130,7 @@ class Loop:
     def log(self, **values: Tensor | float) -> None:
         """Adds numbers to this step's row. For a sharded tensor, all ranks must call it."""
         for name, value in values.items():
-            if name in self._figures or name in _OWN_COLUMNS:
+            if name in self._step_metrics or name in _OWN_COLUMNS:
                 raise UserError(f"loop.log: the row has a {name} already. Choose another name.")
             if isinstance(value, Tensor):
                 if value.numel() != 1:
@@ -135,7 +145,7 @@ class Loop:
                 callback.before_step(self)
             self._train_on_next_batches()
             while self.go_back and self.go_back(self):
-                self._timed_from = None
+                self._interval = None
                 self._train_on_next_batches()
             wishes = {"stop": self.stop_requested or bool(signals.received)}
             self.is_stopping = self.world.sum_numbers(wishes)["stop"] > 0
@@ -143,23 +153,29 @@ class Loop:
                 callback.after_step(self)
 
     def _train_on_next_batches(self) -> None:
-        self._timed_from = self._timed_from or (time.perf_counter(), self.tokens)
+        if self._interval is None:
+            self._interval = _Interval(time.perf_counter(), self.tokens)
         with self.world.together():
             # An interrupted step leaves its own for the next try.
             self._batches = self._batches or self.source.next_update()
             batches = [self.objective.prepare(each) for each in self._batches]
-        counts, statistics, tokens = self._agree(batches)
+        counts, statistics, tokens = self._global_counts(batches)
         if self.rehearse:
             self.rehearse(self._batches)
             self.rehearse = None
         self.optimizer.zero_grad()
         terms = self.world.sum_tensors(self.executor.accumulate_gradients(batches, counts))
-        with signals.postponing_interrupt():  # half an update could not be tried again
-            figures = self.optimizer.update(self.step)
-            self.step, self.tokens, self._batches = self.step + 1, self.tokens + tokens, ()
-            self._figures, self._row = {**terms, **figures, **statistics}, None
+        with signals.postponing_interrupt():  # Half an update could not be tried again.
+            update_metrics = self.optimizer.update(self.step)
+            self.step += 1
+            self.tokens += tokens
+            self._batches = ()
+            self._step_metrics = {**terms, **update_metrics, **statistics}
+            self._row = None
 
-    def _agree(self, batches: Sequence[Batch]) -> tuple[dict[str, float], dict[str, float], int]:
+    def _global_counts(
+        self, batches: Sequence[Batch]
+    ) -> tuple[dict[str, float], dict[str, float], int]:
         """Sums counts, statistics and tokens over the data ranks."""
         counts: Counter[str] = Counter()
         for batch in batches:
@@ -176,18 +192,23 @@ class Loop:
     def metrics(self) -> Row:
         """The last step's row. Asking waits for the device, which an unlogged step never does."""
         if self._row is None:
-            if not self._figures or self._timed_from is None:
-                raise UserError("There are no metrics before this trainer's first step.")
-            figures = {name: float(value) for name, value in self._figures.items()}
-            (since, tokens_then), self._timed_from = self._timed_from, None
-            speed = (self.tokens - tokens_then) / (time.perf_counter() - since)
-            self._row = {
-                "step": self.step,
-                **figures,
-                "tokens": self.tokens,
-                "flops": self.tokens * self.flops_per_token,
-                "tokens_per_second": speed,
-                "mfu": speed * self.flops_per_token / self.peak_flops,
-                "memory_gib": peak_memory_bytes(self.world.device) / 2**30,
-            }
+            self._row = self._measure()
         return self._row | {name: float(value) for name, value in self._logged.items()}
+
+    def _measure(self) -> Row:
+        if not self._step_metrics or self._interval is None:
+            raise UserError("There are no metrics before this trainer's first step.")
+        step_metrics = {name: float(value) for name, value in self._step_metrics.items()}
+        # Reading those has waited for the device, so the clock now covers all of its work.
+        elapsed = time.perf_counter() - self._interval.start_time
+        tokens_per_second = (self.tokens - self._interval.start_tokens) / elapsed
+        self._interval = None
+        return {
+            "step": self.step,
+            **step_metrics,
+            "tokens": self.tokens,
+            "flops": self.tokens * self.flops_per_token,
+            "tokens_per_second": tokens_per_second,
+            "mfu": tokens_per_second * self.flops_per_token / self.peak_flops,
+            "memory_gib": peak_memory_bytes(self.world.device) / 2**30,
+        }

@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
-from bytelatent.core.run_folder import RunFolder
+from bytelatent.system.run_folder import RunFolder
 
 # Every rank dumps its stacks well before the first one ends, which makes a launcher kill the rest.
 _DUMP_AT, _END_AT = 0.8, 0.95

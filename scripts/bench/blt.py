@@ -17,12 +17,12 @@ from typing import Any
 import torch
 
 import bytelatent as bl
-from bytelatent.api.preflight import complete_model
 from bytelatent.data.corpus import config_tokenizer
 from bytelatent.evaluation.validation import measure
 from bytelatent.models.building import on_meta
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.locate import locate
+from bytelatent.run.preflight import complete_model
 from scripts.bench.contest import OURS, Result, print_rates, race, take_turns
 from scripts.bench.peer import our_batches
 from scripts.bench.steps import (

@@ -21,7 +21,7 @@ from pathlib import Path
 from bytelatent.data.config import DataConfig, TokenizerConfig
 from bytelatent.data.corpus import Corpus
 from bytelatent.objectives.config import SftConfig
-from bytelatent.tuning.recipe import Recipe
+from bytelatent.posttrain.recipe import Recipe
 
 # Name -> the chats and the turns of each, in the small case and in the large one.
 CASES = {

@@ -17,13 +17,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import bytelatent as bl
-from bytelatent.api.preflight import preflight
-from bytelatent.core.files import write_rows
 from bytelatent.data.examples.loader import Collator, Cursor, PlannedRows
+from bytelatent.objectives.building import build_objective
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.starting import random_weights
-from bytelatent.tuning.parts import build_objective
+from bytelatent.run.preflight import preflight
+from bytelatent.system.files import write_rows
 from scripts.bench.contest import OURS, Result, race
 from scripts.bench.learning import TINY, before_and_after
 from scripts.bench.steps import TUNED, run_ours, timed, tune_allocator_for
@@ -126,7 +126,9 @@ def run_peer(config: bl.RunConfig, steps: int, name: str) -> Result:
     optimizer = torch.optim.AdamW(learning, optim.lr, betas, optim.epsilon, decay, fused=True)
     assert run.plan is not None
     rows = PlannedRows(Cursor(run.plan, None), Collator(run.config.data))
-    objective = build_objective(run.recipe, run.manifest.model)
+    objective = build_objective(
+        run.config.objective, run.manifest.model, run.corpus.tokenizer, run.config.seed
+    )
 
     def step() -> float:
         batches, total = list(map(objective.prepare, rows.next_update())), 0.0

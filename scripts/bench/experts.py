@@ -13,10 +13,10 @@ from typing import Any
 import torch
 
 import bytelatent as bl
-from bytelatent.api.preflight import preflight
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.starting import random_weights
+from bytelatent.run.preflight import preflight
 from scripts.bench.contest import OURS, Result, race
 from scripts.bench.peer import our_batches
 from scripts.bench.steps import (

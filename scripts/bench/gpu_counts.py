@@ -11,10 +11,10 @@ import tempfile
 from collections.abc import Mapping, Sequence
 
 import bytelatent as bl
-from bytelatent.api.emulated_updates import count_run
-from bytelatent.core.gpus import is_emulated
+from bytelatent.commands.emulated_updates import count_run
 from bytelatent.emulation.counts import WARMUP_UPDATES, Counts, count_update
 from bytelatent.emulation.peers import as_rank
+from bytelatent.system.gpus import is_emulated
 from scripts.bench import titan_trainer
 from scripts.bench.contest import OURS, in_own_process
 from scripts.bench.titan_trainer import TitanSettings

@@ -10,9 +10,9 @@ import argparse
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from bytelatent.api.planning import size_up
+from bytelatent.commands.planning import size_up
 from bytelatent.config.commands import load_plan_command
-from bytelatent.core.host import conf_dir
+from bytelatent.system.host import conf_dir
 
 EXPERIMENTS = sorted(path.stem for path in (conf_dir() / "experiment").glob("[!_]*.yaml"))
 # large_lm leaves its vocabulary to a tokenizer's file, and its ranks to the launcher.

@@ -18,7 +18,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from bytelatent.core.host import python_path
+from bytelatent.system.host import python_path
 
 DEBUG = ("+experiment=debug", "eval=none", "data.load_async=false")
 SFT = ("+experiment=sft", "+scale=tiny", "data.packing=false", "--preview")

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 import bytelatent as bl
-from bytelatent.core.files import read_rows, write_rows
+from bytelatent.system.files import read_rows, write_rows
 
 TINY = "+scale=tiny async_eval_gpus=null checkpoint.dump.every=null checkpoint.eval.every=null"
 

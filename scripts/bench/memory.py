@@ -18,12 +18,12 @@ from pathlib import Path
 import torch
 
 import bytelatent as bl
-from bytelatent.api.planning import setting_of
 from bytelatent.config.layouts import arrange
 from bytelatent.core.shards import local_shard
 from bytelatent.launchers.local import python_command, run_ranks
 from bytelatent.parallel.world import World
 from bytelatent.planning.memory import peak_memory
+from bytelatent.run.setting import setting_of
 
 COMMON = "+experiment=debug eval=none data.load_async=false data.doc_masking=false logging.freq=99"
 LLAMA = "model={dim:512,n_layers:8,n_heads:8,n_kv_heads:4,vocab_size:16000} data.seq_len=512"

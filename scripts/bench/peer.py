@@ -6,16 +6,16 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import bytelatent as bl
-from bytelatent.api.preflight import preflight
 from bytelatent.core.shards import WeightSource
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
-from bytelatent.hf.families import FAMILIES
-from bytelatent.hf.settings import write_settings
-from bytelatent.hf.weights import stacks
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import initial_values
+from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.settings import write_settings
+from bytelatent.pretrained.hf.weights import stacks
+from bytelatent.run.preflight import preflight
 
 
 def as_transformers(model: ModelConfig, source: WeightSource, **options: Any) -> Any:

@@ -9,11 +9,11 @@ import psutil
 import torch
 
 import bytelatent as bl
-from bytelatent.core.host import keep_freed_memory
 from bytelatent.core.precision import DTYPES
 from bytelatent.optim.schedule import learning_rate
 from bytelatent.parallel.device import measured_flops, peak_memory_bytes
 from bytelatent.parallel.world import World
+from bytelatent.system.host import keep_freed_memory
 from scripts.bench.contest import Result
 
 WARMUP_STEPS = 2

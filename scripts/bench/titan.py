@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 
 import bytelatent as bl
-from bytelatent.api.preflight import Preflight, preflight
 from bytelatent.models.building import on_meta
 from bytelatent.models.initial_values import initial_values
 from bytelatent.pretrained.lingua_weights import THEIR_WORDS  # which torchtitan shares
+from bytelatent.run.preflight import Preflight, preflight
 
 VERSION = "0.2.2"
 INSTALL = f"pip install --no-deps torchtitan=={VERSION} torchdata tyro docstring-parser typeguard"

@@ -17,12 +17,12 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import distribute_tensor
 
 import bytelatent as bl
-from bytelatent.api.preflight import Preflight, preflight
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
 from bytelatent.optim.schedule import learning_rate
 from bytelatent.parallel.device import kernel_settings
 from bytelatent.parallel.world import World
+from bytelatent.run.preflight import Preflight, preflight
 from scripts.bench import titan
 
 _NAME = "our_llama"  # of the model that is registered with torchtitan, and of its one size

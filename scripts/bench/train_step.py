@@ -15,10 +15,10 @@ import torch
 
 import bytelatent as bl
 from bytelatent.config.layouts import changed
-from bytelatent.core.files import write_rows
 from bytelatent.data import embedded
 from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
+from bytelatent.system.files import write_rows
 from scripts.bench import large_lm, titan
 from scripts.bench.contest import OURS, Result, race
 from scripts.bench.peer import llama_with_our_start, our_batches

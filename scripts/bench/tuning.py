@@ -18,8 +18,8 @@ from typing import Any
 import torch
 
 import bytelatent as bl
-from bytelatent.core.files import read_rows, write_rows
-from bytelatent.core.host import peak_resident_bytes
+from bytelatent.system.files import read_rows, write_rows
+from bytelatent.system.host import peak_resident_bytes
 from scripts.bench.contest import OURS, in_own_process
 
 MODEL, EXAMPLES, PER_UPDATE = "HuggingFaceTB/SmolLM2-135M", 32, 16

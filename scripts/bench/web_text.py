@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from bytelatent.core.files import write_rows
 from bytelatent.data.bpe import train_bpe
 from bytelatent.data.formats.megatron import Pair
 from bytelatent.data.tokenizers import load_tokenizer
+from bytelatent.system.files import write_rows
 
 HELD_OUT = 40
 

@@ -18,8 +18,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from bytelatent.core.files import write_file, write_json
-from bytelatent.core.host import IMPORT_ROOT
+from bytelatent.system.files import write_file, write_json
+from bytelatent.system.host import IMPORT_ROOT
 from scripts.gpu.report import Report
 from scripts.gpu.turns import FINISHED, Step, take_turns
 

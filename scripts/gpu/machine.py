@@ -11,7 +11,7 @@ import sysconfig
 from pathlib import Path
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.host import IMPORT_ROOT, usable_cores
+from bytelatent.system.host import IMPORT_ROOT, usable_cores
 from scripts.gpu.turns import record_findings
 
 OPTIONAL = ("torchtitan", "torchao", "pytest", "pytest-xdist")
@@ -61,7 +61,7 @@ def main() -> None:
     try:
         import torch
 
-        importlib.import_module("bytelatent.api.trainer")
+        importlib.import_module("bytelatent.run.trainer")
     except ImportError as error:
         sys.exit(
             f"{sys.executable} cannot import the trainer: {error}.\n"

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any, SupportsFloat
 
 import bytelatent as bl
-from bytelatent.core.gpus import is_emulated
-from bytelatent.core.ranks import is_main_process
 from bytelatent.launchers.local import end_with_parent, python_command, run_ranks
+from bytelatent.system.gpus import is_emulated
+from bytelatent.system.ranks import is_main_process
 from scripts.bench import large_lm
 from scripts.gpu.turns import record_findings
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bytelatent.core.files import read_json, write_json
+from bytelatent.system.files import read_json, write_json
 
 FINISHED, FAILED, TIMED_OUT, NOT_RUN = "finished", "failed", "timed out", "not run"
 FINDINGS_FILE = "BYTELATENT_FINDINGS_FILE"

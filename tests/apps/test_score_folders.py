@@ -8,11 +8,11 @@ import sys
 import pytest
 
 import bytelatent as bl
-from bytelatent.api import generate_files
-from bytelatent.api.model_commands import evaluate
+from bytelatent.commands import generate_files
+from bytelatent.commands.model_commands import evaluate
 from bytelatent.config.commands import load_eval_command
-from bytelatent.core.files import read_rows
 from bytelatent.reporting.patches import Patches
+from bytelatent.system.files import read_rows
 from tests.helpers import debug_config, digest, fit, write_jsonl
 from tests.pretrained.families import random_model
 
@@ -130,7 +130,7 @@ def test_an_evaluation_that_fails_leaves_nothing(runs, tmp_path, monkeypatch):
     unsayable = command.eval.model_copy(update={"prompts": ["\ud800"]})
     with pytest.raises(bl.UserError, match="not valid Unicode"):
         evaluate(command.model_copy(update={"eval": unsayable}))
-    monkeypatch.setattr("bytelatent.core.run_folder.write_rows", fill_the_disk)
+    monkeypatch.setattr("bytelatent.system.run_folder.write_rows", fill_the_disk)
     with pytest.raises(OSError, match="No space"):
         score(runs / "a", tmp_path / "new/sub")
     assert list(tmp_path.iterdir()) == []

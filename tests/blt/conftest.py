@@ -3,7 +3,7 @@ import torch
 import transformers
 
 import bytelatent as bl
-from tests.tuning.runs import tiny
+from tests.posttrain.runs import tiny
 
 TEXT = "Daenerys Targaryen is in Game of Thrones, a fantasy epic by Ω. Ñ. 马丁…\n\tEnd 42"
 RULES = {

@@ -6,15 +6,15 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 import bytelatent as bl
-from bytelatent.api.planning import size_up
-from bytelatent.api.preparing import prepare
+from bytelatent.commands.planning import size_up
+from bytelatent.commands.preparing import prepare
 from bytelatent.config.commands import load_plan_command, load_prepare_command
 from bytelatent.data import embedded
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.locate import locate
 from tests.blt.conftest import TEXT, blt_run
 from tests.helpers import column, losses_and_gradients, on_ranks, run_app, write_jsonl
-from tests.tuning.runs import first_step, source, tiny
+from tests.posttrain.runs import first_step, source, tiny
 
 SIZE = "model.blt.patcher.patch_size"
 

@@ -6,16 +6,16 @@ import torch
 import transformers
 
 import bytelatent as bl
-from bytelatent.api.preflight import preflight
-from bytelatent.hf.families import FAMILIES
-from bytelatent.hf.weights import stacks
 from bytelatent.models.blt.patching import hashes, offsets_in
 from bytelatent.pretrained.export import export
+from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.weights import stacks
 from bytelatent.pretrained.locate import locate
 from bytelatent.pretrained.verify import patch_lengths
+from bytelatent.run.preflight import preflight
 from scripts.bench.peer import our_batches
 from tests.blt.conftest import TEXT, random_blt
-from tests.tuning.runs import first_step, tiny
+from tests.posttrain.runs import first_step, tiny
 
 TOKENS = torch.tensor([[1, *(b + 4 for b in text.encode()[:60])] for text in (TEXT, TEXT[::-1])])
 

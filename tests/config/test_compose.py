@@ -8,7 +8,7 @@ import bytelatent as bl
 from bytelatent.config.compose import to_yaml
 from bytelatent.config.keys import all_keys, flatten
 from bytelatent.config.schema import REFUSED
-from bytelatent.core.host import conf_dir
+from bytelatent.system.host import conf_dir
 from tests.helpers import ROOT
 
 EXPERIMENTS = sorted(path.stem for path in (conf_dir() / "experiment").glob("[!_]*.yaml"))

@@ -4,9 +4,9 @@ import sys
 import pytest
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import append_rows, read_rows, replacing
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.core.seeds import derive_seed
+from bytelatent.system.files import append_rows, read_rows, replacing
+from bytelatent.system.run_folder import RunFolder
 from tests.helpers import ROOT
 
 

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 import torch
 
-from bytelatent.core import host_memory
+from bytelatent.system import host_memory
 
 MIB = 2**20
 

@@ -9,10 +9,10 @@ import sys
 import pytest
 from filelock import FileLock
 
-from bytelatent.api.run_status import claiming, is_being_written
-from bytelatent.core import locks
-from bytelatent.core.run_folder import RunFolder
-from bytelatent.tuning.remote import Desk
+from bytelatent.posttrain.remote import Desk
+from bytelatent.run.status import claiming, is_being_written
+from bytelatent.system import locks
+from bytelatent.system.run_folder import RunFolder
 
 _KINDS = {fcntl.LOCK_SH: fcntl.F_RDLCK, fcntl.LOCK_EX: fcntl.F_WRLCK, fcntl.LOCK_UN: fcntl.F_UNLCK}
 

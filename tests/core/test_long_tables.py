@@ -2,11 +2,11 @@ import json
 
 import pytest
 
-from bytelatent.core import long_tables
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_rows, write_rows
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.reporting.record import Record
+from bytelatent.system import long_tables
+from bytelatent.system.files import read_rows, write_rows
+from bytelatent.system.run_folder import RunFolder
 
 ROWS = [{"step": step, "text": "é" * 3000 * (step % 4)} for step in (1, 2, 2, 3, 4, 4)]
 

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.api.planning import size_up
+from bytelatent.commands.planning import size_up
 from bytelatent.planning.config import PlanConfig
 from scripts.bench.peer import our_batches
 from tests.helpers import column, debug_config, fit, on_ranks

@@ -3,10 +3,10 @@ import re
 import pytest
 
 import bytelatent as bl
-from bytelatent.api.model_commands import preview
-from bytelatent.api.preflight import preflight
+from bytelatent.commands.model_commands import preview
+from bytelatent.run.preflight import preflight
 from tests.helpers import column, debug_config, write_jsonl
-from tests.tuning.runs import source, tiny
+from tests.posttrain.runs import source, tiny
 
 
 def announced(text):

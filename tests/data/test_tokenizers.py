@@ -12,7 +12,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.data import embedded
 from bytelatent.data.bpe import train_bpe
 from bytelatent.data.tokenizers import load_tokenizer
-from bytelatent.hf.tokenizer_export import export_tokenizer
+from bytelatent.pretrained.hf.tokenizer_export import export_tokenizer
 
 TEXT = "He's 12345 naïve 世界\n\n  def f(x):\treturn <s></s> <|endoftext|><|begin_of_text|>"
 

@@ -3,7 +3,7 @@ import torch
 import transformers
 
 from bytelatent.data.tokenizers import load_tokenizer
-from bytelatent.hf.tokenizer_export import export_tokenizer
+from bytelatent.pretrained.hf.tokenizer_export import export_tokenizer
 
 CANVAS, WINDOW, VOCABULARY = 8, 6, 260
 EAGER = {"attn_implementation": "eager", "experts_implementation": "eager"}

@@ -3,14 +3,14 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import bytelatent as bl
-from bytelatent.api.preflight import preflight
 from bytelatent.data.examples.example import UNSCORED, Example
 from bytelatent.data.examples.loader import to_batch
-from bytelatent.models import chunked
+from bytelatent.models.ops import chunked
 from bytelatent.objectives.block_diffusion import BlockDiffusion
 from bytelatent.objectives.config import BlockDiffusionConfig
+from bytelatent.run.preflight import preflight
 from tests.diffusion.conftest import CANVAS, VOCABULARY
-from tests.tuning.runs import source, tiny
+from tests.posttrain.runs import source, tiny
 
 
 def prepared(rows, canvas=CANVAS, blocks=3, is_masked=False, seed=0):

@@ -5,14 +5,14 @@ import torch
 from rich.console import Console
 
 import bytelatent as bl
-from bytelatent.api.planning import size_up
+from bytelatent.commands.planning import size_up
 from bytelatent.config.commands import load_plan_command
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.locate import locate
 from bytelatent.reporting.streams import show_stream
 from tests.helpers import column, on_ranks, run_app, whole
+from tests.posttrain.runs import tiny
 from tests.pretrained.families import random_model
-from tests.tuning.runs import tiny
 
 RECIPE, PROMPTS = (
     "diffusion_gemma_gsm8k",

@@ -11,13 +11,13 @@ from transformers.models.diffusion_gemma import generation_diffusion_gemma as th
 
 import bytelatent as bl
 from bytelatent.generation.decoding import read_prompts
-from bytelatent.hf.families import FAMILIES
-from bytelatent.hf.weights import stacks
 from bytelatent.models.head import VocabularyHead
 from bytelatent.pretrained.export import export
+from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.weights import stacks
 from bytelatent.pretrained.locate import locate
 from tests.diffusion.conftest import CANVAS, VOCABULARY, reload
-from tests.tuning.runs import source, tiny
+from tests.posttrain.runs import source, tiny
 
 RANDOM = torch.Generator().manual_seed(0)
 TEXT, NOISE = torch.randint(4, VOCABULARY, (2, 2, 40), generator=RANDOM)

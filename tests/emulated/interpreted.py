@@ -6,8 +6,8 @@ import copy
 import pytest
 import torch
 
-from bytelatent.models.fused import trial
-from bytelatent.models.fused.fusion import Fusion
+from bytelatent.models.ops.fused import trial
+from bytelatent.models.ops.fused.fusion import Fusion
 from bytelatent.parallel.fusing import fuse_block
 from tests.helpers import logits_of, random_decoder
 

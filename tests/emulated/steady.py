@@ -3,9 +3,8 @@
 import inspect
 from contextlib import nullcontext
 
-from bytelatent.api.emulated_updates import emulated_run
-from bytelatent.api.preflight import complete_model
-from bytelatent.api.stand_in_values import typical_choices
+from bytelatent.commands.emulated_updates import emulated_run
+from bytelatent.commands.stand_in_values import typical_choices
 from bytelatent.config.compose import load_config
 from bytelatent.core.byte_ids import FIRST_BYTE
 from bytelatent.data.tokenizers import ByteTokenizer
@@ -16,10 +15,11 @@ from bytelatent.emulation.values import ComputingOnTheHost
 from bytelatent.generation.config import GeneratorConfig, Sampling
 from bytelatent.generation.scoring import Request
 from bytelatent.generation.text_model import TextModel
-from bytelatent.models.feed_forward import Experts
+from bytelatent.models.moe.experts import Experts
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import lay_out, load_decoder
+from bytelatent.run.preflight import complete_model
 from bytelatent.train.executor import all_to_host
 
 IN_BF16 = ["+scale=tiny", "distributed.model_dtype=bf16", "data.load_async=false"]

@@ -9,9 +9,9 @@ import torch
 import bytelatent as bl
 from bytelatent.core.errors import UserError
 from bytelatent.core.masks import MaskSpec
-from bytelatent.models import kernels
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.kernels import xformers
+from bytelatent.models.ops import kernels
+from bytelatent.models.ops.kernels import xformers
 from bytelatent.parallel.ring import Ring
 from tests.helpers import debug_config
 

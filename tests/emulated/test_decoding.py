@@ -5,11 +5,11 @@ import logging
 import pytest
 import torch
 
-from bytelatent.core import compilers
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.decoding import decode
 from bytelatent.generation.denoising import denoise
 from bytelatent.generation.scoring import Request, score
+from bytelatent.system import compilers
 from tests.generation.models import KINDS, small_model
 
 pytestmark = pytest.mark.emulated

@@ -9,7 +9,7 @@ import os
 import pytest
 import torch
 
-from bytelatent.api.emulated_updates import emulated_run
+from bytelatent.commands.emulated_updates import emulated_run
 from bytelatent.config.compose import load_config
 from bytelatent.emulation.counts import WARMUP_UPDATES
 from bytelatent.emulation.events import watch
@@ -22,7 +22,7 @@ from tests.emulated.steady import (
     waits_for_scores,
 )
 from tests.helpers import run_app
-from tests.tuning.runs import source
+from tests.posttrain.runs import source
 
 pytestmark = pytest.mark.emulated
 

@@ -39,7 +39,7 @@ def test_split_experts_wait_once_in_each_layer(gpu, tmp_path):
 
 
 INTERPRETED = """
-from bytelatent.models.grouped_triton import linear, outer
+from bytelatent.models.ops.grouped_triton import linear, outer
 from tests.models.test_grouped import assert_right_products
 
 assert_right_products(linear, outer, 13, 5, ends=[0, 5, 5, 40], rows=60)

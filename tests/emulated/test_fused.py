@@ -8,13 +8,13 @@ import sys
 import pytest
 import torch
 
-from bytelatent.core.gpus import EMULATED_GPU
-from bytelatent.models import kernel_trial
 from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.ops import kernel_trial
 from bytelatent.parallel import fusing
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.world import World
+from bytelatent.system.gpus import EMULATED_GPU
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.emulated
@@ -34,7 +34,7 @@ def test_the_kernels_have_the_plain_forms_values_in_tritons_interpreter():
 
 
 def test_the_trials_compile_run_and_are_timed_on_cuda(gpu, monkeypatch):
-    from bytelatent.models.fused import trial
+    from bytelatent.models.ops.fused import trial
 
     monkeypatch.setattr(kernel_trial, "is_emulated", lambda: False)
     monkeypatch.setattr(kernel_trial, "_relative_difference", lambda *_: 0.0)  # It has no values.

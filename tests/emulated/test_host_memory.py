@@ -7,9 +7,9 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from bytelatent.checkpoint.staging import Staging
-from bytelatent.core import host_memory
 from bytelatent.core.shards import local_shard
 from bytelatent.optim import moments
+from bytelatent.system import host_memory
 from tests.emulated.races import detecting_races
 from tests.emulated.training import small_trainer, watch_steady_update
 

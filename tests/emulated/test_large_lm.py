@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.api.emulated_updates import count_run
-from bytelatent.api.planning import size_up
-from bytelatent.models import chunked
+from bytelatent.commands.emulated_updates import count_run
+from bytelatent.commands.planning import size_up
 from bytelatent.models.head import VocabularyHead
+from bytelatent.models.ops import chunked
 from bytelatent.planning.config import PlanConfig
 from tests.helpers import debug_config
 

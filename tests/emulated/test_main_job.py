@@ -6,10 +6,10 @@ import sys
 import pytest
 
 import bytelatent as bl
-from bytelatent.api.preflight import preflight
-from bytelatent.core import run_folder
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_json, read_rows
+from bytelatent.run.preflight import preflight
+from bytelatent.system import run_folder
+from bytelatent.system.files import read_json, read_rows
 from tests.helpers import ROOT, column, saved_steps
 
 pytestmark = pytest.mark.emulated

@@ -9,7 +9,7 @@ import bytelatent as bl
 from tests.helpers import column, fit, on_ranks
 from tests.parallel.layouts import WITH_EXPERTS, assert_all_match_one_process, one_process, spelt
 from tests.parallel.test_moving import assert_halves_match_the_whole, figures, fit_each
-from tests.tuning.runs import tiny
+from tests.posttrain.runs import tiny
 
 slow = pytest.mark.slow
 EP, FULL = "ep_size=2", "full_activation_checkpointing=true"

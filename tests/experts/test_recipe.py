@@ -10,7 +10,7 @@ import yaml
 from safetensors.torch import load_file, save_file
 
 import bytelatent as bl
-from bytelatent.api.model_commands import export
+from bytelatent.commands.model_commands import export
 from bytelatent.config.commands import ExportCommand
 from bytelatent.config.layouts import arrange
 from bytelatent.core.errors import UserError
@@ -20,8 +20,8 @@ from bytelatent.parallel.passes import parallelize
 from bytelatent.parallel.world import World
 from tests.helpers import column, fit, logits_of, on_ranks
 from tests.planning.test_plan import plan
+from tests.posttrain.runs import source, tiny
 from tests.pretrained.families import TOKENS, assert_same_logits, random_model, reload
-from tests.tuning.runs import source, tiny
 
 JOB = ["+experiment=minimax_m2_hellaswag", "init_from=null"]
 

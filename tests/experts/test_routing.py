@@ -9,15 +9,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bytelatent as bl
 from bytelatent.core.randomness import uniform
-from bytelatent.models import grouped
 from bytelatent.models.cache import KVCache
-from bytelatent.models.routing import Traffic
+from bytelatent.models.moe.routing import TokenInfo
+from bytelatent.models.ops import grouped
 from tests.helpers import column, debug_config, fit, logits_of, random_decoder
-from tests.tuning.runs import first_step, tiny
+from tests.posttrain.runs import first_step, tiny
 
 MOE = {"n_experts": 6, "top_k": 2, "expert_dim": 12}
 X = torch.randn(2, 20, 32, generator=torch.Generator().manual_seed(1))
-TRAFFIC = Traffic(torch.arange(20) < torch.tensor([[20], [13]]), torch.arange(40).view(2, 20))
+TRAFFIC = TokenInfo(torch.arange(20) < torch.tensor([[20], [13]]), torch.arange(40).view(2, 20))
 
 
 def mixture(routing=(), **moe):
@@ -57,7 +57,7 @@ def test_outputs_and_gradients_are_those_of_one_token_at_a_time(width, capacity)
 def test_noise_follows_the_serials_and_only_in_training(noise):
     noisy, plain = mixture(noise).router, mixture().router
     first = noisy(X, TRAFFIC).experts
-    assert torch.equal(first[1:], noisy(X[1:], Traffic(*(each[1:] for each in TRAFFIC))).experts)
+    assert torch.equal(first[1:], noisy(X[1:], TokenInfo(*(each[1:] for each in TRAFFIC))).experts)
     assert not torch.equal(first, noisy(X, TRAFFIC._replace(serials=TRAFFIC.serials + 2**40))[0])
     assert not torch.equal(first, plain(X, TRAFFIC).experts)
     assert torch.equal(noisy(X, None).experts, plain(X, None).experts)

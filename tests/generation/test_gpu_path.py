@@ -12,8 +12,9 @@ import torch.nn.functional as F
 from bytelatent.core.masks import MaskSpec
 from bytelatent.generation import compiled, decoding, denoising
 from bytelatent.generation.config import Sampling
-from bytelatent.models import kernels, slot_cache
-from bytelatent.models.kernels import varlen
+from bytelatent.models import slot_cache
+from bytelatent.models.ops import kernels
+from bytelatent.models.ops.kernels import varlen
 from tests.generation.models import KINDS, small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")

@@ -11,7 +11,7 @@ import pytest
 from azure.ai.ml import load_job
 
 import bytelatent as bl
-from bytelatent.core import mounts
+from bytelatent.system import mounts
 from tests.helpers import column, debug_config, fit, run_app, write_jsonl
 
 DATA = "azureml://datastores/corpora/paths/shuffled"

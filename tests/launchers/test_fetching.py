@@ -11,8 +11,8 @@ import pytest
 from huggingface_hub import constants
 
 import bytelatent as bl
-from bytelatent.api.fetching import fetch_for, fetch_model
 from bytelatent.launchers.slurm import Request
+from bytelatent.run.fetching import fetch_for, fetch_model
 from tests.helpers import column, debug_config, fit
 from tests.pretrained.families import random_model
 

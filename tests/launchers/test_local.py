@@ -6,10 +6,10 @@ import psutil
 import pytest
 
 import bytelatent as bl
-from bytelatent.api.clusters import evaluation_cluster
-from bytelatent.core.gpus import EMULATED_GPU
-from bytelatent.core.ranks import own_place
 from bytelatent.launchers.side_jobs import LocalCluster, SlurmCluster
+from bytelatent.run.clusters import evaluation_cluster
+from bytelatent.system.gpus import EMULATED_GPU
+from bytelatent.system.ranks import own_place
 from tests.helpers import (
     ROOT,
     column,

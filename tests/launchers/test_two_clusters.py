@@ -10,10 +10,10 @@ from pathlib import Path
 
 import pytest
 
-from bytelatent.core.files import write_json
 from bytelatent.launchers.config import SlurmLauncher
 from bytelatent.launchers.slurm import Request
 from bytelatent.launchers.slurm_jobs import SlurmJob, local_cluster
+from bytelatent.system.files import write_json
 from tests.helpers import ROOT, wait_until
 
 pytestmark = pytest.mark.slurm

@@ -4,12 +4,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bytelatent as bl
 from bytelatent.core.shards import fill
-from bytelatent.hf.families import FAMILIES
-from bytelatent.hf.settings import write_settings
-from bytelatent.hf.weights import stacks
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import initial_values
+from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.settings import write_settings
+from bytelatent.pretrained.hf.weights import stacks
 from tests.helpers import as_witness, logits_of, random_decoder
 
 TOKENS = torch.randint(260, (2, 24), generator=torch.Generator().manual_seed(0))

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bytelatent.models import grouped
+from bytelatent.models.ops import grouped
 
 
 def assert_right_products(linear, outer, inputs, outputs, ends, rows, dtype=torch.float32):

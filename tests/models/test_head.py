@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from bytelatent.models import chunked
-from bytelatent.models.cross_entropy import loss_for_compiler
 from bytelatent.models.head import VocabularyHead
+from bytelatent.models.ops import chunked
+from bytelatent.models.ops.cross_entropy import loss_for_compiler
 
 VOCABULARY = 500
 

@@ -1,8 +1,8 @@
 import pytest
 
-from bytelatent.api import attention_choice
-from bytelatent.models.fastest import choose_kernel
+from bytelatent.models.ops.fastest import choose_kernel
 from bytelatent.parallel.world import World
+from bytelatent.run import attention_choice
 from tests.helpers import debug_config
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bytelatent.models import kernel_trial
+from bytelatent.models.ops import kernel_trial
 
 EXPECTED = torch.linspace(-1, 1, 64)
 

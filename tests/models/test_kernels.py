@@ -3,8 +3,8 @@ import torch
 
 from bytelatent.core.errors import UserError
 from bytelatent.core.masks import MaskSpec
-from bytelatent.models import kernels
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.ops import kernels
 
 LENGTH = 20
 PLACES = torch.arange(LENGTH).expand(2, -1)

@@ -3,8 +3,8 @@ from functools import partial
 import pytest
 import torch
 
-from bytelatent.models import products
-from bytelatent.models.grouped import grouped_linear
+from bytelatent.models.ops import products
+from bytelatent.models.ops.grouped import grouped_linear
 from tests.helpers import assert_same_training, debug_config, losses_and_gradients
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")

@@ -5,9 +5,9 @@ import torch
 
 import bytelatent as bl
 from bytelatent.core.errors import UserError
-from bytelatent.models import chunked
-from bytelatent.models.cross_entropy import loss_for_compiler
-from bytelatent.models.fused.fusion import Fusion
+from bytelatent.models.ops import chunked
+from bytelatent.models.ops.cross_entropy import loss_for_compiler
+from bytelatent.models.ops.fused.fusion import Fusion
 from bytelatent.objectives.next_token import NextToken
 from bytelatent.parallel.fusing import fuse_block
 from tests.helpers import losses_and_gradients, on_ranks

@@ -7,11 +7,11 @@ import torch
 import transformers
 
 import bytelatent as bl
-from bytelatent.api.model_commands import evaluate, export
+from bytelatent.commands.model_commands import evaluate, export
 from bytelatent.config.commands import ExportCommand, load_eval_command
-from bytelatent.core.files import read_rows
 from bytelatent.core.shards import local_shard
 from bytelatent.pretrained import loading
+from bytelatent.system.files import read_rows
 from tests.helpers import column, debug_config, fit, on_ranks, run_app
 from tests.parallel.layouts import MODELS, spelt
 from tests.pretrained.families import random_model

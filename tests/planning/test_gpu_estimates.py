@@ -2,10 +2,11 @@
 
 import pytest
 
-from bytelatent.api.planning import setting_of, size_up
+from bytelatent.commands.planning import size_up
 from bytelatent.config.commands import load_plan_command
 from bytelatent.config.layouts import arrange
 from bytelatent.planning.headroom import spend_headroom
+from bytelatent.run.setting import setting_of
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 import bytelatent as bl
-from bytelatent.api.planning import size_up
+from bytelatent.commands.planning import size_up
 from bytelatent.config.commands import load_plan_command
 from bytelatent.config.layouts import RANKS, arrange, changed, nearest_layouts, try_to_arrange
 from bytelatent.core.shards import local_shard

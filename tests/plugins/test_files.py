@@ -7,7 +7,7 @@ import yaml
 
 import bytelatent as bl
 from bytelatent.core.built_ins import PARTS
-from bytelatent.core.files import read_rows
+from bytelatent.system.files import read_rows
 from tests.helpers import column, debug_arguments, debug_config, fit, run_app
 from tests.plugins.files import EXAMPLES, SETTINGS, plugin
 

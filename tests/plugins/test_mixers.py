@@ -2,8 +2,8 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.core.plugins import load_plugins
 from bytelatent.generation.scoring import Request, score
+from bytelatent.system.plugins import load_plugins
 from tests.helpers import (
     assert_same_training,
     debug_config,
@@ -15,7 +15,7 @@ from tests.helpers import (
     run_app,
 )
 from tests.plugins.files import plugin
-from tests.tuning.runs import tiny
+from tests.posttrain.runs import tiny
 
 CONVOLUTION = """
 @bl.register_part("conv")

@@ -8,7 +8,7 @@ import bytelatent as bl
 from bytelatent.config.compose import to_yaml
 from tests.helpers import column, debug_config, fit, logits_of
 from tests.plugins.files import EXAMPLES, plugin
-from tests.tuning.runs import first_step, tiny
+from tests.posttrain.runs import first_step, tiny
 
 FOCAL = [f"plugins=[{EXAMPLES / 'focal.py'}]", "objective.name=focal", "objective.options.gamma=0"]
 PAIRS = """

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.core.files import read_rows
 from bytelatent.optim.schedule import learning_rate
+from bytelatent.system.files import read_rows
 from tests.helpers import column, debug_config, fit, on_ranks, whole
 from tests.parallel.layouts import WITH_EXPERTS, spelt
 from tests.plugins.files import plugin

@@ -11,13 +11,13 @@ import pytest
 from scipy.stats import spearmanr
 
 import bytelatent as bl
-from bytelatent.api.preparing import prepare
+from bytelatent.commands.preparing import prepare
 from bytelatent.config.commands import load_prepare_command
-from bytelatent.core.files import read_rows
 from bytelatent.data.discovery import SUMMARY
 from bytelatent.preparation import litter
 from bytelatent.preparation.inputs import name_of
 from bytelatent.preparation.source import SourceJob
+from bytelatent.system.files import read_rows
 from tests.helpers import (
     ROOT,
     column,

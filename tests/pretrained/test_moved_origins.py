@@ -7,8 +7,8 @@ import torch
 
 import bytelatent as bl
 from tests.helpers import column, fit
+from tests.posttrain.runs import tiny
 from tests.pretrained.families import TOKENS
-from tests.tuning.runs import tiny
 
 BRIEFLY = "steps=3 data.seq_len=64 data.load_async=false"
 

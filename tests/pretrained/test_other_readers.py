@@ -14,9 +14,9 @@ import torch
 
 import bytelatent as bl
 from bytelatent.data.tokenizers import load_tokenizer
-from bytelatent.hf.reader_limits import unfollowed_settings
-from bytelatent.hf.tokenizer_export import export_tokenizer
 from bytelatent.pretrained.export import export
+from bytelatent.pretrained.hf.reader_limits import unfollowed_settings
+from bytelatent.pretrained.hf.tokenizer_export import export_tokenizer
 from bytelatent.pretrained.locate import locate
 from tests.pretrained.families import CASES, random_model, rope
 from tests.pretrained.small_tokenizers import sentencepiece_model

@@ -10,13 +10,13 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import bytelatent as bl
-from bytelatent.api.preflight import preflight
 from bytelatent.pretrained import locate as locating
 from bytelatent.pretrained.export import export, export_adapters
 from bytelatent.pretrained.locate import locate
+from bytelatent.run.preflight import preflight
+from tests.posttrain.runs import tiny
 from tests.pretrained.families import TOKENS, VOCABULARY, random_model, reload
 from tests.pretrained.small_tokenizers import CHATML, byte_level
-from tests.tuning.runs import tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -192,7 +192,7 @@ def test_the_base_is_taken_at_the_adapters_revision(bases, tmp_path, monkeypatch
         return bases / (revision or TIED)
 
     monkeypatch.setattr(locating, "download", download)
-    monkeypatch.setattr("bytelatent.hf.files.download", download)
+    monkeypatch.setattr("bytelatent.pretrained.hf.files.download", download)
     assert_pefts_logits(tmp_path, adapted)
 
 

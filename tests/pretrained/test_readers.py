@@ -7,10 +7,10 @@ import transformers
 
 import bytelatent as bl
 from bytelatent.data.tokenizers import load_tokenizer
-from bytelatent.hf.reader_limits import unfollowed_settings
-from bytelatent.hf.settings import read_settings, write_settings
-from bytelatent.hf.tokenizer_export import export_tokenizer
 from bytelatent.pretrained.export import export
+from bytelatent.pretrained.hf.reader_limits import unfollowed_settings
+from bytelatent.pretrained.hf.settings import read_settings, write_settings
+from bytelatent.pretrained.hf.tokenizer_export import export_tokenizer
 from bytelatent.pretrained.locate import locate
 from tests.blt.conftest import random_blt
 from tests.helpers import debug_config, fit

@@ -6,8 +6,8 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import bytelatent as bl
-from bytelatent.hf.settings import write_settings
 from bytelatent.pretrained.export import export
+from bytelatent.pretrained.hf.settings import write_settings
 from bytelatent.pretrained.locate import locate
 from tests.helpers import random_decoder
 from tests.pretrained.families import random_model

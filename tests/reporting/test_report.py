@@ -7,9 +7,9 @@ from html.parser import HTMLParser
 import pytest
 
 import bytelatent as bl
-from bytelatent.core.files import read_rows, write_rows
 from bytelatent.reporting.charts import Axis, Series
 from bytelatent.reporting.scaling import fit_scaling_law
+from bytelatent.system.files import read_rows, write_rows
 from tests.helpers import debug_arguments, debug_config, fit, run_app
 
 HOSTILE = '</title></pre>"><script>alert(1)</script><img src=x>{{7*7}}'

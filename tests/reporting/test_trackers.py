@@ -8,10 +8,10 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import bytelatent as bl
-from bytelatent.api.publishing import publish, trackers_of
-from bytelatent.core.display import figure_name
-from bytelatent.core.files import append_rows, read_rows
-from bytelatent.core.run_folder import RunFolder
+from bytelatent.run.publishing import publish, trackers_of
+from bytelatent.system.display import figure_name
+from bytelatent.system.files import append_rows, read_rows
+from bytelatent.system.run_folder import RunFolder
 from tests.helpers import debug_config, fit, run_app
 
 BOTH = ["logging.tensorboard=true", "logging.wandb={project:tests,mode:offline}"]

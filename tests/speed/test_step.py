@@ -8,14 +8,14 @@ import torch
 from torch.distributed import _symmetric_memory
 
 import bytelatent as bl
-from bytelatent.api.attention_choice import fastest_by_window
-from bytelatent.api.planning import setting_of
 from bytelatent.config.layouts import arrange
 from bytelatent.core.masks import MaskSpec
-from bytelatent.models import kernels
-from bytelatent.models.fastest import time_kernels
+from bytelatent.models.ops import kernels
+from bytelatent.models.ops.fastest import time_kernels
 from bytelatent.parallel.world import World
 from bytelatent.planning.memory import _saved_by_block
+from bytelatent.run.attention_choice import fastest_by_window
+from bytelatent.run.setting import setting_of
 from tests.helpers import (
     debug_arguments,
     debug_config,

@@ -8,9 +8,9 @@ import pytest
 from rich.console import Console
 
 import bytelatent as bl
-from bytelatent.api import trainer as trainer_module
-from bytelatent.api.idle_settings import idle_settings
-from bytelatent.core.files import read_rows
+from bytelatent.run import trainer as trainer_module
+from bytelatent.run.idle_settings import idle_settings
+from bytelatent.system.files import read_rows
 from tests.helpers import column, debug_config, fit
 
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import bytelatent as bl
-from bytelatent.api.preflight import preflight
 from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_rows
+from bytelatent.run.preflight import preflight
+from bytelatent.system.files import read_rows
 from tests.helpers import column, debug_config, digest, fit, run_app, saved_steps
 
 QUICK = ["eval=none", "data.load_async=false", "steps=8", "data.seq_len=16"]

@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.core.files import read_rows
+from bytelatent.system.files import read_rows
 from scripts.bench.peer import our_batches
 from tests.helpers import as_witness, column, debug_config, fit, on_ranks
 from tests.parallel.layouts import config_of
-from tests.tuning.runs import tiny
+from tests.posttrain.runs import tiny
 
 
 @pytest.mark.parametrize("model", ["llama", "gemma2", "bloom"])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import bytelatent as bl
-from bytelatent.core.files import read_rows
+from bytelatent.system.files import read_rows
 from tests.helpers import (
     ROOT,
     column,

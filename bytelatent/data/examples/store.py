@@ -15,7 +15,6 @@ import xxhash
 from numpy.typing import NDArray
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import read_json, replacing, write_json
 from bytelatent.data.cache_entries import CacheEntry
 from bytelatent.data.chat import Refusal
 from bytelatent.data.chat.messages import parsed
@@ -26,6 +25,7 @@ from bytelatent.data.examples.shapes import READ, Dropped
 from bytelatent.data.formats.reading import Skipped, format_of, place_of, read_records
 from bytelatent.data.formats.streams import BadRecord
 from bytelatent.data.sources import Source, cuts_of
+from bytelatent.system.files import read_json, replacing, write_json
 
 logger = logging.getLogger(__name__)
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from bytelatent.core.errors import UserError
-from bytelatent.core.files import replacing
+from bytelatent.system.files import replacing
 
 # Magic, version, code of the ids' type, sequences, and documents plus one.
 _HEADER = struct.Struct("<9sQBQQ")

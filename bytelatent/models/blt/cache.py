@@ -8,7 +8,7 @@ from torch import Tensor
 from bytelatent.core.transfers import to_device
 from bytelatent.models.cache import Cache, Cached
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.kernels import Scores
+from bytelatent.models.ops.kernels import Scores
 from bytelatent.models.slot_cache import new_stack_cache
 
 

@@ -48,7 +48,7 @@ class Pooling(_Crossing):
 
     def __init__(self, config: ModelConfig, vectors: int) -> None:
         super().__init__(config)
-        self.projection = Linear(config, config.dim, vectors * config.dim, False, is_cut=False)
+        self.projection = Linear(config, config.dim, vectors * config.dim, False, is_sharded=False)
 
     def forward(self, x: Tensor, patch_ids: Tensor, patches: int) -> Tensor:
         slots = _Slots(patch_ids, patches)

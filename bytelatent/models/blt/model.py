@@ -6,18 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from bytelatent.core.built_ins import NETWORKS
 from bytelatent.core.masks import MaskSpec
+from bytelatent.models.attention_context import AttentionContext
+from bytelatent.models.block import Block
 from bytelatent.models.blt.cache import PatchCache
 from bytelatent.models.blt.crossing import Pooling, Reading
 from bytelatent.models.blt.patcher import Patcher
 from bytelatent.models.blt.patching import Sample, entropy_of, hashes, offsets_in, patch_ends
 from bytelatent.models.cache import Cache
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import Block, Decoder, Result, Unit
+from bytelatent.models.decoder import Decoder, Result, Unit
 from bytelatent.models.flops import attention_flops, matmul_flops
 from bytelatent.models.head import VocabularyHead
 from bytelatent.models.layers import Embedding, Linear
-from bytelatent.models.sight import Sight
 from bytelatent.models.splits import ContextSplit, TensorSplit
 
 
@@ -38,12 +40,15 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(Block(config, layer) for layer in range(config.n_layers))
 
     def forward(self, x: Tensor, mask: MaskSpec, cache: Cache | None = None) -> Tensor:
-        sight = Sight(self.config, mask, self.training, self.split.group, ContextSplit(), cache)
+        context = AttentionContext(
+            self.config, mask, self.training, self.split.group, ContextSplit(), cache
+        )
         for layer, block in enumerate(self.layers):
-            x, _, _ = block(x, *sight.of(layer), None, None)
+            x, _, _ = block(x, *context.of(layer), None, None)
         return x
 
 
+@NETWORKS.register("blt")
 class ByteLatent(Decoder):
     """What it has from `Decoder` is the byte embedding, the local decoder and the head."""
 
@@ -53,12 +58,12 @@ class ByteLatent(Decoder):
         self.blt = blt = config.blt
         encoder, latent = config.of_stack("encoder"), config.of_stack("latent")
         rows, width = len(blt.hash_lengths) * blt.hash_rows, blt.vectors_per_patch * config.dim
-        self.hash_embedding = Embedding(config, rows, is_cut=True) if rows else None
+        self.hash_embedding = Embedding(config, rows, is_sharded=True) if rows else None
         self.encoder, self.pooling = Stack(encoder), Pooling(encoder, blt.vectors_per_patch)
-        widening = Linear(config, width, latent.dim, False, is_cut=False)
+        widening = Linear(config, width, latent.dim, False, is_sharded=False)
         self.into_latent = nn.Identity() if width == latent.dim else widening
         self.latent = Stack(latent)
-        self.from_latent = Linear(config, latent.dim, width, False, is_cut=False)
+        self.from_latent = Linear(config, latent.dim, width, False, is_sharded=False)
         readers = config.n_layers if blt.read_in_every_layer else 1
         self.readings = nn.ModuleList(Reading(config) for _ in range(readers))
         has_entropies = blt.patcher.needs_entropies
@@ -105,10 +110,10 @@ class ByteLatent(Decoder):
             )
             x = self.encoder(self._embed_bytes(tokens, offsets), mask)
             patches, read_ids = self._patches(x, ends, offsets, segment_ids, lengths)
-        sight = self._sight(mask, cache)
+        context = self._attention_context(mask, cache)
         for layer, block in self.blocks.items():
             x = self.readings[layer](x, patches, read_ids) if layer < len(self.readings) else x
-            x, _, _ = block(x, *sight.of(layer), None, None)
+            x, _, _ = block(x, *context.of(layer), None, None)
         return self._read(read, self._hidden(x))
 
     @torch.no_grad()

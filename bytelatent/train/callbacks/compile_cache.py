@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 
-from bytelatent.core.files import write_file
+from bytelatent.system.files import write_file
 from bytelatent.train.loop import Callback, Loop
 
 logger = logging.getLogger(__name__)

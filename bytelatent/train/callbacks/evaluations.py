@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Protocol
 
 from bytelatent.checkpoint.saver import Saver
-from bytelatent.core import signals
-from bytelatent.core.display import last_lines
-from bytelatent.core.run_folder import RunFolder
+from bytelatent.system import signals
+from bytelatent.system.display import last_lines
+from bytelatent.system.run_folder import RunFolder
 from bytelatent.train.loop import Callback, Loop
 
 logger = logging.getLogger(__name__)

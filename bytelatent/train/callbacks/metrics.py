@@ -8,9 +8,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from bytelatent.core.files import Row, append_rows
-from bytelatent.core.long_tables import end_of_step
-from bytelatent.core.progress import bar_for
+from bytelatent.system.files import Row, append_rows
+from bytelatent.system.long_tables import end_of_step
+from bytelatent.system.progress import bar_for
 from bytelatent.train.config import LoggingConfig
 from bytelatent.train.loop import Callback, Loop
 

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
-from bytelatent.core.files import Row, append_rows
 from bytelatent.core.shards import count_copies, local_shard
 from bytelatent.models.attention_entropy import attention_entropy
-from bytelatent.models.decoder import Block, Decoder
+from bytelatent.models.block import Block
+from bytelatent.models.decoder import Decoder
+from bytelatent.system.files import Row, append_rows
 from bytelatent.train.loop import Callback, Loop
 
 

@@ -13,9 +13,9 @@ from torch import Tensor
 from torch.autograd import DeviceType
 from torch.profiler import profile
 
-from bytelatent.core.files import Row, write_json, write_rows
 from bytelatent.core.shards import local_shard
 from bytelatent.parallel.device import peak_memory_bytes
+from bytelatent.system.files import Row, write_json, write_rows
 from bytelatent.train.loop import Callback, Loop
 
 logger = logging.getLogger(__name__)

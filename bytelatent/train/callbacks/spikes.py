@@ -6,8 +6,8 @@ from functools import partial
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.tensors import CheckpointTensors
 from bytelatent.core.errors import UserError
-from bytelatent.core.run_folder import RunFolder
 from bytelatent.optim.config import SpikesConfig
+from bytelatent.system.run_folder import RunFolder
 from bytelatent.train.callbacks.checkpoints import find_damage
 from bytelatent.train.loop import Callback, Loop
 

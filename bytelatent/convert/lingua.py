@@ -1,0 +1,118 @@
+"""Lingua's YAML. Most of its keys, and their defaults, are ours."""
+
+from typing import Any
+
+from bytelatent.convert.tables import DASHBOARDS, Table
+from bytelatent.convert.translation import Request, Translation, as_number
+from bytelatent.core.errors import UserError
+from bytelatent.core.nested import leaves
+
+_SAME = {
+    "": "name dump_dir steps seed probe_freq async_eval_gpus",
+    "model.": """dim n_layers n_heads n_kv_heads head_dim ffn_dim_multiplier multiple_of norm_eps
+        rope_theta max_seqlen weight_tying sliding_window init_base_std""",
+    "data.": "root_dir batch_size seq_len n_views add_bos add_eos load_async prefetch_size",
+    "optim.": "lr weight_decay epsilon beta1 beta2 clip warmup lr_min_ratio",
+    "distributed.": """fsdp_type dp_replicate tp_size compile matmul_allow_tf32
+        selective_activation_checkpointing""",
+    "profiling.": "run mem_warmup mem_steps profile_warmup profile_steps",
+    "checkpoint.": "dump.every dump.keep eval.every eval.keep",
+    "logging.": "freq",
+    "eval.": """harness.tasks harness.limit harness.num_fewshot validation.max_steps
+        generator.max_tokens generator.dtype""",
+}
+TABLE = Table(
+    copied={above + key: above + key for above, keys in _SAME.items() for key in keys.split()}
+    | {"checkpoint.init_ckpt_path": "init_from", "data.tokenizer.path": "data.tokenizer.path"},
+    derived={
+        "data.sources": "data.sources",
+        "data.tokenizer.name": "data.tokenizer.name",
+        "data.batch_size": "grad_acc_steps",
+        "model.vocab_size": "model.vocab_size",
+        "optim.scheduler": "optim.scheduler",
+        "distributed.model_dtype": "distributed.model_dtype",
+        "distributed.float8": "distributed.float8_recipe",
+    },
+    idle={
+        "One key, seed, decides the weights and the order of the data.": "model.seed data.seed",
+        "The ranks that are left over shard the data.": "distributed.dp_shard",
+        "Everything goes into the run folder.": """checkpoint.path profiling.trace_folder
+            eval.name eval.dump_dir eval.ckpt_dir eval.metric_log_dir""",
+        "It tunes Lingua's process, and not what is learned.": """gc_collect_freq env.*
+            distributed.detect_anomaly distributed.compile_cache_size_limit
+            distributed.spawn_method distributed.float8_filter""",
+        DASHBOARDS: "logging.wandb.* eval.wandb.*",
+        "It only affects what is logged.": """logging.acc_freq eval.harness.log_samples
+            eval.harness.verbosity eval.generator.show_progress""",
+        "A task sets how its answers are generated.": """eval.generator.temperature
+            eval.generator.top_p eval.generator.top_k eval.generator.max_gen_len
+            eval.generator.max_prompt_len eval.generator.until""",
+        "Each source is validated on its own held-out files.": """eval.validation.root_dir
+            eval.validation.sources eval.validation.use_val_from_train_src""",
+        "It shapes a schedule that is not supported.": """optim.exp_factor optim.decay_fraction
+            optim.annealing_step""",
+    },
+    unsupported={
+        "Initial weights scale with depth only as in Megatron.": "model.init_std_factor=disabled",
+        "The cosine has one cycle, at an even pace.": "optim.cycle_length=1 optim.cosine_theta=1",
+        "init_from starts the optimizer afresh.": "checkpoint.continue_training_from_init=false",
+    },
+)
+_TOKENIZERS = {"bytes": "bytes", "tiktoken": "tiktoken", "sp": "sentencepiece"}
+_OF_BLT = ("data.tokenizer_args.", "data.patcher_args.", "entropy_model.", "model.patching_mode")
+
+
+def translate(recipe: dict[Any, Any], request: Request) -> Translation:
+    theirs = leaves(recipe, whole=["data.sources"])
+    if key := next((key for key in theirs if key.startswith(_OF_BLT)), None):
+        raise UserError(
+            f"{key} belongs to BLT's trainer, whose recipes are not converted. Start from "
+            "+experiment=blt_1b or blt_entropy, which have its published settings."
+        )
+    t = Translation("a Lingua recipe", TABLE, theirs, request)
+    _data(t)
+    _model(t)
+    schedules = {name: name for name in ("cosine", "linear", "constant")}
+    if t.choose("optim.scheduler", "optim.scheduler", schedules) == "constant":
+        t.put("optim.warmup", 0, "optim.scheduler")
+        t.skip("Lingua's constant schedule has no warm-up.", "optim.warmup")
+    t.copy("distributed.fsdp_type", "distributed.fsdp_type", "no_shard")
+    if t.ours["distributed.fsdp_type"] == "no_shard":
+        t.ours.pop("distributed.dp_replicate", None)
+        t.skip("no_shard copies the model to every rank.", "distributed.dp_replicate")
+    precisions = {"bf16": "bf16", "fp16": "bf16", "fp32": "fp32"}
+    t.choose("distributed.model_dtype", "distributed.model_dtype", precisions)
+    t.choose("distributed.float8", "distributed.float8_recipe", {"rowwise": "rowwise"})
+    if not any(key.startswith("eval.") for key in theirs):
+        t.put("eval.enabled", False)
+    elif theirs.get("eval.validation", "") is None:
+        t.put("eval.validation", None)
+    return t
+
+
+def _data(t: Translation) -> None:
+    if isinstance(mix := t.theirs.get("data.sources"), dict):
+        t.put("data.sources", {str(name): as_number(mix[name]) for name in mix}, "data.sources")
+    else:
+        t.need("data.sources", "The recipe has no mapping of sources to weights.", "data.sources")
+    t.choose("data.tokenizer.name", "data.tokenizer.name", _TOKENIZERS)
+    if t.ours.get("data.tokenizer.name", "bytes") == "bytes":
+        t.ours.pop("data.tokenizer.path", None)
+        t.skip("The bytes tokenizer has no file.", "data.tokenizer.path")
+    if "data.global_batch_size" in t.overrides:
+        t.skip("Accumulation follows from data.global_batch_size.", "grad_acc_steps")
+        return
+    rows = t.count("data.batch_size", 2) * t.count("grad_acc_steps")
+    t.put("data.batch_size", rows, "data.batch_size", "grad_acc_steps")
+    t.notes.append(
+        f"As in Lingua, an update has {rows} rows for each data rank. Give data.global_batch_size "
+        "to train the same run on any number of GPUs."
+    )
+
+
+def _model(t: Translation) -> None:
+    if t.number("model.vocab_size", -1) > 0:  # Lingua's -1 stands for the tokenizer's size
+        t.copy("model.vocab_size", "model.vocab_size")
+    if "model.head_dim" in t and "model.n_heads" not in t:
+        heads = t.size("model.dim", 512) // t.size("model.head_dim")
+        t.put("model.n_heads", heads, "model.head_dim")

@@ -1,0 +1,94 @@
+"""The flags of mixtures of experts."""
+
+import re
+
+from bytelatent.convert.megatron.model import working_layers
+from bytelatent.convert.translation import Translation
+
+_BALANCING = "moe-router-load-balancing-type"
+# MindSpeed's, which take the softmax over all experts before they choose.
+_SOFTMAX_FIRST = ("softmax_topk", "group_limited_greedy", "pai_megatron_aux_loss")
+_ROUTERS = ("aux_loss", "seq_aux_loss", "none", "noaux_tc", *_SOFTMAX_FIRST)
+
+
+def translate(t: Translation) -> None:
+    if t.number("num-experts") < 2:
+        return
+    t.copy("model.moe.n_experts", "num-experts")
+    t.copy("model.moe.top_k", "moe-router-topk", 2)
+    t.copy("model.moe.expert_dim", t.first("moe-ffn-hidden-size", "moe-intermediate-size"))
+    t.copy("model.moe.shared_dim", "moe-shared-expert-intermediate-size")
+    if shared := t.number("n-shared-experts"):
+        width = t.size("model.moe.expert_dim", t.size("model.ffn_dim", 4 * t.size("model.dim")))
+        t.put("model.moe.shared_dim", shared * width, "n-shared-experts")
+    t.copy("model.moe.shared_gate", "shared-expert-gate")
+    if (router := t.text(_BALANCING, "aux_loss")) not in _ROUTERS:
+        t.refuse(f"There is no {router} routing here, only {', '.join(_ROUTERS)}.", _BALANCING)
+    _layers(t)
+    _choice(t, router)
+    _balance(t, router)
+
+
+def _layers(t: Translation) -> None:
+    if t.number("first-k-dense-replace") > 0:
+        t.copy("model.moe.first_dense", "first-k-dense-replace")
+    t.copy("model.moe.every", "expert-interval")
+    pattern, slots = t.text("moe-layer-freq", "1").replace(" ", ""), working_layers(t)
+    if re.fullmatch(r"-?\d+", pattern):
+        dense = [n for n, slot in enumerate(slots) if slot % max(1, int(pattern))]
+    else:  # a Python expression, such as ([0]*3+[1]*58)
+        terms = [
+            re.fullmatch(r"\[([01,]+)\](?:\*(\d+))?", x) for x in pattern.strip("()").split("+")
+        ]
+        marks = "".join(term[1].replace(",", "") * int(term[2] or 1) for term in terms if term)
+        if not all(terms) or len(marks) != len(slots):
+            reason = "It is not a sum of lists with a 0 or a 1 for each layer."
+            t.need("model.moe.dense_layers", reason, "moe-layer-freq")
+        dense = [n for n, mark in enumerate(marks) if mark == "0"]
+    if dense and dense == list(range(len(dense))):
+        first = max(len(dense), t.number("first-k-dense-replace"))
+        t.put("model.moe.first_dense", first, "moe-layer-freq")
+    elif dense:
+        t.put("model.moe.dense_layers", dense, "moe-layer-freq")
+
+
+def _choice(t: Translation, router: str) -> None:
+    scorings = {name: name for name in ("softmax", "sigmoid")}
+    usual = "sigmoid" if router == "noaux_tc" else ""
+    scoring = t.choose("model.moe.scoring", "moe-router-score-function", scorings, usual)
+    is_softmax_first = t.is_on("moe-router-pre-softmax") or router in _SOFTMAX_FIRST
+    normalizes = scoring != "sigmoid" and not is_softmax_first
+    if t.size("model.moe.top_k") > 1:  # a lone expert keeps its score
+        normalizes |= scoring == "sigmoid" or t.is_on("norm-topk-prob")
+    t.put("model.moe.normalize", normalizes, "norm-topk-prob", "moe-router-pre-softmax", _BALANCING)
+    t.copy("model.moe.scale", t.first("moe-router-topk-scaling-factor", "routed-scaling-factor"))
+    groups = t.first("moe-router-num-groups", "n-group")
+    best = t.first("moe-router-group-topk", "topk-group")
+    count = t.count(groups, t.size("distributed.ep_size") if router in _SOFTMAX_FIRST else 1)
+    if t.count(best, count) < count:
+        t.put("model.moe.n_groups", count, groups)
+        t.copy("model.moe.top_groups", best)
+        judges = 1 if router in _SOFTMAX_FIRST else t.size("model.moe.top_k") // t.count(best)
+        if router != "noaux_tc" and judges != 2:
+            t.refuse(f"A group counts by its 2 best experts here, and there by {judges}.", best)
+
+
+def _balance(t: Translation, router: str) -> None:
+    if router not in ("none", "noaux_tc") or t.is_on("seq-aux"):
+        weight = t.number("moe-aux-loss-coeff")
+        t.put("model.routing.balance_loss", weight, "moe-aux-loss-coeff", "seq-aux", _BALANCING)
+    t.copy("model.routing.z_loss", "moe-z-loss-coeff")
+    if t.is_on("moe-router-enable-expert-bias"):
+        t.put("model.moe.selection_bias", True, "moe-router-enable-expert-bias")
+        if "lora-target-modules" not in t:  # which freezes the routers
+            t.copy("model.routing.bias_rate", "moe-router-bias-update-rate", 1e-3)
+    t.copy("model.routing.force_balance", t.first("moe-router-force-load-balancing", "fix-router"))
+    t.copy("model.routing.input_jitter", "moe-input-jitter-eps")
+    t.choose("model.routing.input_jitter", "noisy-gate-policy", {"Jitter": 0.01, "None": 0})
+    if "moe-expert-capacity-factor" in t:
+        t.copy("model.routing.capacity_factor", "moe-expert-capacity-factor")
+        if t.text("moe-token-drop-policy", "probs") != "position":
+            reason = "A full expert drops the latest tokens here, and there the least likely."
+            t.need("model.routing.capacity_factor", reason, "moe-expert-capacity-factor")
+    elif "use-mcore-models" not in t:
+        t.copy("model.routing.capacity_factor", "moe-train-capacity-factor")

@@ -1,0 +1,186 @@
+"""The flags that describe a decoder. Without any, Megatron builds a GPT-2."""
+
+import math
+import re
+
+from bytelatent.convert.translation import Translation, as_number
+
+_POSITIONS = {"learned_absolute": "learned", "absolute": "learned", "rope": "rope"}
+_POSITIONS |= {"rotary": "rope", "alibi": "alibi"}
+# The layer specs that only assemble what the other flags describe.
+_SPECS = r"\.(deepseek|gemma2|qwen3|phi35|hunyuan|minicpm)_spec\b"
+_SCALINGS = {
+    "llama3": {"low_freq_factor": ["low-freq-factor"], "high_freq_factor": ["high-freq-factor"]},
+    "yarn": {
+        "beta_fast": ["beta-fast", "rope-scaling-beta-fast"],
+        "beta_slow": ["beta-slow", "rope-scaling-beta-slow"],
+    },
+    "longrope": {},
+}
+
+
+def translate(t: Translation) -> None:
+    for flag in ("num-layers", "hidden-size", "num-attention-heads", "seq-length"):
+        if flag not in t:
+            t.need(t.table.copied[flag], "It is missing.", flag)
+    if "noop-layers" in t:
+        t.put("model.n_layers", len(working_layers(t)), "noop-layers")
+    for part in (_vocabulary, _feed_forward, _attention, _positions, _scaling, _multipliers):
+        part(t)
+    t.choose("model.norm", "normalization", {"LayerNorm": "layer", "RMSNorm": "rms"}, "LayerNorm")
+    t.copy("model.embedding_dropout", "hidden-dropout", 0.1)
+    t.copy("model.residual_dropout", "hidden-dropout", 0.1)
+    t.copy("model.attention_dropout", "attention-dropout", 0.1)
+    t.copy("model.init_base_std", "init-method-std", 0.02)
+    t.put("model.init_depth_scaled", True)
+    if t.ours.get("model.positions") == "alibi" and "embed-layernorm" in t:
+        t.put("model.family", "bloom", "embed-layernorm")
+    if re.search(_SPECS, t.text("spec")) or t.text("spec") == "local":
+        t.skip("The other flags describe these layers.", "spec")
+    elif "spec" in t:
+        t.refuse(f"{t.words('spec')[0]} builds layers of a family that we lack.", "spec")
+
+
+def working_layers(t: Translation) -> list[int]:
+    """Their numbers among MindSpeed's slots, some of which may be left empty."""
+    empty = as_number(t.text("noop-layers").split(","))
+    return [n for n in range(t.count("num-layers", t.size("model.n_layers"))) if n not in empty]
+
+
+def _vocabulary(t: Translation) -> None:
+    untied = "untie-embeddings-and-output-weights"
+    t.put("model.weight_tying", not t.is_on(untied), untied)
+    divisor = "make-vocab-size-divisible-by"
+    multiple = t.count(divisor, 128) * t.count("tensor-model-parallel-size")
+    if (padded := t.first("padded-vocab-size", "pad-vocab-size-to")) in t:
+        t.copy("model.vocab_size", padded)
+    elif "vocab-size" in t:
+        rows = -(-t.count("vocab-size") // multiple) * multiple
+        t.put("model.vocab_size", rows, "vocab-size", divisor)
+    else:
+        t.put("model.vocab_multiple_of", multiple, divisor)
+
+
+def _feed_forward(t: Translation) -> None:
+    has_biases = not t.is_on("disable-bias-linear")
+    t.put("model.ffn_bias", has_biases, "disable-bias-linear")
+    for ours, flag in (("qkv_bias", "add-qkv-bias"), ("attention_out_bias", "add-dense-bias")):
+        t.put(f"model.{ours}", has_biases or t.is_on(flag), flag, "disable-bias-linear")
+    gated = {"swiglu": "silu", "geglu": "gelu", "gelu-tanh": "gelu_tanh"}
+    flag = next((each for each in gated if t.is_on(each)), "glu-activation")
+    t.put("model.ffn_gated", flag in t, flag)
+    if flag in gated:
+        t.put("model.activation", gated[flag], flag)
+    elif flag in t:
+        t.choose("model.activation", flag, {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"})
+    else:  # the kernel that fuses the bias into GELU approximates it
+        is_tanh = t.is_on("openai-gelu") or (has_biases and not t.is_on("no-bias-gelu-fusion"))
+        activation = "gelu_tanh" if is_tanh else "gelu"
+        t.put("model.activation", activation, "openai-gelu", "no-bias-gelu-fusion")
+    if "ffn-hidden-size" in t:
+        return
+    if flag in t:
+        dim = t.size("model.dim")
+        t.put("model.ffn_dim", 8 * dim // 3 // 64 * 64 if flag == "swiglu" else 4 * dim)
+    else:
+        t.put("model.multiple_of", 1)
+
+
+def _attention(t: Translation) -> None:
+    if (latent := t.first("multi-latent-attention", "multi-head-latent-attention")) in t:
+        _latent_attention(t, latent)
+    else:
+        if t.is_on("group-query-attention"):
+            groups = t.count("num-query-groups")
+            t.put("model.n_kv_heads", groups, "group-query-attention", "num-query-groups")
+        if t.is_on("qk-layernorm"):
+            t.put("model.qk_norm", "head", "qk-layernorm")
+    if "query-pre-attn-scalar" in t:
+        scale = t.count("query-pre-attn-scalar") ** -0.5
+        t.put("model.attention_scale", scale, "query-pre-attn-scalar")
+    if "interleave-sliding-window" in t:
+        t.copy("model.sliding_window", "interleave-sliding-window")
+        t.put("model.window_pattern", "SF", "interleave-sliding-window")
+    reach = t.size("model.sliding_window", t.size("data.seq_len"))
+    if "pre-tockens" in t and t.count("pre-tockens") < reach:
+        reason = "It narrows attention under some of Ascend's mask modes only."
+        t.need("model.sliding_window", reason, "pre-tockens")
+    if t.count("cla-share-factor") > 1:
+        t.put("model.kv_share_factor", t.count("cla-share-factor"), "cla-share-factor")
+        t.credit("model.kv_share_factor", "share-kvstates")
+
+
+def _latent_attention(t: Translation, flag: str) -> None:
+    still = t.first("qk-head-dim", "qk-nope-head-dim")
+    rotating = t.first("qk-pos-emb-head-dim", "qk-rope-head-dim")
+    t.put("model.head_dim", t.count(still, 128) + t.count(rotating, 64), still, rotating)
+    t.skip("Latent attention has its own widths.", "kv-channels")
+    t.put("model.mla.kv_rank", t.count("kv-lora-rank", 32), "kv-lora-rank", flag)
+    t.copy("model.mla.query_rank", "q-lora-rank")
+    t.copy("model.mla.rope_dim", rotating)
+    t.copy("model.mla.value_dim", "v-head-dim")
+    t.put("model.mla.norm_eps", t.number("norm-epsilon", 1e-5), "qk-layernorm")
+    if not t.is_on("qk-layernorm"):
+        t.refuse("The latents are always normalised here, as with --qk-layernorm.", flag)
+
+
+def _positions(t: Translation) -> None:
+    t.choose("model.positions", "position-embedding-type", _POSITIONS, "learned_absolute")
+    if t.is_on("use-rotary-position-embeddings"):
+        t.put("model.positions", "rope", "use-rotary-position-embeddings")
+    if t.is_on("no-position-embedding") and t.ours.get("model.positions") == "learned":
+        reason = "It needs rotary or ALiBi positions, as no model here goes without any."
+        t.need("model.positions", reason, "no-position-embedding")
+    if t.is_on("use-glm-rope"):
+        t.put("model.rope_fraction", 0.5, "use-glm-rope")
+    if t.ours.get("model.positions") != "rope":
+        for ours in ("model.rope_theta", "model.rope_fraction"):
+            t.ours.pop(ours, None)
+        t.skip("Positions are not rotary.", "rotary-base", "rope-theta", "rotary-percent")
+    if t.number("max-position-embeddings") == t.size("data.seq_len"):
+        t.put("model.max_seqlen", None, "max-position-embeddings")  # which is data.seq_len
+    else:
+        t.copy("model.max_seqlen", "max-position-embeddings")
+
+
+def _scaling(t: Translation) -> None:
+    ours = "model.rope_scaling"
+    if (linear := "rotary-seq-len-interpolation-factor") in t:
+        t.put(f"{ours}.rope_type", "linear", linear)
+        t.copy(f"{ours}.factor", linear)
+    is_megatrons = t.is_on("use-rope-scaling")  # which is Llama 3's
+    kinds = {kind: kind for kind in _SCALINGS}
+    kind = t.choose(f"{ours}.rope_type", "rope-scaling-type", kinds, "llama3" * is_megatrons)
+    if kind not in _SCALINGS:
+        return
+    t.credit(f"{ours}.rope_type", "use-rope-scaling")
+    original = t.first(
+        "rope-scaling-original-max-position-embeddings", "original-max-position-embeddings"
+    )
+    t.copy(f"{ours}.original_max_position_embeddings", original, 8192 if is_megatrons else None)
+    t.copy(f"{ours}.factor", "rope-scaling-factor", 8 if is_megatrons else 1)
+    for key, flags in _SCALINGS[kind].items():
+        t.copy(f"{ours}.{key}", t.first(*flags))
+    if kind == "longrope":
+        t.put(f"{ours}.factor", t.count("max-position-embeddings") / t.count(original), original)
+        for flag in ("long-factor", "short-factor"):
+            t.put(f"{ours}.{flag.replace('-', '_')}", as_number(t.text(flag).split(",")), flag)
+    if kind == "yarn":
+        flags = ["rope-scaling-mscale", "rope-scaling-mscale-all-dim"]
+        growth = 0.1 * math.log(max(1, t.number("rope-scaling-factor", 1)))
+        rotated, whole = 1 + growth * t.number(flags[0], 1), 1 + growth * t.number(flags[1])
+        t.put(f"{ours}.attention_factor", rotated / whole, *flags)
+        if "model.mla.kv_rank" in t.ours:
+            t.put("model.attention_scale", whole**2 / t.size("model.head_dim") ** 0.5, flags[1])
+
+
+def _multipliers(t: Translation) -> None:
+    flags = ("scale-emb", "embedding-multiplier-scale", "input-embeds-norm")
+    factor = t.number(flags[0], 1) * t.number(flags[1], 1)
+    if t.is_on(flags[2]):
+        factor = "sqrt_dim" if factor == 1 else factor * t.size("model.dim") ** 0.5
+    t.put("model.embedding_multiplier", factor, *flags)
+    factor = t.number("output-multiplier-scale", 1)
+    if "dim-model-base" in t:
+        factor *= t.number("dim-model-base") / t.size("model.dim")
+    t.put("model.logit_multiplier", factor, "output-multiplier-scale", "dim-model-base")

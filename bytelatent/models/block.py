@@ -1,0 +1,116 @@
+"""One layer of the decoder: tokens are mixed, and then each goes through a feed-forward."""
+
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from bytelatent.core.built_ins import LAYERS, PARTS
+from bytelatent.models.attention import Attention, KeysAndValues
+from bytelatent.models.config import ModelConfig
+from bytelatent.models.feed_forward import FeedForward, TokenInfo
+from bytelatent.models.initial_values import Constant
+from bytelatent.models.layers import Norm, optional_norm
+from bytelatent.models.mixers.mixer import Mixer
+from bytelatent.models.ops.fused.fusion import Fusion
+from bytelatent.models.ops.fused.projections import is_unobserved
+from bytelatent.models.own_parts import build_part
+from bytelatent.models.positions import Rotation
+from bytelatent.models.splits import TensorSplit
+
+
+class Block(nn.Module):
+    """A pre-norm residual block. The norms around a mixer are named as those around attention."""
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.attention_norm = Norm(config, config.dim)
+        token_mixer = _token_mixer(config.of_layer(layer), layer)
+        self.is_recurrent = isinstance(token_mixer, Mixer)
+        if self.is_recurrent:
+            self.mixer = token_mixer
+        else:
+            self.attention = token_mixer
+        self.attention_post_norm = optional_norm(config, config.dim, config.post_norms)
+
+        norm, feed_forward, post_norm = _feed_forward(config, layer)
+        self.feed_forward_norm = norm
+        self.feed_forward = feed_forward
+        self.feed_forward_post_norm = post_norm
+
+        self.lends_keys = config.lends_keys(layer)
+        self.dropout = config.residual_dropout or 0.0
+        self.branch_scale = None
+        if config.depth_multiplier:
+            self.branch_scale = config.depth_multiplier / config.n_layers**0.5
+        self.initial: dict[str, Constant] = {}
+        # The parallel passes replace these two. As they are, they change nothing.
+        self.split = TensorSplit()
+        self.fusion = Fusion()
+
+    def forward(
+        self,
+        x: Tensor,
+        rotation: Rotation | None,
+        attend: Any,
+        borrowed: KeysAndValues | None,
+        token_info: TokenInfo | None,
+    ) -> tuple[Tensor, KeysAndValues | None, Any]:
+        """Takes the residual stream, [rows, length, dim].
+
+        `attend` brings the mask, the kernel and any cache. In a recurrent block, it runs the mixer.
+        Returns the new stream, any keys and values to lend on, and any statistics that the
+        feed-forward has gathered.
+        """
+        x, normed = self._add_and_norm(x, None, self.attention_norm)
+        normed = self.split.enter(normed)
+        if self.is_recurrent:
+            mixed, keys = attend(self.mixer, normed), None
+        else:
+            mixed, keys = self.attention(normed, rotation, attend, borrowed)
+        mixed = self.attention_post_norm(self.split.leave(mixed))
+
+        x, normed = self._add_and_norm(x, self._as_branch(mixed), self.feed_forward_norm)
+        fed, statistics = self.feed_forward(self.split.enter(normed), token_info)
+        fed = self.feed_forward_post_norm(self.split.leave(fed))
+        return x + self._as_branch(fed), keys if self.lends_keys else None, statistics
+
+    def _as_branch(self, output: Tensor) -> Tensor:
+        if self.training and self.dropout:
+            output = F.dropout(output, self.dropout)
+        return output * self.branch_scale if self.branch_scale else output
+
+    def _add_and_norm(
+        self, x: Tensor, branch: Tensor | None, norm: nn.Module
+    ) -> tuple[Tensor, Tensor]:
+        """The stream with any branch added, and its norm. On a GPU, one kernel does both."""
+        kernel = self.fusion.add_and_norm
+        if kernel is not None and type(norm) is Norm and is_unobserved(norm):
+            return kernel(x, branch, norm.gain(x.dtype), norm.eps)
+        if branch is not None:
+            x = x + branch
+        return x, norm(x)
+
+
+def _token_mixer(config: ModelConfig, layer: int) -> nn.Module:
+    if (name := config.mixer_of(layer)) != "attention":
+        return build_part(name, "model.mixers", (Mixer, Attention), config, layer)
+    if config.attention_part:
+        key = "model.attention_part"
+        return build_part(config.attention_part, key, (Attention,), config, layer)
+    if kind := config.attention_kind:
+        return LAYERS.find_built_in(kind)(config, layer)
+    return PARTS.find_built_in("attention")(config, layer)
+
+
+def _feed_forward(config: ModelConfig, layer: int) -> tuple[nn.Module, nn.Module, nn.Module]:
+    """With the norms before and after it."""
+    if kind := config.feed_forward_kind(layer):
+        return LAYERS.find_built_in(kind)(config)
+    if name := config.feed_forward_part:
+        key = "model.feed_forward_part"
+        feed_forward = build_part(name, key, (FeedForward,), config, config.ffn_width)
+    else:
+        feed_forward = FeedForward(config, config.ffn_width)
+    post_norm = optional_norm(config, config.dim, config.post_norms)
+    return Norm(config, config.dim), feed_forward, post_norm

@@ -1,0 +1,119 @@
+"""Layers that mix tokens by carrying a state, in the place of attention."""
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor, nn
+from torch.func import functional_call
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.groups import Group
+from bytelatent.core.masks import MaskSpec
+from bytelatent.core.shards import compute_weight
+from bytelatent.models.cache import StackCache
+from bytelatent.models.config import ModelConfig
+from bytelatent.models.splits import ContextSplit
+
+
+class Mixer(nn.Module):
+    """A layer that mixes tokens and carries a state, such as a recurrence or a convolution.
+
+    Register a subclass with `register_part`, and name it in `model.mixers`. The block puts a norm
+    before it and adds its output to the residual stream. Its parameters start as its constructor
+    sets them, from the run's seed.
+    """
+
+    parallel_axes: ClassVar[tuple[str, ...]] = ("pipeline", "expert")
+    """Besides FSDP. With "tensor" or "context", each of those ranks runs it on whole rows."""
+
+    def __init__(self, config: ModelConfig, layer: int) -> None:
+        super().__init__()
+        self.config = config
+        self.layer = layer
+
+    def forward(self, x: Tensor, starts: Tensor, state: Any) -> tuple[Tensor, Any]:
+        """Returns the output [rows, length, dim], and the state after the last token.
+
+        x: [rows, length, dim].
+        starts: booleans [rows, length], true where all before must be forgotten, the state too.
+        state: None at first, and then what the last call returned. It is a tensor with the rows
+            first, or any tuples, lists and dictionaries of such tensors.
+        """
+        raise NotImplementedError(f"{type(self).__name__} needs forward(x, starts, state).")
+
+
+def starts_in(mask: MaskSpec) -> Tensor:
+    """[rows, length]: true at the first token of each row, and of each document in it."""
+    starts = torch.zeros_like(mask.positions, dtype=torch.bool)
+    if mask.segment_ids is not None:
+        starts = mask.segment_ids != mask.segment_ids.roll(1, dims=1)
+    starts[:, 0].fill_(True)
+    return starts
+
+
+@dataclass(frozen=True)
+class MixWholeRows:
+    """Runs a mixer over rows that it sees from their first token, as in training and scoring."""
+
+    starts: Tensor
+    branch_ids: Tensor | None
+    tensor_group: Group
+    context: ContextSplit
+
+    def __call__(self, mixer: Mixer, x: Tensor) -> Tensor:
+        x = self.context.whole(x)
+        if self.branch_ids is None:
+            y, _ = _run(mixer, x, self.starts, None, self.tensor_group)
+        else:
+            first, second = (self._along_branch(mixer, x, without=other) for other in (2, 1))
+            y = torch.where((self.branch_ids == 2)[..., None], second, first)
+        return self.context.own(y)
+
+    def _along_branch(self, mixer: Mixer, x: Tensor, without: int) -> Tensor:
+        """Two branches share a prefix and must not see each other, so each gets a pass.
+
+        The other one's tokens move to the end of the row, where causality hides them.
+        """
+        assert self.branch_ids is not None
+        order = (self.branch_ids == without).int().argsort(dim=1, stable=True)  # [rows, length]
+        moved = x.gather(1, order[..., None].expand_as(x))
+        y, _ = _run(mixer, moved, self.starts.gather(1, order), None, self.tensor_group)
+        return y.gather(1, order.argsort(dim=1)[..., None].expand_as(y))
+
+
+@dataclass(frozen=True)
+class MixFromCache:
+    """Runs a mixer over the newest tokens, from the state that the cache keeps for its layer."""
+
+    cache: StackCache
+    layer: int
+    positions: Tensor
+    tensor_group: Group
+
+    @torch.compiler.disable
+    def __call__(self, mixer: Mixer, x: Tensor) -> Tensor:
+        cache = self.cache
+        # A short prompt's filler comes first, and has position 0 as the prompt's first token does.
+        starts = cache.unpack(self.positions) == 0
+        state = cache.states.get(self.layer)
+        y, cache.states[self.layer] = _run(mixer, cache.unpack(x), starts, state, self.tensor_group)
+        return cache.pack(y)
+
+
+def _run(
+    mixer: Mixer, x: Tensor, starts: Tensor, state: Any, tensor_group: Group
+) -> tuple[Tensor, Any]:
+    if tensor_group.size == 1:
+        result = mixer(x, starts, state)
+    else:  # torch's own modules cannot compute with distributed tensors beside plain ones.
+        weights = {name: compute_weight(each) for name, each in mixer.named_parameters()}
+        result = functional_call(mixer, weights, (x, starts, state))
+    if not (isinstance(result, tuple) and len(result) == 2 and result[0].shape == x.shape):
+        raise UserError(
+            f"{type(mixer).__name__}.forward must return a pair: an output with the shape of x, "
+            "and the state."
+        )
+    y, state = result[0].to(x.dtype), result[1]
+    # The block sums the outputs of the tensor ranks, which have all computed the same.
+    return (y if tensor_group.size == 1 else y / tensor_group.size), state

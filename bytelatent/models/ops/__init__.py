@@ -1,0 +1,1 @@
+"""Kernels, and the choice among them."""

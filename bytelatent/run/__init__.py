@@ -1,0 +1,1 @@
+"""From a config to a running job: resolve, check, build, and the life of the process."""

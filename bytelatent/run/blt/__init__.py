@@ -1,0 +1,1 @@
+"""How a Byte Latent Transformer takes part in resolving and building a run."""

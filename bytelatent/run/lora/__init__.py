@@ -1,0 +1,1 @@
+"""How LoRA takes part in resolving and building a run."""

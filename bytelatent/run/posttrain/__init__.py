@@ -1,0 +1,1 @@
+"""How post-training takes part in resolving and building a run."""

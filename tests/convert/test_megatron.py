@@ -1,0 +1,223 @@
+import pytest
+
+import bytelatent as bl
+from bytelatent.config.keys import all_keys, flatten
+from bytelatent.convert import automodel_keys, azureml, lingua
+from bytelatent.convert.conversion import convert
+from bytelatent.convert.megatron.flags import TABLE
+from bytelatent.convert.tables import Status
+
+GPT = """--num-layers 6 --hidden-size=96 --num-attention-heads 4 --seq-length 128 --lr 1e-3 \\
+  --train-iters 200 --global-batch-size 8 --tokenizer-type PretrainedFromHF \\
+  --tokenizer-name-or-path tok --data-path corpus/web"""
+LLAMA = """--swiglu --disable-bias-linear --normalization RMSNorm --position-embedding-type rope \\
+  --untie-embeddings-and-output-weights --hidden-dropout 0 --attention-dropout 0 --bf16"""
+MOE = f"{LLAMA} --num-experts 8"
+MLA = """--multi-latent-attention --qk-layernorm --kv-lora-rank 32 --qk-head-dim 8 \\
+  --qk-pos-emb-head-dim 8 --v-head-dim 8"""
+YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 64"
+
+
+@pytest.fixture
+def script(converted):
+    def run(flags="", *arguments, before="", launcher="python"):
+        text = f"#!/bin/bash\n{before}\n{launcher} pretrain_gpt.py {GPT} \\\n {flags} | tee log\n"
+        return flatten(converted(text, *arguments, name="train.sh"))
+
+    return run
+
+
+def test_absent_flags_get_megatrons_defaults(script):
+    expected = {
+        "seed": 1234,
+        "model.positions": "learned",
+        "model.norm": "layer",
+        "model.activation": "gelu_tanh",
+        "model.weight_tying": True,
+        "model.qkv_bias": True,
+        "model.residual_dropout": 0.1,
+        "model.vocab_multiple_of": 128,
+        "model.init_base_std": 0.02,
+        "optim.scheduler": "linear",
+        "optim.warmup": 0,
+        "optim.lr_min_ratio": 0,
+        "optim.beta2": 0.999,
+        "optim.weight_decay": 0.01,
+        "optim.decay_vectors": False,
+        "distributed.model_dtype": "fp32",
+    }
+    assert expected.items() <= script().items()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        (
+            f"{LLAMA} --group-query-attention --num-query-groups 2 --add-qkv-bias --qk-layernorm",
+            {"model.n_kv_heads": 2, "model.qkv_bias": True, "model.ffn_bias": False}
+            | {"model.ffn_dim": 256, "model.qk_norm": "head"},
+        ),
+        ("--num-query-groups 2", {"model.n_kv_heads": None}),
+        (
+            "--gelu-tanh --post-norm --input-embeds-norm --interleave-sliding-window 32",
+            {"model.ffn_gated": True, "model.window_pattern": "SF", "model.post_norms": True}
+            | {"model.embedding_multiplier": "sqrt_dim"},
+        ),
+        ("--dim-model-base 24 --scale-emb 12", {"model.logit_multiplier": 0.25}),
+        (
+            f"{MOE} --moe-aux-loss-coeff 0.02 --moe-layer-freq 2",
+            {"model.moe.normalize": True, "model.routing.balance_loss": 0.02}
+            | {"model.moe.dense_layers": [1, 3, 5]},
+        ),
+        (
+            f"{MOE} --moe-router-load-balancing-type softmax_topk --moe-intermediate-size 16 "
+            "--n-shared-experts 4 --shared-expert-gate --moe-layer-freq '([0]*2+[1]*4)'",
+            {"model.moe.normalize": False, "model.moe.shared_dim": 64, "model.moe.first_dense": 2},
+        ),
+        (
+            f"{MOE} {MLA} {YARN} --rope-scaling-factor 40 --rope-scaling-mscale-all-dim 1 "
+            "--moe-router-load-balancing-type noaux_tc --n-group 4 --topk-group 2 "
+            "--moe-router-enable-expert-bias --noop-layers 4,5",
+            {"model.n_layers": 4, "model.head_dim": 16, "model.attention_scale": 0.468463551768}
+            | {"model.moe.scoring": "sigmoid", "model.routing.bias_rate": 1e-3},
+        ),
+        (
+            f"{LLAMA} --stage dpo --is-pairwise-dataset --dpo-beta 0.2 --lora-r 4 "
+            "--lora-target-modules linear_qkv linear_fc2",
+            {"objective.beta": 0.2, "lora.targets": ["query", "key", "value", "down"]},
+        ),
+        (f"{LLAMA} --stage simpo --simpo-beta 0.1", {"objective.beta": 0.1}),
+        (f"{LLAMA} --stage prm --reward-tokens 1 0", {"objective.reward_tokens": ("1", "0")}),
+        (f"{LLAMA} --is-instruction-dataset --neat-pack", {"data.packing": True}),
+        (
+            f"{LLAMA} --stage ray_grpo --n-samples-per-prompt 4 --ppo-mini-batch-size 4",
+            {"objective.kl_coef": 0.3, "objective.rollout.minibatches": 2, "steps": 400},
+        ),
+        (
+            f"{LLAMA} --stage ray_grpo --n-samples-per-prompt 4 --ppo-epochs 3 "
+            "--lr-decay-iters 100 --save-interval 10 --eval-interval 20 --exit-interval 30",
+            {"steps": 600, "optim.decay_steps": 300, "stop.every_steps": 90}
+            | {"checkpoint.dump.every": 30, "checkpoint.eval.every": 60},
+        ),
+        (f"{MOE} --moe-router-score-function sigmoid", {"model.moe.normalize": True}),
+        (
+            f"{MOE} --moe-router-score-function sigmoid --moe-router-topk 1",
+            {"model.moe.normalize": False},
+        ),
+        (f"{LLAMA} --no-position-embedding", {"model.positions": "rope"}),
+        ("--train-tokens 1025", {"steps": 2}),
+        ("--lr-warmup-frac 0.1 --clip-grad 0", {"optim.warmup": 20, "optim.clip": None}),
+        ("--lr-warmup-samples 80 --seed 1 --seed 2", {"optim.warmup": 10, "seed": 2}),
+        ("--data-path 3 /d/a/x 1 /d/b.v2", {"data.sources": {"a/x": 3, "b.v2": 1}}),
+        ("--lr-decay-iters 100", {"steps": 200, "optim.decay_steps": 100}),
+        ("--tensorboard-dir $(date) --mtp-num-layers 0", {"steps": 200}),
+    ],
+)
+def test_flags_become_our_keys(script, flags, expected):
+    config = script(flags)
+    for key, value in expected.items():
+        assert config[key] == (pytest.approx(value) if isinstance(value, float) else value), key
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--mtp-num-layers 1", "--mtp-num-layers: There is no multi-token prediction"),
+        ("--swiglo", "--swiglo: It is unknown.*Did you mean swiglu"),
+        ("--no-position-embedding", "--no-position-embedding: It needs rotary"),
+        ("--optimizer sgd", "Only Adam"),
+        ("--position-embedding-type none", "There is no none here"),
+        ("--spec models.spec.mamba_spec layer_spec", "a family that we lack"),
+        ("--hidden-size $(cat width)", r"--hidden-size: Only running.*model\.dim="),
+        ("--use-flash-attn $MORE", "MORE.*which flags this holds"),
+        ("--seed 1 $MORE", "MORE.*which flags this holds"),
+        ("--min-lr 1,5", "--min-lr takes one number"),
+        ("--swiglu 3", "--swiglu takes no value"),
+        ("--hidden-size 90", r"does not divide model\.dim=90"),
+        ("\n --swiglu", "A command starts with --swiglu"),
+    ],
+)
+def test_what_would_change_the_run_is_refused(script, out, flags, message):
+    with pytest.raises(bl.UserError, match=message):
+        script(flags)
+    assert not out.exists()
+
+
+def test_the_user_can_supply_or_waive_what_is_refused(script):
+    flags = "--hidden-size $(cat width) --seed $1 --weight-decay $WD --mtp-num-layers 1"
+    config = script(flags, "model.dim=64", "variables={1:5,WD:0.5}", "ignore=[mtp-num-layers]")
+    assert (config["model.dim"], config["seed"], config["optim.weight_decay"]) == (64, 5, 0.5)
+
+
+def test_the_launcher_gives_the_size_of_the_job(script, capsys):
+    config = script(before="N=2", launcher="torchrun --nnodes=$N --nproc_per_node $(nproc)")
+    assert (config["launcher.name"], config["launcher.nodes"]) == ("slurm", 2)
+    assert "Set launcher.gpus_per_node" in capsys.readouterr().out
+
+
+def test_a_command_line_needs_no_file_and_its_weights_are_not_opened(out, capsys):
+    convert(f"{GPT} --load /weights --finetune", [f"out={out}"])
+    assert "init_from: /weights" in out.read_text()
+    assert "Megatron's checkpoints are not read" in capsys.readouterr().out
+
+
+def test_a_jobs_inputs_reach_its_command(converted):
+    job = f"""
+command: |
+  python pretrain_gpt.py {" ".join(GPT.replace(chr(92), "").split())}
+  --data-path ${{{{inputs.data}}}}/web --seed ${{{{inputs.seed}}}}
+inputs: {{seed: 5, data: {{type: uri_folder, path: "azureml://datastores/d/paths/bin"}}}}
+resources: {{instance_count: 2}}
+"""
+    config = converted(job)
+    assert (config.seed, config.launcher.nodes, config.data.sources) == (5, 2, {"web": 1})
+    assert config.launcher.inputs == {"data.root_dir": "azureml://datastores/d/paths/bin"}
+
+
+@pytest.mark.parametrize("table", [TABLE, lingua.TABLE, automodel_keys.TABLE, azureml.TABLE])
+def test_tables_name_keys_that_exist(table):
+    targets = {rule.text for rule in table.rules.values() if rule.status is Status.MAPPED}
+    assert targets <= all_keys(bl.RunConfig).keys()
+
+
+@pytest.mark.parametrize(
+    ("flags", "expected"),
+    [
+        ("--lr-warmup-samples 80", {"steps": 175, "optim.warmup": 37}),
+        ("--lr-warmup-fraction 0.2", {"optim.warmup": 66}),
+        (f"--lr-decay-tokens {798 * 128}", {"optim.decay_steps": 150}),
+        (
+            "--lr-decay-style WSD --lr-wsd-decay-style linear --lr-wsd-decay-samples 280",
+            {"optim.decay_fraction": 0.2},
+        ),
+    ],
+)
+def test_samples_are_counted_through_the_ramp_up(script, flags, expected):
+    # The ramp takes 34 updates of 2 rows, 33 of 4 and 33 of 6.
+    ramp = "--rampup-batch-size 2 2 400 --train-samples 1000"
+    assert expected.items() <= script(f"{ramp} {flags}", "ignore=[train-iters]").items()
+
+
+def test_a_scripts_arguments_reach_its_command(script):
+    assert script('"$@"', "variables={1:--swiglu}")["model.ffn_gated"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "rest", "note"),
+    [
+        ("--reset-position-ids", "--reset-attention-mask --eod-mask-loss", "recipe also had"),
+        ("--load a --save b", "--finetune", "starts at step 0"),
+    ],
+)
+def test_what_differs_from_megatron_gets_a_note(script, capsys, flags, rest, note):
+    script(flags)
+    assert note in capsys.readouterr().out
+    script(f"{flags} {rest}")
+    assert note not in capsys.readouterr().out
+
+
+def test_only_what_the_recipe_has_can_be_ignored(script, out):
+    with pytest.raises(bl.UserError, match=r"ignore= names swiglo.*Did you mean swiglu"):
+        script("--swiglu", "ignore=[swiglo]")
+    assert not out.exists()
+    assert script("", "ignore=[nnodes]", launcher="torchrun --nnodes 2")["launcher.nodes"] == 1

@@ -1,0 +1,121 @@
+import subprocess
+import sys
+
+import pytest
+
+import bytelatent as bl
+from bytelatent.convert.conversion import convert
+
+LINGUA = """
+name: größe
+steps: 1_000
+model: {dim: 256, head_dim: 32, vocab_size: -1}
+optim: {lr: 1e-3}
+data:
+  sources: {web.v1: 3}
+  batch_size: 4
+  tokenizer: {name: sp, path: tok.model}
+"""
+AUTOMODEL = """
+step_scheduler: {global_batch_size: 16, max_steps: 50}
+model:
+  _target_: nemo_automodel.NeMoAutoModelForCausalLM.from_pretrained
+  pretrained_model_name_or_path: Qwen/Qwen2.5-7B
+dataset: {_target_: datasets.ChatDataset, path_or_dataset_id: data/chats.jsonl}
+optimizer: {_target_: torch.optim.AdamW, lr: 1e-4}
+"""
+
+
+def test_absent_keys_get_linguas_defaults(converted):
+    config = converted(LINGUA + "grad_acc_steps: 2")
+    assert (config.distributed.fsdp_type, config.eval.enabled) == ("no_shard", False)
+    assert (config.model.n_heads, config.model.vocab_size, config.data.batch_size) == (8, None, 8)
+    assert config.data.tokenizer.name == "sentencepiece"
+
+
+def test_absent_keys_get_automodels_defaults(converted, out):
+    config = converted(AUTOMODEL)
+    assert (config.optim.scheduler, config.optim.weight_decay) == ("constant", 0.01)
+    assert (config.objective.name, config.data.sources) == ("sft", {"data/chats.jsonl": 1})
+    assert "init_from: Qwen/Qwen2.5-7B" in out.read_text()
+    optim = converted(AUTOMODEL + "lr_scheduler: {lr_decay_style: cosine}").optim
+    assert (optim.warmup, optim.lr_min_ratio) == (5, 0.01)
+
+
+def test_lora_patterns_become_targets(converted):
+    lora = converted(AUTOMODEL + "peft: {target_modules: ['*.q_proj', '*.mlp.*']}").lora
+    assert (lora.rank, lora.targets) == (8, ["query", "gate", "up", "down"])
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        (LINGUA + "distributed: {tp_sise: 2}", "Did you mean distributed.tp_size"),
+        (LINGUA.replace("lr: 1e-3", "scheduler: inv_sqrt"), "There is no inv_sqrt here"),
+        (LINGUA + "dump_dir: ???", "leaves it open"),
+        (LINGUA + "entropy_model: {dim: 8}", "BLT's trainer"),
+        (AUTOMODEL.replace("Qwen/Qwen2.5-7B", "google/gemma-3-1b"), "none of our families"),
+        (AUTOMODEL.replace("AdamW", "Adam, weight_decay: 0.1"), "adds its decay to the gradient"),
+        (AUTOMODEL.replace("ChatDataset", "Mock"), r"give data\.sources="),
+        (AUTOMODEL + "peft: {use_dora: true}", "LoRA is plain"),
+        (AUTOMODEL + "checkpoint: {restore_from: old/step_9}", "restore_from: Automodel's"),
+        ("a: [", "not valid YAML"),
+        ("", "neither Lingua"),
+    ],
+)
+def test_what_would_change_the_run_is_refused(converted, out, recipe, message):
+    with pytest.raises(bl.UserError, match=message):
+        converted(recipe)
+    assert not out.exists()
+
+
+@pytest.mark.parametrize("name", ["${oc.env:HOME}", "a \\${b", "1e3", "no", "x: #y"])
+def test_text_stays_text(converted, name):
+    assert converted(LINGUA.replace("größe", f"'{name}'")).name == name
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_from_windows_are_read(converted, encoding):
+    assert converted(LINGUA.replace("\n", "\r\n").encode(encoding)) == converted(LINGUA)
+
+
+def test_overrides_go_into_the_file(converted):
+    config = converted(LINGUA, "data.sources={a:1}", "data.sources.b.txt=2", "launcher=slurm")
+    assert (config.data.sources, config.launcher.name) == ({"a": 1, "b.txt": 2}, "slurm")
+
+
+def test_a_file_is_not_replaced_unasked(out):
+    out.write_text("mine")
+    with pytest.raises(bl.UserError, match="overwrite=true"):
+        convert("recipe.yaml", [f"out={out}"])
+    assert out.read_text() == "mine"
+
+
+def test_the_command_lists_each_key_and_exits_with_2_without_torch(tmp_path, out):
+    (tmp_path / "r.yaml").write_text(LINGUA + "gc_collect_freq: 5\nmystery: 1")
+    command = [sys.executable, "-X", "importtime", "-m", "apps.convert", tmp_path / "r.yaml"]
+    result = subprocess.run([*command, f"out={out}"], capture_output=True, text=True)
+    assert result.returncode == 2 and not out.exists()
+    assert " torch\n" not in result.stderr and "Traceback" not in result.stderr
+    mapped, rest = result.stdout.split("Without effect")
+    idle, unsupported = rest.split("Unsupported")
+    assert "optim.lr=0.001" in mapped and "gc_collect_freq" in idle and "mystery" in unsupported
+
+
+def test_a_converted_recipe_trains(converted, out, tmp_path):
+    converted(AUTOMODEL + "peft: {dim: 4}")
+    overrides = [f"+experiment={out}", "+scale=tiny", f"dump_dir={tmp_path / 'run'}"]
+    assert 0 < bl.Trainer(bl.load_config(overrides)).step()["loss"] < 20
+
+
+@pytest.mark.parametrize(
+    ("keys", "is_noted"),
+    [
+        ("path_or_dataset_id: data/other.jsonl", True),
+        ("path_or_dataset_id: data/chats.jsonl, split: 'train[:9]'", True),
+        ("path_or_dataset_id: data/chats.jsonl, split: validation", False),
+    ],
+)
+def test_other_validation_data_gets_a_note(converted, capsys, keys, is_noted):
+    converted(AUTOMODEL + f"validation_dataset: {{_target_: ChatDataset, {keys}}}")
+    assert ("not the recipe's validation_dataset" in capsys.readouterr().out) == is_noted
