@@ -49,6 +49,10 @@ class CheckpointTensors:
     def __contains__(self, name: str) -> bool:
         return isinstance(self._entries.get(self.prefix + name), TensorStorageMetadata)
 
+    def names(self) -> list[str]:
+        stored = (name for name in self._entries if name.startswith(self.prefix))
+        return [name.removeprefix(self.prefix) for name in stored]
+
     def shape_of(self, name: str) -> Sequence[int]:
         if name not in self:
             raise self.checkpoint.damaged(f"it has no tensor {self.prefix}{name}")

@@ -127,7 +127,11 @@ def _validations(
         ):
             logger.warning("No held-out reward: code that a checkpoint names is never run.")
         elif run.objective.name not in OBJECTIVES:
-            logger.warning("No validation loss: add the objective's file to plugins.")
+            logger.warning(
+                "No validation loss: the objective %s is not registered. Add its file to plugins. "
+                "The run folder has copies in plugins/.",
+                run.objective.name,
+            )
         elif (
             run.objective.reads != "prompts"
             and stored.manifest.reference

@@ -1,5 +1,6 @@
 """Hydra composes; the schema validates."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -20,9 +21,10 @@ from bytelatent.config.file_names import with_names_restored
 from bytelatent.config.init_from import adopt_pretrained
 from bytelatent.config.keys import defaults, validate
 from bytelatent.config.overrides import given_values, keys_given, rewrite
-from bytelatent.config.own_objective import with_needs_of_own_objective
+from bytelatent.config.own_objective import Replaced, with_needs_of_own_objective
 from bytelatent.config.plugins import check_registered, load_run_plugins
 from bytelatent.config.schema import RunConfig
+from bytelatent.core.built_ins import OBJECTIVES
 from bytelatent.core.errors import UserError, did_you_mean
 from bytelatent.launchers.config import LAUNCHERS
 from bytelatent.objectives.config import SECTIONS
@@ -45,7 +47,7 @@ def load_run(overrides: Sequence[str], subfolder: str | None = None) -> RunConfi
     given = given_values(arguments)
     _load_plugins(values)
     if isinstance(objective := values.get("objective"), dict):
-        replaced = partial(_chosen_objective, arguments)
+        replaced = partial(_replaced_objective, arguments)
         own_keys = keys_given("objective", given)
         values["objective"] = with_needs_of_own_objective(objective, own_keys, replaced)
     values = apply_cases(values, given)
@@ -69,11 +71,16 @@ def _load_plugins(values: Mapping[str, Any]) -> None:
     load_run_plugins([str(file) for file in files], str(values.get("dump_dir")))
 
 
-def _chosen_objective(arguments: Sequence[str]) -> str:
-    """The option of the group `objective` that the experiment or the command line picks."""
+def _replaced_objective(arguments: Sequence[str]) -> Replaced:
+    """The one that the run would have without the command line's keys of `objective`."""
+    others = [each for each in arguments if not re.match(r"\++objective[.=]", each)]
     with _hydra():
-        composed = hydra.compose("config", list(arguments), return_hydra_config=True)
-    return str(composed.hydra.runtime.choices["objective"])
+        composed = hydra.compose("config", others, return_hydra_config=True)
+        name = str(composed.objective.name)
+    if OBJECTIVES.is_built_in(name):
+        return Replaced(name, by_command_line=True)
+    # The experiment itself names the user's, in the place of its choice for the group.
+    return Replaced(str(composed.hydra.runtime.choices["objective"]), by_command_line=False)
 
 
 def _with_the_objectives_parts(values: dict[str, Any], given: Mapping[str, str]) -> dict[str, Any]:

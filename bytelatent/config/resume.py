@@ -82,6 +82,8 @@ def check_resume(
         raise UserError(
             _listing(f"{where}, and these keys change what it learns:", decisive, remedy)
         )
+    # Callbacks only watch, so a change to them is noted and needs no consent.
+    changes += _changes({"callbacks": earlier.callbacks}, {"callbacks": config.callbacks})
     if any(change.key == "objective.reference" for change in changes):
         raise UserError(f"{where} with another objective.reference. Undo that, or {start_anew}.")
     if config.steps < saved.step:

@@ -1,7 +1,7 @@
 """The seams of the training loop. A feature is a component behind one of them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
@@ -51,9 +51,11 @@ class Objective(Protocol):
     result does not depend on how rows are split among ranks and microbatches.
     """
 
-    @property
-    def weights(self) -> Mapping[str, float]:
-        """Each term's weight in the loss. Terms that are not named here are only logged."""
+    if TYPE_CHECKING:  # At run time, a property would keep a subclass from assigning to it.
+
+        @property
+        def weights(self) -> Mapping[str, float]:
+            """Each term's weight in the loss. Terms that are not named here are only logged."""
 
     def prepare(self, batch: Batch) -> Batch:
         """Readies a batch on the host, before it is counted."""

@@ -53,7 +53,7 @@ class VocabularyHead:
         return self.vocabulary.holders.gather(own, -1, self.vocabulary.size)
 
     def logits_of(self, hidden: Tensor, tokens: Sequence[int]) -> Tensor:
-        ids = self.vocabulary.local(to_device(torch.tensor(tokens), hidden.device))
+        ids = self.vocabulary.local(to_device(torch.as_tensor(tokens), hidden.device))
         places, is_here = find_targets(ids, len(self.weight))
         bias = None if self.bias is None else self.bias[places[:, 0]]
         own = F.linear(hidden, self.weight[places[:, 0]], bias).float() * is_here.T

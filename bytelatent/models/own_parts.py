@@ -46,11 +46,14 @@ def _check_tensors(name: str, part: nn.Module) -> None:
                 f"The part {name}: {key} must have a dimension along which to shard it. "
                 "Give a single number the shape [1]."
             )
-    names = [key for key, _ in part.named_parameters(remove_duplicate=False)]
-    if shared := sorted(set(names) - dict(part.named_parameters()).keys()):
+    # The first release accepted what follows in its two kinds of parts.
+    if not isinstance(part, Mixer):
+        return
+    owned = [each for module in part.modules() for each in module.parameters(recurse=False)]
+    if len(set(owned)) < len(owned):
         raise UserError(
-            f"The part {name}: {shared[0]} is a second name of a parameter. Keep one name, and "
-            "use that in both places."
+            f"The part {name}: two of its modules share a parameter, which sharding would part. "
+            "Keep it in one, and use that in both places."
         )
     for module in part.modules():
         for key in ("initial", "roles"):
@@ -77,14 +80,16 @@ def _adopt(part: nn.Module, construct: Callable[[], nn.Module]) -> None:
         roles = vars(module).setdefault("roles", {})
         for name, parameter in module.named_parameters(recurse=False):
             if parameter.ndim > 1:
-                roles.setdefault(name, _role_in(module, parameter, is_mixer))
+                roles.setdefault(name, _role_in(module, path, parameter, is_mixer))
 
 
-def _role_in(module: nn.Module, matrix: Tensor, is_mixer: bool) -> Role:
+def _role_in(module: nn.Module, path: str, matrix: Tensor, is_mixer: bool) -> Role:
     """For torch's modules, which state none."""
+    if not is_mixer:  # These learn as they did in the first release.
+        return Role("embedding" if path.endswith("embedding") else "readout")
     if isinstance(module, nn.Embedding):
         return Role("embedding")
-    if is_mixer and isinstance(module, nn.Linear):
+    if isinstance(module, nn.Linear):
         return Role("hidden")
     return Role("readout" if matrix.ndim == 2 else "other")
 
@@ -110,5 +115,7 @@ class _AsConstructed:
 def _constructed(construct: Callable[[], nn.Module], seed: int) -> dict[str, Tensor]:
     with torch.device("cpu") as cpu, seeded(seed, cpu):
         part = construct()
-    tensors = chain(part.named_parameters(), part.named_buffers())
+    tensors = chain(
+        part.named_parameters(remove_duplicate=False), part.named_buffers(remove_duplicate=False)
+    )
     return {key: tensor.detach() for key, tensor in tensors}

@@ -26,6 +26,7 @@ def build_objective(
     check_options(construct, "objective.options", **arguments)
     objective = construct(**arguments)
     for needed in ("weights", "counts", "sums"):
-        if getattr(type(objective), needed, None) is getattr(Objective, needed):
+        found = getattr(objective, needed, None)
+        if found is None or getattr(found, "__func__", found) is getattr(Objective, needed, None):
             raise UserError(f"The objective {config.name} needs its own `{needed}`.")
     return objective

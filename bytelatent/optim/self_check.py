@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from bytelatent.core.built_ins import OPTIMIZERS
 from bytelatent.core.errors import UserError
 from bytelatent.core.registry import check_options
-from bytelatent.core.roles import VECTOR, Role
+from bytelatent.core.roles import Role
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.groups import TrainedParameter
 from bytelatent.optim.torch_optimizers import updater_for
@@ -22,8 +22,10 @@ _ROWS, _COLUMNS, _STEPS = 8, 6, 4
 _WHOLE = "Set needs_whole_matrices = True in its class."
 
 
-def check_optimizer(name: str, config: OptimConfig, device: torch.device, is_split: bool) -> None:
-    """`is_split` says whether this run cuts any parameter among ranks."""
+def check_optimizer(
+    name: str, config: OptimConfig, device: torch.device, ranks: int, is_split: bool
+) -> None:
+    """`is_split` says whether the run's `ranks` hold shards of any parameter."""
     optimizer = OPTIMIZERS.find(name, "optim.name")
     if not (isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer)):
         raise UserError(f"The optimizer {name} is not a subclass of torch.optim.Optimizer.")
@@ -31,7 +33,9 @@ def check_optimizer(name: str, config: OptimConfig, device: torch.device, is_spl
     standard = {"lr": config.lr, "weight_decay": config.weight_decay}
     check_options(optimizer, "optim.options, with lr and weight_decay,", [], **standard, **options)
 
-    trial = _Trial(name, UpdaterSetup(config, device, False, False, seed=0))
+    trial = _Trial(
+        name, UpdaterSetup(config.model_copy(update={"lr": 0.01}), device, False, False, seed=0)
+    )
     try:
         whole, state = trial.train(slice(None))
         resumed, _ = trial.train(slice(None), resumes_after=_STEPS // 2)
@@ -48,9 +52,44 @@ def check_optimizer(name: str, config: OptimConfig, device: torch.device, is_spl
             "groups and the numbers among its attributes. Keep that in self.state.",
             name,
         )
-    if not is_split or getattr(optimizer, "needs_whole_matrices", False):
-        return
+    _check_group_options(name, config, optimizer([nn.Parameter(whole)], **standard, **options))
+    if ranks > 1:
+        _check_is_local(trial, whole)
+    if is_split and not getattr(optimizer, "needs_whole_matrices", False):
+        _check_is_elementwise(trial, whole, state)
 
+
+def _check_group_options(name: str, config: OptimConfig, optimizer: torch.optim.Optimizer) -> None:
+    for group in config.groups:
+        if (group.optimizer or config.name) != name:
+            continue
+        for key in sorted(group.options.keys() - optimizer.defaults.keys()):
+            logger.warning(
+                "optim.groups: the option %s may do nothing, since the defaults of %s are %s.",
+                *(key, name, ", ".join(optimizer.defaults)),
+            )
+
+
+def _check_is_local(trial: "_Trial", whole: Tensor) -> None:
+    """Each rank's optimizer has only some of the tensors, and its own random numbers."""
+    trials = {
+        "draws random numbers": replace(trial, setup=replace(trial.setup, seed=1)),
+        "updates one tensor by what it sees of others": replace(trial, has_second=False),
+    }
+    for fault, other in trials.items():
+        if not _is_close(other.train(slice(None))[0], whole):
+            logger.warning(
+                "The optimizer %s %s, so this run's result depends on its layout.",
+                *(trial.name, fault),
+            )
+
+
+def _is_close(found: Tensor, expected: Tensor) -> bool:
+    return torch.allclose(found, expected, rtol=1e-4, atol=1e-6, equal_nan=True)
+
+
+def _check_is_elementwise(trial: "_Trial", whole: Tensor, state: Mapping[str, Tensor]) -> None:
+    name = trial.name
     for key, tensor in state.items():
         is_its_own = key.startswith("matrix.") and not key.endswith(".structure")
         if is_its_own and tensor.numel() > 1 and tensor.shape != whole.shape:
@@ -59,7 +98,7 @@ def check_optimizer(name: str, config: OptimConfig, device: torch.device, is_spl
                 f"parameter's, and this run gives each rank only a shard of that. {_WHOLE}"
             )
     half, _ = trial.train(slice(_ROWS // 2))
-    if not torch.allclose(half, whole[: _ROWS // 2], rtol=1e-4, atol=1e-6, equal_nan=True):
+    if not _is_close(half, whole[: _ROWS // 2]):
         logger.warning(
             "The optimizer %s updates a shard otherwise than the whole matrix, so this run's "
             "result depends on its layout. %s",
@@ -85,6 +124,8 @@ class _InMemory:
 class _Trial:
     name: str
     setup: UpdaterSetup
+    has_second: bool = True
+    """A vector beside the matrix, or another matrix for an optimizer that takes only those."""
 
     @torch.no_grad()
     def train(
@@ -100,23 +141,27 @@ class _Trial:
             return values[rows].to(self.setup.device)
 
         start = 0.01 * random()
-        matrix, vector = nn.Parameter(start.clone()), nn.Parameter(start[0].clone())
-        updater = self._updater(matrix, vector)
+        matrix, second = nn.Parameter(start.clone()), nn.Parameter(self._second_of(start))
+        updater = self._updater(matrix, second)
         for number in range(_STEPS):
             if number == resumes_after:
                 stored = _InMemory(updater.tensors())
-                updater = self._updater(matrix, vector)
+                updater = self._updater(matrix, second)
                 updater.restore(stored)
             matrix.grad = random()
-            vector.grad = matrix.grad[0].clone()
+            second.grad = self._second_of(matrix.grad)
             updater.update(Step(number, 0.01, torch.zeros(()), clipping_divisor=None))
         return matrix - start, updater.tensors()
 
-    def _updater(self, matrix: Tensor, vector: Tensor) -> Updater:
-        def trained(tensor: Tensor, role: Role) -> TrainedParameter:
-            return TrainedParameter(tensor, role, self.name, 1.0, 0.1, options={}, width_ratio=1.0)
+    def _second_of(self, matrix: Tensor) -> Tensor:
+        optimizer = OPTIMIZERS.find(self.name, "optim.name")
+        rows = matrix[:2] if getattr(optimizer, "only_hidden_matrices", False) else matrix[0]
+        return 5 * rows
 
-        parameters = {"matrix": trained(matrix, Role("hidden"))}
-        if not getattr(OPTIMIZERS.find(self.name, "optim.name"), "only_hidden_matrices", False):
-            parameters["vector"] = trained(vector, VECTOR)
+    def _updater(self, matrix: Tensor, second: Tensor) -> Updater:
+        tensors = {"matrix": matrix, "second": second} if self.has_second else {"matrix": matrix}
+        parameters = {
+            key: TrainedParameter(tensor, Role("other"), self.name, 1.0, 0.1, {}, width_ratio=1.0)
+            for key, tensor in tensors.items()
+        }
         return updater_for(self.name, parameters, self.setup)

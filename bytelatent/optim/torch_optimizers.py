@@ -35,7 +35,9 @@ class _TorchUpdater(Updater):
         self, name: str, parameters: Mapping[str, TrainedParameter], setup: UpdaterSetup
     ) -> None:
         super().__init__(parameters, setup)
-        self._name = name
+        # A later run in this process may register another class under the name.
+        self._class = OPTIMIZERS.find(name, "optim.name")
+        self._options = setup.config.options if name == setup.config.name else {}
         self._handed: dict[str, tuple[nn.Parameter, TrainedParameter]] = {}
         """The tensors that the optimizer is handed, each with the parameter that it stands for."""
         self._optimizer: _Running | None = None
@@ -50,7 +52,8 @@ class _TorchUpdater(Updater):
         if self._handed:
             # It is built this late since its constructor may read the weights.
             if self._optimizer is None:
-                self._optimizer = _Running(self._name, self._handed, self.setup, self._restored)
+                self._optimizer = _Running(self._build(), self._handed, self.setup.config.lr)
+                self._optimizer.load(self._restored)
                 self._restored = {}
             # Ranks with copies of the same shards must draw the same numbers, and so must a resume.
             regions = [region_of(parameter.tensor) for parameter in self.parameters.values()]
@@ -71,6 +74,21 @@ class _TorchUpdater(Updater):
     def restore(self, stored: StoredTensors) -> None:
         self._optimizer = None
         self._restored = torch_state.unpack(stored, self._sharded_like())
+
+    def _build(self) -> torch.optim.Optimizer:
+        config = self.setup.config
+        groups: dict[str, dict[str, Any]] = {}
+        for tensor, parameter in self._handed.values():
+            settings = {
+                "lr": config.lr * parameter.adam_lr_ratio,
+                "weight_decay": parameter.adam_weight_decay,
+                **parameter.options,
+            }
+            group = groups.setdefault(repr(settings), {"params": [], **settings})
+            group["params"].append(tensor)
+        return self._class(
+            list(groups.values()), lr=config.lr, weight_decay=config.weight_decay, **self._options
+        )
 
     @abstractmethod
     def _hand_over(self) -> None:
@@ -173,39 +191,23 @@ class _Running:
 
     def __init__(
         self,
-        name: str,
+        optimizer: torch.optim.Optimizer,
         handed: Mapping[str, tuple[nn.Parameter, TrainedParameter]],
-        setup: UpdaterSetup,
-        restored: Mapping[str, Any],
+        peak_lr: float,
     ) -> None:
-        config = setup.config
-        groups: dict[str, dict[str, Any]] = {}
-        self._lr_ratios: dict[Tensor, float] = {}
-        for tensor, parameter in handed.values():
-            settings = {
-                "lr": config.lr * parameter.adam_lr_ratio,
-                "weight_decay": parameter.adam_weight_decay,
-                **parameter.options,
-            }
-            group = groups.setdefault(repr((parameter.adam_lr_ratio, settings)), settings)
-            group.setdefault("params", []).append(tensor)
-            self._lr_ratios[tensor] = parameter.adam_lr_ratio
+        self._optimizer = optimizer
         self._keys: dict[Tensor, str] = {tensor: key for key, (tensor, _) in handed.items()}
-        self._optimizer: torch.optim.Optimizer = OPTIMIZERS.find(name, "optim.name")(
-            list(groups.values()),
-            lr=config.lr,
-            weight_decay=config.weight_decay,
-            **(config.options if name == config.name else {}),
-        )
+        # Its constructor may have given a group another rate than ours.
+        self._lr_ratios = [
+            group["lr"] / peak_lr if peak_lr else 0.0 for group in optimizer.param_groups
+        ]
         # Only what it goes on to change is stored, so that a resume may have other options.
-        self._first_groups = [_copy_of_settings(each) for each in self._optimizer.param_groups]
+        self._first_groups = [_copy_of_settings(each) for each in optimizer.param_groups]
         self._first_attributes = _copy_of_settings(self._attributes())
-        self._load(restored)
 
     def step(self, lr: float) -> None:
-        for group in self._optimizer.param_groups:
-            if group["params"]:
-                group["lr"] = lr * self._lr_ratios[group["params"][0]]
+        for group, ratio in zip(self._optimizer.param_groups, self._lr_ratios, strict=True):
+            group["lr"] = lr * ratio
         self._optimizer.step()
 
     def states(self) -> dict[str, Any]:
@@ -224,7 +226,7 @@ class _Running:
             for tensor, group, first in self._members()
         }
 
-    def _load(self, restored: Mapping[str, Any]) -> None:
+    def load(self, restored: Mapping[str, Any]) -> None:
         for tensor, group, _ in self._members():
             if saved := restored.get(self._keys[tensor]):
                 self._optimizer.state[tensor] = saved["state"]

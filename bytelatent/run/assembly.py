@@ -128,4 +128,6 @@ def _run_self_checks(run: Preflight, world: World) -> None:
     check_own_parts(run.manifest.model, device)
     for name in run.config.optim.optimizer_names:
         if not OPTIMIZERS.is_built_in(name):
-            check_optimizer(name, run.config.optim, device, run.layout.splits_parameters)
+            check_optimizer(
+                name, run.config.optim, device, world.size, run.layout.splits_parameters
+            )

@@ -1,5 +1,7 @@
 """The callbacks that a config lists by name."""
 
+import logging
+
 from torch import Tensor
 
 from bytelatent.checkpoint.store import Checkpoint
@@ -9,6 +11,8 @@ from bytelatent.core.built_ins import CALLBACKS
 from bytelatent.core.errors import UserError
 from bytelatent.core.registry import check_options
 from bytelatent.train.loop import Callback, Loop
+
+logger = logging.getLogger(__name__)
 
 
 def build_own_callbacks(config: RunConfig) -> dict[str, Callback]:
@@ -35,8 +39,23 @@ def start_own_callbacks(loop: Loop, checkpoint: Checkpoint | None) -> None:
     for callback in loop.own_callbacks.values():
         callback.on_start(loop)
     if checkpoint and not loop.has_started:
-        loop.restore_callbacks(CheckpointTensors(checkpoint))
+        stored = CheckpointTensors(checkpoint)
+        loop.restore_callbacks(stored)
+        _warn_of_unclaimed_state(loop, stored.under("callbacks"))
     for name, tensor in loop.callback_tensors().items():
         if name in earlier:
             tensor.detach().copy_(earlier[name])
     loop.has_started = True
+
+
+def _warn_of_unclaimed_state(loop: Loop, stored: CheckpointTensors) -> None:
+    """Under a pipeline, each rank claims only a part of it."""
+    claimed = {name for names in loop.world.gather(list(loop.callback_tensors())) for name in names}
+    for name in loop.own_callbacks:
+        saved = {key for key in stored.names() if key.startswith(f"{name}.")}
+        if lost := sorted(saved - claimed):
+            logger.warning(
+                "The callback %s starts without its saved %s. Its saved_tensors must have that "
+                "by the end of on_start.",
+                *(name, lost[0].removeprefix(f"{name}.")),
+            )

@@ -38,6 +38,14 @@ def test_callbacks_log_into_the_row_and_keep_their_state(tmp_path):
     assert "count/10" in (run.path / "report.html").read_text()
 
 
+def test_state_that_a_callback_makes_too_late_is_warned_of(tmp_path, capsys):
+    late = COUNTER.replace('{"total": self.total}', '{"total": self.total} if self.total else {}')
+    settings = [plugin(tmp_path, late), "callbacks=[counter]", *SHORT]
+    for _ in range(2):
+        fit(debug_config(tmp_path / "run", *settings))
+    assert "counter starts without its saved total" in " ".join(capsys.readouterr().out.split())
+
+
 def test_a_callback_that_is_passed_in_sees_the_written_row_and_may_add_to_it(tmp_path):
     class Late(bl.Callback):
         def after_step(self, loop):

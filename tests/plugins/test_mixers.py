@@ -46,6 +46,8 @@ HYBRID = "model.mixers=[conv,attention]"
         (" * ~starts[..., None]", "", "leaks across a document's start"),
         ("x[:, -1:]}", "x[:, :1]}", "step by step differs from all at once"),
         ("self.out(y)", "self.out(y - x.mean(0))", "mixes rows"),
+        ("self.out(y)", "self.out(y + self.training * x.roll(-1, 1))", "training mode, it is not"),
+        ("self.out(y)", "self.out(y + (self.layer == 2) * x.roll(-1, 1))", "not causal"),
         ("x[:, -1:]}", "x[:, -1:], 'count': 1}", "tensors that have the rows first"),
         (', {"last": x[:, -1:]}', "", "must return a pair"),
         ("self.out.bias.detach().clone()", "torch.ones(())", r"the shape \[1\]"),
@@ -66,6 +68,42 @@ def test_an_output_that_starts_at_zero_hides_no_leak(tmp_path):
     source = source.replace("self.twin =", "nn.init.zeros_(self.out.weight); self.twin =")
     with pytest.raises(bl.UserError, match="leaks"):
         bl.Trainer(debug_config(tmp_path / "run", plugin(tmp_path, source), HYBRID))
+
+
+def test_a_convolution_that_starts_as_the_identity_hides_no_future(tmp_path):
+    source = """
+@bl.register_part("conv")
+class Centred(bl.Mixer):
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.share = layer / (config.n_layers - 1)
+        self.conv = nn.Conv1d(config.dim, config.dim, 3, padding=1)
+        nn.init.dirac_(self.conv.weight)
+
+    def forward(self, x, starts, state):
+        return self.conv(x.mT).mT, None
+"""
+    with pytest.raises(bl.UserError, match="not causal"):
+        bl.Trainer(debug_config(tmp_path / "run", plugin(tmp_path, source), HYBRID))
+
+
+def test_a_mixer_with_dropout_passes(tmp_path):
+    source = CONVOLUTION.replace("self.out(y)", "F.dropout(self.out(y), 0.5, self.training)")
+    with bl.Trainer(debug_config(tmp_path / "run", plugin(tmp_path, source), HYBRID)) as trainer:
+        assert trainer.step()["step"] == 1
+
+
+def test_an_attention_of_the_first_release_may_share_modules_and_hold_plain_tensors(tmp_path):
+    source = """
+@bl.register_part("tied")
+class Tied(bl.Attention):
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.value, self.unused = self.key, torch.ones(3)
+"""
+    config = debug_config(tmp_path / "run", plugin(tmp_path, source), "model.attention_part=tied")
+    with bl.Trainer(config) as trainer:
+        assert trainer.step()["grad_norm"] > 0
 
 
 def test_an_attention_that_mixes_by_itself_is_warned_of(tmp_path, capsys):

@@ -14,11 +14,9 @@ FOCAL = [f"plugins=[{EXAMPLES / 'focal.py'}]", "objective.name=focal", "objectiv
 PAIRS = """
 @bl.register_objective("my_dpo")
 class MyDpo(bl.Objective):
-    weights = {"preference": 1.0}
-
     def __init__(self, beta, tokenizer, model_config):
         assert tokenizer.vocab_size == model_config.vocab_size
-        self.beta = beta
+        self.beta, self.weights = beta, {"preference": 1.0}
 
     def counts(self, batch):
         return {"preference": len(batch.tokens)}
@@ -39,6 +37,18 @@ def test_an_own_objective_takes_over_the_examples_of_the_one_that_it_replaces(tm
     assert "focal" in set(run.evals["metric"])
     (tmp_path / "again.yaml").write_text(to_yaml(config))
     assert bl.load_config([f"+experiment={tmp_path / 'again.yaml'}"]) == config
+
+
+def test_what_is_replaced_may_be_named_in_a_file(tmp_path):
+    file = tmp_path / "mine.yaml"
+    file.write_text("defaults: [debug, _self_]\nobjective: {name: sft, z_loss: 0.5}\n")
+    assert bl.load_config([f"+experiment={file}", *FOCAL]).objective.reads == "demonstrations"
+    file.write_text("defaults: [sft, _self_]\nobjective: {name: focal}\n")
+    arguments = [f"+experiment={file}", "+scale=tiny", FOCAL[0]]
+    assert bl.load_config(arguments).objective.reads == "demonstrations"
+    file.write_text("defaults: [sft, _self_]\nobjective: {name: focal, z_loss: 0.5}\n")
+    with pytest.raises(bl.UserError, match=r"objective\.z_loss"):
+        bl.load_config(arguments)
 
 
 def test_an_own_preference_loss_gets_the_pairs_and_the_reference(tmp_path):

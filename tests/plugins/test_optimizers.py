@@ -38,6 +38,17 @@ class Normalized(torch.optim.Optimizer):
                 past[1] = (past[1][0] + 1, past[1][1] + p.grad / p.grad.norm())
                 p.data = p.data - past[1][1] * group["total"] * past[1][0] / self.count**2
 
+@bl.register_optimizer("noisy_and_global")
+class NoisyAndGlobal(torch.optim.SGD):
+    needs_whole_matrices = True
+
+    def step(self):
+        tensors = [p for group in self.param_groups for p in group["params"]]
+        norm = sum(p.grad.norm() for p in tensors)
+        for p in tensors:
+            p.grad = (p.grad + torch.randn_like(p)) / norm
+        super().step()
+
 @bl.register_optimizer("whole_normalized")
 class WholeNormalized(Normalized):
     needs_whole_matrices = only_hidden_matrices = True
@@ -167,12 +178,24 @@ def start_and_say(configs):
 
 
 def test_an_optimizer_that_needs_whole_matrices_and_does_not_say_so_is_found_out(tmp_path):
-    names = ("unsaid_adafactor", "normalized", "torch_adamw")
+    names = ("unsaid_adafactor", "normalized", "torch_adamw", "noisy_and_global")
     configs = [config_of(tmp_path, name, f"optim.name={name}") for name in names]
-    factored, normalized, elementwise = on_ranks(2, start_and_say, configs)[0]
+    factored, normalized, elementwise, noisy = on_ranks(2, start_and_say, configs)[0]
     assert "keeps row_var in another shape" in factored
     assert "result depends on its layout. Set needs_whole_matrices" in normalized
-    assert "needs_whole_matrices" not in elementwise
+    assert "layout" not in elementwise
+    assert "draws random numbers" in noisy and "by what it sees of others" in noisy
+
+
+def test_a_trainer_keeps_its_optimizer_when_another_takes_the_name(tmp_path):
+    def trainer(name, base):
+        source = f"@bl.register_optimizer('mine')\nclass Mine(torch.optim.{base}): pass"
+        file = plugin(tmp_path, source, f"{name}.py")
+        return bl.Trainer(debug_config(tmp_path / name, file, "optim.name=mine", *SHORT))
+
+    with trainer("first", "AdamW") as first, trainer("second", "SGD"):
+        first.step()
+        assert "norm.weight.state.exp_avg" in first._loop.optimizer.tensors()
 
 
 def test_a_refused_update_and_a_rollback_leave_the_optimizer_as_it_was(tmp_path):
