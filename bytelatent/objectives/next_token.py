@@ -19,8 +19,11 @@ class NextToken(Objective):
     which keeps the logits from drifting together.
     """
 
+    _z_loss = 0.0
+
     def __init__(self, config: CrossEntropyConfig | None = None) -> None:
-        self._z_loss = config.z_loss if config else 0.0
+        if config:
+            self._z_loss = config.z_loss
 
     @property
     def weights(self) -> Mapping[str, float]:

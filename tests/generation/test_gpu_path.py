@@ -63,7 +63,7 @@ def take_the_gpu_path(monkeypatch, kernel, traces=False):
     monkeypatch.setattr(compiled, "_compiles", lambda device: True)
     block = compiled._run_block
     block = torch.compile(block, backend="aot_eager", fullgraph=True) if traces else block
-    monkeypatch.setattr(compiled, "_compiled_block", lambda: block)
+    monkeypatch.setattr(compiled, "_compiled_block", lambda may_break: block)
 
 
 def generate(model, prompts=PROMPTS, lengths=(12, 3, 8)):

@@ -4,7 +4,6 @@ import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -12,6 +11,7 @@ from torch import Tensor
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.ops import kernels
+from bytelatent.models.ops.kernel_trial import milliseconds
 
 logger = logging.getLogger(__name__)
 
@@ -73,14 +73,7 @@ def _least_seconds(work: Callable[[], object], device: torch.device) -> float:
     """Of several runs, since whatever else the machine does can only add to a run's time."""
     if device.type != "cuda":
         return min(_host_seconds(work) for _ in range(_TIMINGS))
-    # The runs are queued without a wait between them, as a step's kernels are.
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMINGS + 1)]
-    marks[0].record()
-    for mark in marks[1:]:
-        work()
-        mark.record()
-    marks[-1].synchronize()
-    return min(start.elapsed_time(end) for start, end in pairwise(marks)) / 1000
+    return milliseconds(work, _TIMINGS) / 1000
 
 
 def _host_seconds(work: Callable[[], object]) -> float:

@@ -51,9 +51,10 @@ def _tolerance(dtype: torch.dtype) -> float:
     return _LARGEST_ERROR_IN_FP32 if is_precise else _LARGEST_ERROR_IN_BF16_OR_TF32
 
 
-def milliseconds(work: Form) -> float:
+def milliseconds(work: Callable[[], object], runs: int = _TIMINGS) -> float:
     """The least of several runs, with any time for which the device waits for the host."""
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(_TIMINGS + 1)]
+    # The runs are queued without a wait between them, as a step's kernels are.
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(runs + 1)]
     marks[0].record()
     for mark in marks[1:]:
         work()
