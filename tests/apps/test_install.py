@@ -17,6 +17,7 @@ EXPERIMENT = ["+experiment=large_lm", "+scale=tiny"]
 def call(*command, cwd):
     variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     # With an empty cache, the install has to build its own corpus and train its own tokenizer.
+    variables.pop("PYTHONDONTWRITEBYTECODE", None)  # Each process would compile torch anew.
     variables["BYTELATENT_CACHE"] = str(cwd / "cache")
     subprocess.run(command, cwd=cwd, env=variables, check=True)
 
@@ -50,8 +51,15 @@ def environment(tmp_path):
     shutil.rmtree(folder)
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
-def test_an_install_into_an_empty_environment_trains_and_evaluates(package, environment, tmp_path):
+def test_an_install_into_an_empty_environment_trains_and_evaluates(environment, tmp_path):
+    """Both packages ask for the same dependencies, so the second finds those of the first."""
+    for package in (as_git_url, as_wheel):
+        (folder := tmp_path / package.__name__).mkdir()
+        assert_installs_and_trains(package, environment, folder)
+        call(environment / "bin/pip", "uninstall", "--quiet", "--yes", "bytelatent", cwd=folder)
+
+
+def assert_installs_and_trains(package, environment, tmp_path):
     source, python = tmp_path / "source", environment / "bin/python"
     left_out = shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, source, ignore=left_out)
