@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -30,7 +31,7 @@ def check_optimizer(
     if not (isinstance(optimizer, type) and issubclass(optimizer, torch.optim.Optimizer)):
         raise UserError(f"The optimizer {name} is not a subclass of torch.optim.Optimizer.")
     options = config.options if name == config.name else {}
-    standard = {"lr": config.lr, "weight_decay": config.weight_decay}
+    standard: dict[str, Any] = {"lr": config.lr, "weight_decay": config.weight_decay}
     check_options(optimizer, "optim.options, with lr and weight_decay,", [], **standard, **options)
 
     trial = _Trial(
@@ -52,7 +53,8 @@ def check_optimizer(
             "groups and the numbers among its attributes. Keep that in self.state.",
             name,
         )
-    _check_group_options(name, config, optimizer([nn.Parameter(whole)], **standard, **options))
+    groups = [{"params": [nn.Parameter(whole)], **standard}]
+    _check_group_options(name, config, optimizer(groups, **standard, **options))
     if ranks > 1:
         _check_is_local(trial, whole)
     if is_split and not getattr(optimizer, "needs_whole_matrices", False):
