@@ -15,12 +15,12 @@ import re
 
 from apps._cli import parser_for, run
 from bytelatent.api.launching import train
-from bytelatent.commands.model_commands import preview
 from bytelatent.config.compose import load_config, to_yaml
 from bytelatent.config.overrides import quoted
 from bytelatent.config.schema import RunConfig
 from bytelatent.config.sweeps import load_sweep
 from bytelatent.core.errors import UserError
+from bytelatent.run.posttrain.preview import preview
 
 
 def main() -> None:

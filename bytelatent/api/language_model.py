@@ -1,6 +1,5 @@
 """`bl.load`, and the model that it returns."""
 
-import math
 import random
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -18,9 +17,6 @@ from bytelatent.evaluation.config import EvalConfig, TaskSpec
 from bytelatent.generation.config import GeneratorConfig, Sampling
 from bytelatent.generation.conversation import Conversation
 from bytelatent.generation.text_model import OnDraft, Prompt, TextModel
-from bytelatent.models.blt.config import PatcherConfig
-from bytelatent.models.blt.model import ByteLatent
-from bytelatent.models.blt.patcher import Patcher
 from bytelatent.models.head import VocabularyHead
 from bytelatent.objectives.config import PrmConfig
 from bytelatent.parallel.world import World
@@ -28,8 +24,9 @@ from bytelatent.posttrain.judging import outcome_rewards, step_rewards
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import lay_out, load_decoder, with_text
 from bytelatent.pretrained.locate import locate
-from bytelatent.reporting.patches import Patches
 from bytelatent.reporting.run import to_frame
+from bytelatent.run.blt.cutting import patches_of
+from bytelatent.run.blt.patches import Patches
 from bytelatent.system.plugins import load_plugins
 
 if TYPE_CHECKING:
@@ -132,24 +129,7 @@ class LanguageModel:
 
         For an entropy model by itself, give a `threshold`, or it is calibrated on this text.
         """
-        decoder, model = self._decoder, self._model
-        if isinstance(decoder, ByteLatent):
-            own = decoder.patcher
-        elif model.tokenizer.reads_bytes and not decoder.in_lockstep:
-            own = Patcher(PatcherConfig(), decoder)
-        else:
-            raise UserError("patches is for a BLT, or an entropy model that is not sharded.")
-        recalibrated = {"threshold": None} if patcher.keys() & {"rule", "patch_size"} else {}
-        config = validate(PatcherConfig, own.config.model_dump() | recalibrated | patcher)
-        if config.needs_entropies and own.model is None:
-            raise UserError("This BLT has no entropy model. Use the rule space or static.")
-        ids = model.encode_context(text)
-        content = text if isinstance(text, bytes) else text.encode(errors="surrogateescape")
-        chosen = Patcher(config, own.model)
-        sample = chosen.of_text(ids)
-        if config.needs_entropies and config.threshold is None:
-            chosen = chosen.calibrated([sample], tolerance=math.inf)
-        return Patches.of(content, chosen.ends(sample).tolist(), sample.entropies, chosen.config)
+        return patches_of(self._model, text, patcher)
 
     def evaluate(
         self, tasks: Sequence[TaskSpec], *, data_dir: str | Path | None = None, **harness: Any

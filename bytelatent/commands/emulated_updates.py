@@ -14,8 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from bytelatent.commands.stand_in_values import make_rollouts_typical, typical_choices
-from bytelatent.commands.stand_ins import with_stand_ins
+from bytelatent.commands.stand_ins import typical_values, with_stand_ins
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.emulation.building import emulating_environment
@@ -27,9 +26,9 @@ from bytelatent.launchers.environment import outside_this_job
 from bytelatent.launchers.tasks import exit_now
 from bytelatent.parallel.device import kernel_settings
 from bytelatent.parallel.world import World
-from bytelatent.posttrain.rollouts import Rollouts
 from bytelatent.run.assembly import build_loop, check_parts
 from bytelatent.run.preflight import preflight
+from bytelatent.run.stand_in import StandIn, stand_ins_of
 from bytelatent.system.files import read_json, write_json
 from bytelatent.system.gpus import Gpu
 from bytelatent.system.host import python_path
@@ -83,19 +82,19 @@ def emulated_run(config: RunConfig, rank: int, ranks: int) -> Iterator[Callable[
         with (
             kernel_settings(run.config.distributed, world.device),
             ComputingOnTheHost(),
-            typical_choices(),
+            typical_values(config),
         ):
             loop = build_loop(run, world.laid_out(run.layout))
-            if isinstance(loop.source, Rollouts):
-                make_rollouts_typical(loop.source, run.manifest.model.vocab_size or 0)
+            stand_ins = stand_ins_of(config)
+            for stand_in in stand_ins:
+                stand_in.after_building(loop, run.manifest.model.vocab_size or 0)
             with closing(loop.source):
-                yield partial(_update, loop)
+                yield partial(_update, loop, stand_ins)
 
 
-def _update(loop: Loop) -> None:
-    if isinstance(loop.source, Rollouts):
-        # A rollout may serve several updates. They would differ, so each gets one of its own.
-        loop.source.samples = []
+def _update(loop: Loop, stand_ins: list[StandIn]) -> None:
+    for stand_in in stand_ins:
+        stand_in.before_update(loop)
     loop.update()
 
 

@@ -5,34 +5,27 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 
-from bytelatent.checkpoint.store import Manifest
-from bytelatent.commands import generate_files
+from bytelatent.commands import typed_input
 from bytelatent.commands.score_folder import ScoreFolder
 from bytelatent.config.commands import EvalCommand, ExportCommand, GenerateCommand
-from bytelatent.config.init_from import adapters_tokenizer
 from bytelatent.config.keys import validate
 from bytelatent.config.schema import RunConfig
-from bytelatent.core.built_ins import OBJECTIVES
 from bytelatent.core.errors import UserError
-from bytelatent.data.corpus import Corpus
-from bytelatent.data.formats.reading import format_of, read_records
 from bytelatent.data.sources import Source
 from bytelatent.evaluation.chat_prompts import check_has_template
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.task_files import task_folders
 from bytelatent.generation.config import GeneratorConfig, Sampling
-from bytelatent.objectives.config import RewardConfig
-from bytelatent.posttrain.preview import print_preview
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import locate
 from bytelatent.reporting.logs import logging_to_console
 from bytelatent.reporting.run import print_results
 from bytelatent.reporting.streams import show_stream
-from bytelatent.run.posttrain.resolving import recipe_of
+from bytelatent.run.blt.pictures import picture_path, save_picture
 from bytelatent.run.publishing import publish, write_report
 from bytelatent.system.ranks import is_main_process
 from bytelatent.system.run_folder import RunFolder
@@ -111,66 +104,19 @@ def _held_out(command: EvalCommand, stored: Pretrained) -> list[Source]:
 def _validations(
     sources: list[Source], stored: Pretrained, config: EvalConfig
 ) -> list["Validation"]:
-    """A checkpoint of post-training is validated by its own objective, except on plain text."""
+    """A checkpoint is validated as its run was, and any other model on plain text."""
     from bytelatent.evaluation.validation import TextValidation
-    from bytelatent.posttrain.validation import ExampleValidation
+    from bytelatent.run.feature import features_of
 
     if stored.manifest is None:
         return list(map(TextValidation, sources))
     run = validate(RunConfig, stored.manifest.config)
-    recipe, found = recipe_of(run, stored.tokenizer), list[Any]()
-    for source in sources:
-        if run.objective.reads == "text" or _holds_text(source):
-            found.append(TextValidation(source))
-        elif isinstance(reward := getattr(run.objective, "reward", None), RewardConfig) and (
-            reward.function or not (reward.verifies or reward.model)
-        ):
-            logger.warning("No held-out reward: code that a checkpoint names is never run.")
-        elif run.objective.name not in OBJECTIVES:
-            logger.warning(
-                "No validation loss: the objective %s is not registered. Add its file to plugins. "
-                "The run folder has copies in plugins/.",
-                run.objective.name,
-            )
-        elif (
-            run.objective.reads != "prompts"
-            and stored.manifest.reference
-            and (cause := _lack_of_reference(stored.manifest))
-        ):
-            logger.warning("No validation loss: %s", cause)
-        else:
-            found.append(ExampleValidation(source, recipe, stored.manifest, config.generator))
-    return found
-
-
-def _lack_of_reference(manifest: Manifest) -> str | None:
-    from bytelatent.pretrained.references import reference_of
-
-    try:
-        reference_of(manifest)
-    except UserError as error:
-        return str(error)
-    return None
-
-
-def _holds_text(source: Source) -> bool:
-    path, names = (source.validation or source.training)[0], source.config.text_fields
-    if format_of(path.name) == "megatron":
-        return True
-    first = next(read_records(path, source.config), None)
-    return (
-        first is not None and isinstance(first.fields, dict) and bool(first.fields.keys() & names)
-    )
-
-
-def preview(config: RunConfig, count: int) -> None:
-    console = Console(highlight=False)
-    with logging_to_console(console):
-        if config.objective.reads == "text":
-            raise UserError("--preview shows post-training's examples. Add objective=sft, say.")
-        corpus = Corpus.find(config.data, adapters_tokenizer(config), chats=True)
-        recipe = recipe_of(config, corpus.tokenizer)
-        print_preview(recipe, recipe.plan(corpus.sources), count, console)
+    return [
+        validation
+        for feature in features_of(run)
+        for source in sources
+        for validation in feature.validations_of_stored(stored, run, source, config)
+    ]
 
 
 def generate(command: GenerateCommand) -> None:
@@ -179,11 +125,11 @@ def generate(command: GenerateCommand) -> None:
     with logging_to_console(console, is_main_process()):
         stored = locate(command.model_path, command.data.tokenizer)
         _ = stored.tokenizer  # a missing one fails before the weights are fetched
-        if command.show_canvas and not stored.model.diffusion:
+        if command.show_canvas and stored.model.network.gives_likelihoods:
             raise UserError("show_canvas is for block-diffusion models. Leave it out.")
-        picture = generate_files.picture_path(command.patches_out) if command.patches_out else None
+        picture = picture_path(command.patches_out) if command.patches_out else None
         if command.prompt is None:
-            generate_files.read_input_as_text()
+            typed_input.read_input_as_text()
 
         from bytelatent.api.language_model import LanguageModel
         from bytelatent.parallel.world import World
@@ -197,7 +143,7 @@ def generate(command: GenerateCommand) -> None:
             if world.is_main and sys.stdin.isatty():
                 console.print(invitation, end="", style="bold")
             text = world.gather(read() if world.is_main else "")[0]
-            return generate_files.check_input(text, stored.tokenizer.name == "bytes")
+            return typed_input.check_input(text, stored.tokenizer.name == "bytes")
 
         show = partial(show_stream, drafts=console if command.show_canvas else None)
         if not command.chat:
@@ -207,7 +153,7 @@ def generate(command: GenerateCommand) -> None:
                 model.patches("")  # fails now if it is to fail
             text = show(partial(model.stream, prompt, **sampling), opening=prompt)
             if picture and (found := model.patches(prompt + text)) and world.is_main:
-                generate_files.save_picture(found, picture)
+                save_picture(found, picture)
             return
         chat = model.chat(system=command.system, history_turns=command.history_turns, **sampling)
         lines = filter(str.strip, iter(lambda: typed(sys.stdin.readline, "> "), ""))

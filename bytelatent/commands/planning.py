@@ -23,7 +23,6 @@ from bytelatent.config.layouts import (
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.data.corpus import config_tokenizer
-from bytelatent.objectives.config import Referenced
 from bytelatent.planning.config import PlanConfig
 from bytelatent.planning.headroom import spend_headroom
 from bytelatent.planning.memory import Memory, peak_memory
@@ -92,7 +91,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
 def emulated_rank(config: RunConfig, setting: Setting) -> int:
     """The first rank of the pipeline rank that has the highest estimate."""
     pipeline = setting.pipeline
-    if isinstance(config.objective, Referenced):
+    if config.objective.may_have_reference:
         # The last stage hands the scores to all others, so only it can do without them.
         chosen = pipeline.rank_of(len(pipeline.stages) - 1)
     else:

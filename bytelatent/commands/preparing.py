@@ -17,10 +17,9 @@ from bytelatent.launchers.config import SlurmLauncher
 from bytelatent.launchers.slurm import NO_WARNING, Request, check_log_folder
 from bytelatent.launchers.snapshot import snapshot
 from bytelatent.launchers.tasks import run_task
-from bytelatent.preparation.patching import Marker
 from bytelatent.preparation.pipeline import Preparation
-from bytelatent.pretrained.patchers import locate_entropy_model
 from bytelatent.reporting.logs import logging_to_console
+from bytelatent.run.blt.marking import check_entropy_model, marker_for
 from bytelatent.run.fetching import fetch_model
 from bytelatent.system.host import usable_cores
 
@@ -32,8 +31,7 @@ _BYTES_WORTH_A_PROCESS = 2**24
 def prepare(command: PrepareCommand) -> None:
     with logging_to_console(Console(highlight=False)):
         preparation, launcher = Preparation.plan(command), command.launcher
-        if command.entropy_model:
-            locate_entropy_model(command.entropy_model)
+        check_entropy_model(command)
         is_finished = all(job.summary() for job in preparation.jobs)
         if isinstance(launcher, SlurmLauncher) and not is_finished:
             if command.entropy_model:
@@ -88,10 +86,4 @@ def _end_with_parent() -> None:
 
 def _take_part(preparation: Preparation) -> None:
     with logging_to_console(Console(highlight=False)):
-        config, marker = preparation.config, None
-        if config.patcher:
-            from bytelatent.run.blt.patching import load_patcher
-
-            entropy = locate_entropy_model(config.entropy_model) if config.entropy_model else None
-            marker = Marker(load_patcher(config.patcher, entropy))
-        preparation.run(marker)
+        preparation.run(marker_for(preparation.config))

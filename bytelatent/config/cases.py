@@ -5,11 +5,9 @@ from typing import Any
 
 from bytelatent.config.overrides import keys_given
 from bytelatent.core.nested import look_up, replaced_at
+from bytelatent.objectives.config import first_that_reads
 
 Values = dict[str, Any]
-
-# An objective of the user's own is scaled as the built-in one that reads the same records.
-_BUILT_IN_THAT_READS = {"text": "next_token", "demonstrations": "sft", "pairs": "dpo"}
 
 
 def apply_cases(values: Values, given: Mapping[str, str]) -> Values:
@@ -19,7 +17,8 @@ def apply_cases(values: Values, given: Mapping[str, str]) -> Values:
     """
     facts = {"experiment": given.get("experiment")}
     if records := look_up(values, ["objective", "records"]):
-        facts["objective.name"] = _BUILT_IN_THAT_READS.get(str(records))
+        # An objective of the user's own is scaled as the built-in one that reads the same records.
+        facts["objective.name"] = first_that_reads(str(records))
     for case in values.pop("where", []):
         found = facts.get(case["key"]) or look_up(values, case["key"].split("."))
         if found in case["is"] if "is" in case else found:

@@ -1,7 +1,7 @@
 """Hydra composes; the schema validates."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -15,19 +15,16 @@ from hydra.errors import HydraException, MissingConfigException
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from bytelatent.config.cases import apply_cases
 from bytelatent.config.experiment_files import escaped
 from bytelatent.config.file_names import with_names_restored
-from bytelatent.config.init_from import adopt_pretrained
 from bytelatent.config.keys import defaults, validate
-from bytelatent.config.overrides import given_values, keys_given, rewrite
-from bytelatent.config.own_objective import Replaced, with_needs_of_own_objective
-from bytelatent.config.plugins import check_registered, load_run_plugins
+from bytelatent.config.overrides import given_values, rewrite
+from bytelatent.config.own_objective import Replaced
+from bytelatent.config.plugins import check_registered
+from bytelatent.config.resolve import resolve
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import OBJECTIVES
 from bytelatent.core.errors import UserError, did_you_mean
-from bytelatent.launchers.config import LAUNCHERS
-from bytelatent.objectives.config import SECTIONS
 from bytelatent.system.host import HYDRA_VERSION, conf_dir
 from bytelatent.system.yaml_limits import check_interpolations
 
@@ -40,35 +37,15 @@ def load_config(overrides: Sequence[str] = ()) -> RunConfig:
 
 
 def load_run(overrides: Sequence[str], subfolder: str | None = None) -> RunConfig:
+    """Composes, resolves and validates."""
     arguments = rewrite(overrides)
     values = compose(arguments)
     if subfolder and isinstance(values.get("dump_dir"), str):
         values["dump_dir"] = str(Path(values["dump_dir"], subfolder))
-    given = given_values(arguments)
-    _load_plugins(values)
-    if isinstance(objective := values.get("objective"), dict):
-        replaced = partial(_replaced_objective, arguments)
-        own_keys = keys_given("objective", given)
-        values["objective"] = with_needs_of_own_objective(objective, own_keys, replaced)
-    values = apply_cases(values, given)
-    if "steps" in given:
-        if "epochs" in given and values["epochs"] is not None:
-            raise UserError("epochs decides the number of steps. Give one of the two.")
-        values["epochs"] = None
-    if values.get("init_from"):
-        values = adopt_pretrained(values, given)
-    if isinstance(values.get("launcher"), dict):
-        values["launcher"] = _for_chosen_launcher(values["launcher"], given)
-    config = validate(RunConfig, _with_the_objectives_parts(values, given))
+    find_replaced = partial(_replaced_objective, arguments)
+    config = validate(RunConfig, resolve(values, given_values(arguments), find_replaced))
     check_registered(config)
     return config
-
-
-def _load_plugins(values: Mapping[str, Any]) -> None:
-    files = values.get("plugins")
-    if not isinstance(files, list):
-        raise UserError(f"plugins is a list of files, as in 'plugins=[{files}]'.")
-    load_run_plugins([str(file) for file in files], str(values.get("dump_dir")))
 
 
 def _replaced_objective(arguments: Sequence[str]) -> Replaced:
@@ -81,33 +58,6 @@ def _replaced_objective(arguments: Sequence[str]) -> Replaced:
         return Replaced(name, by_command_line=True)
     # The experiment itself names the user's, in the place of its choice for the group.
     return Replaced(str(composed.hydra.runtime.choices["objective"]), by_command_line=False)
-
-
-def _with_the_objectives_parts(values: dict[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
-    objective, model = values.get("objective"), values.get("model")
-    if not (isinstance(objective, dict) and isinstance(model, dict)):
-        return values  # which validation refuses
-    if objective.get("name") == "block_diffusion" and not model.get("diffusion"):
-        values = values | {"model": (model := model | {"diffusion": {}})}
-    heads = getattr(SECTIONS.get(str(objective.get("name"))), "heads", "vocabulary")
-    if "heads" in keys_given("model", given) or (
-        model.get("heads") == "both" and not values.get("init_from")
-    ):
-        return values
-    return values | {"model": model | {"heads": heads}}
-
-
-def _for_chosen_launcher(values: dict[str, Any], given: Mapping[str, str]) -> dict[str, Any]:
-    """An experiment's keys for one launcher must not keep it from running under another."""
-    if (chosen := LAUNCHERS.get(str(values.get("name")))) is None:
-        return values
-    foreign = {key for kind in LAUNCHERS.values() for key in kind.model_fields}
-    foreign -= chosen.model_fields.keys() - ({"nodes"} if values["name"] == "local" else set())
-    if misplaced := sorted(foreign & keys_given("launcher", given) - {"nodes"}):
-        owner = next(name for name, kind in LAUNCHERS.items() if misplaced[0] in kind.model_fields)
-        raise UserError(f"launcher.{misplaced[0]} is for another launcher. Add launcher={owner}.")
-    foreign -= keys_given("launcher", given)
-    return {key: value for key, value in values.items() if key not in foreign}
 
 
 def compose(arguments: Sequence[str]) -> dict[str, Any]:

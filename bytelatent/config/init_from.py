@@ -8,11 +8,18 @@ from bytelatent.config.keys import validate
 from bytelatent.config.overrides import keys_given
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
-from bytelatent.core.nested import merged
+from bytelatent.core.nested import look_up, merged, replaced_at
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.corpus import config_tokenizer
 from bytelatent.data.tokenizers import Tokenizer
-from bytelatent.models.config import NOT_ARCHITECTURE, SECTIONS, ModelConfig, dotted
+from bytelatent.models.config import (
+    NETWORK_SECTIONS,
+    NOT_ARCHITECTURE,
+    SECTIONS,
+    ModelConfig,
+    dotted,
+)
+from bytelatent.objectives.config import section_of
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import from_checkpoint, locate
 from bytelatent.system.run_folder import RunFolder
@@ -39,7 +46,7 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         data.setdefault("add_bos", stored.add_bos and stored.tokenizer.bos_id is not None)
 
     asked, model = values["model"], stored.model.model_dump()
-    if stored.model.heads == "value" and values["objective"].get("name") != "orm":
+    if stored.model.heads == "value" and section_of(values["objective"]).heads != "value":
         raise UserError(
             f"init_from={origin} is a reward model, so it can start only objective=orm."
         )
@@ -52,14 +59,13 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         longest = max((n for n in lengths if isinstance(n, int)), default=None)
         settings["max_seqlen"] = asked.get("max_seqlen") or longest
     settings |= {key: asked[key] for key in keys_given("model", given) & {"family", "heads"}}
-    settings["diffusion"] = _diffusion(model["diffusion"], asked.get("diffusion"), given)
-    if model["blt"] and "patch_size" in keys_given("model.blt.patcher", given):  # sizes the rows
-        model["blt"]["patcher"]["patch_size"] = asked["blt"]["patcher"]["patch_size"]
+    for key in NETWORK_SECTIONS:
+        settings[key] = _network_section(key, model[key], asked.get(key), given)
     model |= {key: value for key, value in settings.items() if value is not None}
     return values | {"model": model, "data": data}
 
 
-def adapters_tokenizer(config: RunConfig) -> Tokenizer | None:
+def starting_tokenizer(config: RunConfig) -> Tokenizer | None:
     """That of a PEFT adapter that a new run starts from, which data.tokenizer cannot spell out."""
     if not config.init_from:
         return None
@@ -77,18 +83,27 @@ def _may_go_on(saved: Manifest, origin: str) -> bool:
     return saved.config.get("init_from") == origin or bool(hashed)
 
 
-def _diffusion(stored: Values | None, asked: Any, given: Mapping[str, str]) -> Any:
-    """Like a head, it may be added to a model. The command line may change a stored one."""
+def _network_section(key: str, stored: Values | None, asked: Any, given: Mapping[str, str]) -> Any:
+    """The stored one, with those changes on the command line that leave its weights of use."""
+    network = NETWORK_SECTIONS[key]
     if stored is None or not isinstance(asked, dict):
-        return stored or asked
-    return stored | {key: asked[key] for key in keys_given("model.diffusion", given)}
+        return asked if network.may_be_added and stored is None else stored
+    if network.may_be_added:
+        return stored | {name: asked[name] for name in keys_given(f"model.{key}", given)}
+    for adjustable in network.adjustable_keys:
+        section, _, name = f"model.{key}.{adjustable}".rpartition(".")
+        if name in keys_given(section, given):
+            path = adjustable.split(".")
+            stored = replaced_at(stored, path, look_up(asked, path))
+    return stored
 
 
 def _check_model(origin: str, stored: ModelConfig, asked: Values, given: Mapping[str, str]) -> None:
     keys = keys_given("model", given)
     if not given.get("model", "{").startswith("{"):  # a preset, which may leave these two open
         keys |= {key for key in asked if asked[key] or key not in ("vocab_size", "max_seqlen")}
-    changes = {key: asked[key] for key in keys - {"heads", "diffusion"}}
+    addable = {key for key, network in NETWORK_SECTIONS.items() if network.may_be_added}
+    changes = {key: asked[key] for key in keys - {"heads", *addable}}
     if changes.get("ffn_dim_multiplier") or "multiple_of" in changes:
         changes.setdefault("ffn_dim", None)
     whole, theirs = stored.model_dump(), dotted(stored.architecture())

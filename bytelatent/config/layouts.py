@@ -9,12 +9,13 @@ from itertools import product
 from typing import Any, TypeVar
 
 from bytelatent.config.keys import flatten
+from bytelatent.config.refusals import check_fits_layout
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
+from bytelatent.core.inference import InferenceConfig
 from bytelatent.core.schema import Section
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.models.config import ModelConfig
-from bytelatent.objectives.config import Online
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.stages import Pipeline, plan_pipeline
@@ -54,7 +55,7 @@ def arrange(config: RunConfig, ranks: int) -> Arrangement:
 
 def try_to_arrange(config: RunConfig, ranks: int) -> Arrangement:
     layout = _lay_out(config.distributed, config.model, ranks)
-    _check_pieces(config, layout)
+    check_fits_layout(config, layout)
     data = config.data.for_ranks(layout.data)
     rows = data.rows_per_update * config.objective.rows_per_record
     microbatches = rows // (layout.data * data.batch_size)
@@ -104,48 +105,12 @@ def _lay_out(config: DistributedConfig, model: ModelConfig, ranks: int) -> Layou
     return Layout(config.pp_size, data, ring, ulysses, config.tp_size, copies, config.ep_size)
 
 
-def _check_pieces(config: RunConfig, layout: Layout) -> None:
-    if config.data.seq_len % (pieces := layout.pieces):
-        raise UserError(
-            f"Tensor and context parallelism cut each row into {pieces} equal pieces here, "
-            f"which data.seq_len={config.data.seq_len} does not allow."
-        )
-    diffusion = config.model.diffusion
-    if (diffusion or config.model.blt) and layout.pipeline * layout.context > 1:
-        kind = "Block diffusion" if diffusion else "A BLT"
-        raise UserError(f"{kind} has neither pipeline nor context parallelism.")
-    if diffusion and diffusion.canvas_length % pieces:
-        raise UserError(
-            f"distributed.tp_size={pieces} does not divide "
-            f"model.diffusion.canvas_length={diffusion.canvas_length}."
-        )
-    if config.lora.quantize:
-        model, blocks = config.model, config.lora.block_size * layout.tensor
-        uncut = [model.dim, *([model.mla.kv_rank, model.mla.query_rank or 0] if model.mla else [])]
-        widths = [width * layout.tensor for width in uncut]
-        widths += [model.n_heads * model.of_layer(n).value_width for n in range(model.n_layers)]
-        widths += model.hidden_widths
-        if any(width % blocks for width in widths):
-            raise UserError(
-                f"lora.block_size={config.lora.block_size} must divide the inputs of every matrix "
-                "on each tensor rank. Lower it."
-            )
-    if config.lora.local_layers and layout.tensor > 1:
-        raise UserError("LU-LoRA's rule needs whole matrices, so it has no tensor parallelism.")
-    if layout.ring > 1 and config.model.attn_impl == "xformers":
-        raise UserError("Ring attention does not run on xformers. Set model.attn_impl=auto.")
-
-
 def _check_inference(config: RunConfig, ranks: int) -> None:
     if config.eval.enabled:
         evaluators = config.async_eval_gpus or ranks
         config.eval.generator.check_layout(config.model, evaluators, "eval.generator.")
-    if isinstance(config.objective, Online):
-        rollout = config.objective.rollout
-        holding = GeneratorConfig.among(rollout)
-        holding.check_layout(config.model, rollout.gpus or ranks, "objective.rollout.")
-        if config.objective.reward.model:
-            holding.check_layout(config.model, ranks, "objective.rollout.")
+    for held in config.objective.held_models(ranks):
+        GeneratorConfig.among(held.config).check_layout(config.model, held.ranks, f"{held.key}.")
 
 
 def nearest_layouts(config: RunConfig, ranks: int) -> list[Changes]:
@@ -156,20 +121,20 @@ def nearest_layouts(config: RunConfig, ranks: int) -> list[Changes]:
         sizes = [key for key in changes if key.endswith(("p_size", "batch_size", RANKS))]
         return len(changes), sum(abs(math.log(changes[key] / now[key])) for key in sizes)
 
-    def fit_experts(wanted: dict[str, Any], section: str, holders: int) -> None:
-        experts, key = config.model.moe.n_experts if config.model.moe else 1, f"{section}.ep_size"
-        wanted[key] = math.gcd(now[key], holders, experts)
+    def fit_expert_axis(wanted: dict[str, Any], key: str, holders: int) -> None:
+        wanted[key] = config.model.fitting_expert_ranks(math.gcd(now[key], holders))
 
     def candidate(sizes: dict[str, Any], *others: dict[str, Any]) -> Changes:
         wanted = dict(ChainMap(sizes, *others))
         job = sizes.get(RANKS, ranks)
-        for section in ("eval.generator", "objective.rollout"):
-            if (key := f"{section}.tp_size") in now:
-                holders = now.get(f"{section}.gpus", config.async_eval_gpus) or job
-                wanted[key] = math.gcd(now[key], holders, config.model.kv_heads)
-                fit_experts(wanted, section, holders // wanted[key])
+        for prefix, section in config.named_sections():
+            if isinstance(section, InferenceConfig):
+                holders = now.get(f"{prefix}gpus", config.async_eval_gpus) or job
+                tensor = math.gcd(section.tp_size, holders, config.model.kv_heads)
+                wanted[f"{prefix}tp_size"] = tensor
+                fit_expert_axis(wanted, f"{prefix}ep_size", holders // tensor)
         model_ranks = (wanted.get(key, now[key]) for key in _MODEL_AXES)
-        fit_experts(wanted, "distributed", job // math.prod(model_ranks))
+        fit_expert_axis(wanted, "distributed.ep_size", job // math.prod(model_ranks))
         return {key: value for key, value in wanted.items() if value != now[key]}
 
     choices = product(_other_sizes(config, ranks), _RESETS, _other_microbatches(config))

@@ -1,6 +1,7 @@
 """What may change when a run goes on."""
 
 from collections.abc import Mapping
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from bytelatent.checkpoint.store import Manifest
@@ -8,28 +9,20 @@ from bytelatent.config.keys import flatten, validate
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.data.config import ReadingConfig
-from bytelatent.models.blt.config import PatchingConfig
 from bytelatent.models.config import DROPOUTS, ModelConfig, dotted
-from bytelatent.models.moe.config import RoutingConfig
 
 # Keys, and whole sections, that leave what is learned alone. The contents of the data, the
-# tokenizer and the plugins are compared instead of their paths.
+# tokenizer and the plugins are compared instead of their paths. Sections name further keys.
 _FREE = (
     *("name", "dump_dir", "init_from", "probe_freq", "async_eval_gpus", "plugins", "callbacks"),
     *("checkpoint", "eval", "logging", "profiling", "stop", "resume", "distributed", "launcher"),
     *("data.root_dir", "data.batch_size", "data.load_async", "data.num_workers"),
     *("data.prefetch_size", "data.tokenizer", "model", "data.pad_to_multiple"),
-    *("objective.cache_reference", "objective.rollout.gpus", "objective.rollout.tp_size"),
-    *("objective.rollout.fsdp_type", "objective.rollout.max_tokens", "objective.rollout.ep_size"),
-    "objective.reward_token",  # The examples are compared, in which it may change nothing.
-    *(f"patching.{key}" for key in PatchingConfig.model_fields if key != "max_patches"),
     *(f"data.{key}" for key in ReadingConfig.model_fields),
 )
 _NOT_FREE = (
     *("distributed.model_dtype", "distributed.gradient_dtype", "distributed.float8"),
-    "model.blt.patcher.patch_size",
     *(f"model.{key}" for key in ("init_base_std", "init_depth_scaled", "mup_base_dim", *DROPOUTS)),
-    *(f"model.routing.{key}" for key in RoutingConfig.model_fields),
 )
 
 
@@ -68,7 +61,8 @@ def check_resume(
             _listing(f"{where} with another model:", reshaped, f"Undo that, or {start_anew}.")
         )
     old_keys, new_keys = flatten(earlier), flatten(config)
-    changes = [change for change in _changes(old_keys, new_keys) if not _is_free(change.key)]
+    changes = _changes(old_keys, new_keys)
+    changes = [change for change in changes if not _is_free(change.key, earlier, config)]
     if {each.sha256 for each in saved.plugins} != {each.sha256 for each in new.plugins}:
         old_files, new_files = (
             ", ".join(map(str, each.plugins)) or "none" for each in (saved, new)
@@ -133,8 +127,15 @@ def _changes(old: dict[str, Any], new: dict[str, Any]) -> list[Change]:
     return [Change(key, old.get(key), new.get(key)) for key in keys]
 
 
-def _is_free(key: str) -> bool:
-    return key not in _NOT_FREE and f"{key}.".startswith(tuple(f"{free}." for free in _FREE))
+def _is_free(key: str, *configs: RunConfig) -> bool:
+    free, decisive = list(_FREE), list(_NOT_FREE)
+    for config in configs:
+        for prefix, section in config.named_sections():
+            free += [prefix + name for name in section.free_on_resume]
+            decisive += [prefix + name for name in section.decisive_on_resume]
+    if any(fnmatchcase(key, pattern) for pattern in decisive):
+        return False
+    return any(key == name or key.startswith(f"{name}.") for name in free)
 
 
 def _listing(heading: str, changes: list[Change], remedy: str) -> str:

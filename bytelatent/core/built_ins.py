@@ -26,7 +26,7 @@ CALLBACKS = Registry("callback", {})
 # The first release left every name of a part free, so a user's may be that of a built-in one.
 PARTS = Registry("part", {"attention": "bytelatent.models.attention"}, may_shadow=True)
 
-# These four are for the library alone. Through them, the core reaches a feature without naming it.
+# The rest are for the library alone. Through them, the core reaches a feature without naming it.
 NETWORKS = Registry(
     "network",
     {
@@ -42,7 +42,26 @@ LAYERS = Registry(
         "experts": "bytelatent.models.moe.experts",
     },
 )
-# Each is a function from a `Preflight` to a more complete one, and needs no torch.
+# Each is a function that yields a batch's tokens, step by step.
+DECODINGS = Registry(
+    "decoding",
+    {
+        "token_by_token": "bytelatent.generation.decoding",
+        "denoising": "bytelatent.generation.denoising",
+    },
+)
+# Each is an `Axis`. They split a model in this order, before FSDP shards what is left.
+AXES = Registry(
+    "axis",
+    {
+        "expert": "bytelatent.parallel.experts",
+        "tensor": "bytelatent.parallel.tensor",
+        "context": "bytelatent.parallel.context",
+    },
+)
+
+# These four go by the names in `RunConfig.features`.
+# Each resolver is a function from a `Preflight` to a more complete one, and needs no torch.
 RESOLVERS = Registry(
     "resolver",
     {
@@ -58,8 +77,21 @@ FEATURES = Registry(
         "pretraining": "bytelatent.run.pretraining",
         "posttrain": "bytelatent.run.posttrain.building",
         "lora": "bytelatent.run.lora.building",
-        "experts": "bytelatent.run.experts",
+        "experts": "bytelatent.run.experts.building",
         "blt": "bytelatent.run.blt.building",
+    },
+)
+ESTIMATES = Registry(
+    "estimate",
+    {"posttrain": "bytelatent.run.posttrain.estimates", "blt": "bytelatent.run.blt.estimates"},
+)
+STAND_INS = Registry(
+    "stand-in",
+    {
+        "posttrain": "bytelatent.run.posttrain.stand_ins",
+        "experts": "bytelatent.run.experts.stand_ins",
+        "blt": "bytelatent.run.blt.stand_ins",
+        "diffusion": "bytelatent.run.diffusion.stand_ins",
     },
 )
 

@@ -17,8 +17,8 @@ class MaskSpec:
     """How many tokens a query sees, itself included."""
     part: tuple[Tensor, Tensor] | None = None
     """For a kernel that has only some queries and some keys: their places in the row."""
-    canvas_start: int | None = None
-    """The tokens from this place on see each other, and the same clean text as the first."""
+    open_block_start: int | None = None
+    """The tokens from this place on see each other, and the same earlier ones as the first."""
 
     @property
     def is_windowed(self) -> bool:
@@ -26,7 +26,7 @@ class MaskSpec:
 
     @property
     def is_plain_causal(self) -> bool:
-        narrowings = (self.segment_ids, self.branch_ids, self.part, self.canvas_start)
+        narrowings = (self.segment_ids, self.branch_ids, self.part, self.open_block_start)
         return all(each is None for each in narrowings) and not self.is_windowed
 
     @property
@@ -45,11 +45,11 @@ class MaskSpec:
         """Whether `query` sees `key` in `row`. The three indices broadcast."""
         asking, asked = self._places(query, key)
         allowed = asked <= asking
-        if (start := self.canvas_start) is not None:
-            on_canvas = asking >= start
+        if (start := self.open_block_start) is not None:
+            is_in_block = asking >= start
             asking = asking.clamp(max=start)
             is_before = self.positions[row, asked] < self.positions[row, asking]
-            allowed = torch.where(on_canvas, (asked >= start) | is_before, allowed)
+            allowed = torch.where(is_in_block, (asked >= start) | is_before, allowed)
         if self.segment_ids is not None:
             allowed = allowed & (self.segment_ids[row, asked] == self.segment_ids[row, asking])
         if self.branch_ids is not None:

@@ -8,7 +8,7 @@ import inspect
 import os
 import runpy
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
@@ -52,6 +52,10 @@ class Registry:
                 _run_once(file)
         return name in self.own or name in self._modules
 
+    @property
+    def built_in_names(self) -> list[str]:
+        return list(self._modules)
+
     def is_built_in(self, name: str) -> bool:
         return name in self._modules
 
@@ -89,6 +93,10 @@ class Registry:
     def find(self, name: str, key: str) -> Any:
         self.check(name, key)
         return self.own.get(name) or self.find_built_in(name)
+
+    def among(self, names: Iterable[str]) -> list[Any]:
+        """The built-in entries of those of the names that have one."""
+        return [self.find_built_in(name) for name in names if self.is_built_in(name)]
 
     def find_built_in(self, name: str) -> Any:
         importlib.import_module(self._modules[name])

@@ -1,7 +1,7 @@
 """The base of every config section."""
 
 from collections.abc import Container, Iterator
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -24,6 +24,11 @@ class Section(BaseModel):
         use_attribute_docstrings=True,
     )
 
+    free_on_resume: ClassVar[tuple[str, ...]] = ()
+    """Its keys that leave what is learned alone, besides those in `config/resume.py`."""
+    decisive_on_resume: ClassVar[tuple[str, ...]] = ()
+    """Its keys that change what is learned, though the section around it is free. * is all."""
+
     @classmethod
     def __pydantic_init_subclass__(cls, **options: Any) -> None:
         """A key that is declared again, for another default, keeps its help."""
@@ -36,6 +41,21 @@ class Section(BaseModel):
         """Those that differ from their defaults."""
         changed = (key for key, value in self if value != type(self).model_fields[key].default)
         return [key for key in changed if among is None or key in among]
+
+    def named_sections(self, prefix: str = "") -> Iterator[tuple[str, "Section"]]:
+        """Itself and all sections within it, each with the prefix of its keys."""
+        yield prefix, self
+        for key, value in self:
+            if isinstance(value, Section):
+                yield from value.named_sections(f"{prefix}{key}.")
+
+    def caveats(self) -> Iterator[str]:
+        """A warning for each setting that is allowed, but will not do what it seems to."""
+        return iter(())
+
+    def models_to_read(self, is_resumed: bool) -> list[str]:
+        """The paths among its keys whose models the run will read."""
+        return []
 
     def __repr_args__(self) -> Iterator[tuple[str, Any]]:
         """No more than a notebook has room for."""

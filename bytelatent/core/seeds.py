@@ -2,6 +2,9 @@
 
 import hashlib
 
+# The purpose of the noise that blocks draw for each token. It is named after its first use.
+TOKEN_NOISE = "routing"
+
 
 def derive_seed(seed: int, *purpose: str | int) -> int:
     """A 63-bit seed for one purpose. Saved runs rely on these values: never change them."""

@@ -58,24 +58,24 @@ class Corpus:
         vocab_size: int | None = None,
         rank: int = 0,
         ranks: int = 1,
-        keeps_patches: bool = False,
+        keeps_marks: bool = False,
     ) -> dict[str, Documents]:
         size = vocab_size or self.tokenizer.vocab_size
         return {
-            name: each.open_training(size, rank, ranks, keeps_patches)
+            name: each.open_training(size, rank, ranks, keeps_marks)
             for name, each in self.sources.items()
         }
 
     @property
-    def patcher(self) -> dict[str, Any] | None:
-        """With which all sources were patched ahead of time."""
+    def marker(self) -> dict[str, Any] | None:
+        """Describes what marked the bytes of all sources, if anything did."""
         first, *others = self.sources.values()
-        for other in (other for other in others if other.patcher != first.patcher):
+        for other in (other for other in others if other.marker != first.marker):
             raise UserError(
                 f"The sources {first.name} and {other.name} are not patched alike. Prepare them "
                 "in one command, or with the same entropy model and threshold."
             )
-        return first.patcher
+        return first.marker
 
     @property
     def held_out(self) -> list[Source]:

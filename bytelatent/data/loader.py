@@ -14,7 +14,7 @@ from bytelatent.core.batch import Batch
 from bytelatent.data.config import DataConfig
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.position import starting_position
-from bytelatent.data.sources import PATCH_END
+from bytelatent.data.sources import MARK
 from bytelatent.data.workers import Rows, Worker, pack
 
 
@@ -27,9 +27,9 @@ class PackedText:
         rank: int = 0,
         ranks: int = 1,
         saved: dict[str, Any] | None = None,
-        is_patched: bool = False,
+        is_marked: bool = False,
     ) -> None:
-        self._is_patched = is_patched
+        self._is_marked = is_marked
         self._config, self._position = mixture.config, starting_position(mixture, saved)
         self._mixture = replace(mixture, first_names=self._position.first_names)
         self._position.lanes = dict(sorted(self._position.lanes.items())[rank::ranks])
@@ -55,7 +55,7 @@ class PackedText:
             np.split(each, len(packed) // self._config.batch_size) for each in (packed, row_ids)
         )
         batches = [_to_batch(self._config, *part) for part in zip(*parts, strict=True)]
-        return list(map(_with_patch_ends, batches)) if self._is_patched else batches
+        return list(map(_with_marks, batches)) if self._is_marked else batches
 
     def rows_taken(self) -> int:
         """By all ranks, for the latest update."""
@@ -116,11 +116,11 @@ def _to_batch(config: DataConfig, packed: NDArray[np.int32], row_ids: NDArray[np
     )
 
 
-def _with_patch_ends(batch: Batch) -> Batch:
+def _with_marks(batch: Batch) -> Batch:
     return replace(
         batch,
-        tokens=batch.tokens % PATCH_END,
-        targets=batch.targets % PATCH_END,
-        extras={name: ids % PATCH_END for name, ids in batch.extras.items()},
-        model_inputs={"ends": batch.tokens >= PATCH_END},
+        tokens=batch.tokens % MARK,
+        targets=batch.targets % MARK,
+        extras={name: ids % MARK for name, ids in batch.extras.items()},
+        model_inputs={"ends": batch.tokens >= MARK},
     )

@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 
 _BYTES_WORTH_A_PROCESS = 2**28
 _TRAINING, _VALIDATION = 0, 1
-PATCH_END = ByteTokenizer.vocab_size  # in patched data, added to the id of a patch's last byte
+MARK = ByteTokenizer.vocab_size  # Prepared data adds this to the id of a byte that it marks.
+MARKER_KEY = "patcher"  # In its summary. Stored sources have this name.
 
 
 class Documents:
@@ -31,10 +32,10 @@ class Documents:
         indexes: Sequence[Index],
         split: Sequence[float] = (1,),
         part: int = 0,
-        strips_patches: bool = False,
+        strips_marks: bool = False,
     ) -> None:
         """Of the stretch number `part`, among stretches with the shares in `split`."""
-        self._indexes, self._strips_patches = indexes, strips_patches
+        self._indexes, self._strips_marks = indexes, strips_marks
         self._firsts = [0, *accumulate(map(len, indexes))]
         self._numbers = range(*cuts_of(self._firsts[-1], split)[part : part + 2])
 
@@ -45,7 +46,7 @@ class Documents:
         number = self._numbers[number]
         index = bisect_right(self._firsts, number) - 1
         document: Any = self._indexes[index][number - self._firsts[index]]
-        return document % PATCH_END if self._strips_patches else document
+        return document % MARK if self._strips_marks else document
 
     @property
     def size(self) -> tuple[float, float]:
@@ -93,23 +94,23 @@ class Source:
         return read_summary(self.training[0].parent)
 
     @property
-    def patcher(self) -> dict[str, Any] | None:
-        """If it was patched ahead of time."""
-        return self.prepared.get("patcher")
+    def marker(self) -> dict[str, Any] | None:
+        """Describes what marked some of its bytes when it was prepared, if anything did."""
+        return self.prepared.get(MARKER_KEY)
 
     def open_training(
-        self, vocab_size: int, rank: int = 0, ranks: int = 1, keeps_patches: bool = False
+        self, vocab_size: int, rank: int = 0, ranks: int = 1, keeps_marks: bool = False
     ) -> Documents:
         """Ranks start indexing at different files, and so share the work."""
         indexes = self._indexes(self.training, vocab_size, rank / ranks)
         split = None if self.validation else self.config.split
-        strips = bool(self.patcher) and not keeps_patches
+        strips = bool(self.marker) and not keeps_marks
         return self._filled(Documents(indexes, split or (1,), _TRAINING, strips), self.training)
 
     def open_validation(self, vocab_size: int) -> Documents:
         paths = self.validation or self.training
         split, part = ((1,), 0) if self.validation else (self.config.split or (), _VALIDATION)
-        documents = Documents(self._indexes(paths, vocab_size), split, part, bool(self.patcher))
+        documents = Documents(self._indexes(paths, vocab_size), split, part, bool(self.marker))
         return self._filled(documents, paths)
 
     def _indexes(self, paths: Sequence[Path], vocab_size: int, start: float = 0) -> list[Index]:
@@ -120,7 +121,7 @@ class Source:
         skipped.check(self.config)
         if skipped:
             logger.warning("The source %s: skipping %s", self.name, skipped)
-        vocab_size = 2 * PATCH_END if self.patcher else vocab_size
+        vocab_size = 2 * MARK if self.marker else vocab_size
         for index in indexes:
             if outside := [id_ for id_ in index.summary.id_range if not 0 <= id_ < vocab_size]:
                 raise UserError(

@@ -24,7 +24,7 @@ from bytelatent.system.files import Row
 from bytelatent.system.run_folder import RunFolder
 
 _SAMPLING = Sampling(max_new_tokens=96, temperature=0.7, top_p=0.9)
-_DENOISING = Sampling(max_new_tokens=96)
+_BY_ITS_OWN_RULES = Sampling(max_new_tokens=96)
 
 # Adds rows to a table.
 AddRows = Callable[[Path, list[Row]], None]
@@ -89,7 +89,8 @@ class Evaluation:
             record(self.folder.evals, rows)
         if self.config.prompts:
             prompts = self.config.prompts if world.data_rank == 0 else []
-            sampling = _DENOISING if model.decoder.config.diffusion else _SAMPLING
+            has_own_rules = not model.decoder.config.network.gives_likelihoods
+            sampling = _BY_ITS_OWN_RULES if has_own_rules else _SAMPLING
             with working_apart(model.decoder, world):
                 texts = model.generate(prompts, sampling, seeds=range(len(prompts)))
             samples = [{"prompt": p, "text": text} for p, text in zip(prompts, texts, strict=True)]

@@ -67,10 +67,11 @@ class Sampling(Section):
     denoising: Denoising = Denoising()
 
     def check_for(self, model: ModelConfig) -> None:
-        if model.diffusion and (self.top_k or self.top_p < 1):
+        settles_drafts = not model.network.gives_likelihoods
+        if settles_drafts and (self.top_k or self.top_p < 1):
             raise UserError(
                 "Block diffusion samples from whole distributions. Leave out top_k and top_p; "
                 "denoising.entropy_bound decides what it keeps."
             )
-        if not model.diffusion and self.denoising != Denoising():
+        if not settles_drafts and self.denoising != Denoising():
             raise UserError("denoising is for block-diffusion models. Leave it out.")

@@ -7,7 +7,7 @@ from os.path import commonprefix
 
 from bytelatent.data.tokenizers import Tokenizer
 
-# A canvas on its way: runs of text, each with whether its tokens were accepted.
+# Text on its way: runs of text, each with whether its tokens were accepted.
 Draft = list[tuple[str, bool]]
 
 
@@ -49,8 +49,8 @@ class Continuation:
         held = max((len(opening) for opening in openings if text.endswith(opening)), default=0)
         return text[: len(text) - held]
 
-    def draft(self, canvas: Sequence[int], is_accepted: Sequence[bool]) -> Draft:
-        runs = groupby(zip(canvas, is_accepted, strict=True), key=lambda pair: pair[1])
+    def draft(self, tokens: Sequence[int], is_accepted: Sequence[bool]) -> Draft:
+        runs = groupby(zip(tokens, is_accepted, strict=True), key=lambda pair: pair[1])
         return [(self.tokenizer.decode([token for token, _ in run]), kept) for kept, run in runs]
 
     def _decoded(self) -> str:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor
 
+from bytelatent.core.built_ins import DECODINGS
 from bytelatent.core.transfers import Download, to_device
 from bytelatent.generation.compiled import compiled_steps
 from bytelatent.generation.config import Sampling
@@ -14,7 +15,11 @@ from bytelatent.models.cache import Cache
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import VocabularyHead
 
+# After each pass over a draft: a row, its likeliest tokens, and which of those were accepted.
+Watch = Callable[[int, list[int], list[bool]], None]
 
+
+@DECODINGS.register("token_by_token")
 @torch.inference_mode()
 def decode(
     model: Decoder,
@@ -23,11 +28,12 @@ def decode(
     seeds: Sequence[int],
     is_finished: Callable[[int], bool],
     vocab_size: int | None = None,
+    watch: Watch | None = None,
 ) -> Iterator[dict[int, int]]:
     """Yields, step by step, each unfinished row's next token.
 
     `is_finished(row)` is asked after each step. Ids from `vocab_size` on are padding that the
-    tokenizer lacks, and are never chosen.
+    tokenizer lacks, and are never chosen. There are no drafts to `watch`.
     """
     texts = {row: list(prompt) for row, prompt in enumerate(prompts)}
     streams = [random.Random(seed) for seed in seeds]
@@ -104,8 +110,8 @@ def read_prompts(model: Decoder, texts: list[list[int]], new_tokens: int) -> tup
     length, device = max(map(len, texts)), model.device
     padding = [length - len(text) for text in texts]
     cache = model.new_cache(padding, length + new_tokens)
-    # LongRoPE must see each row's own length, and a patcher its own bytes.
-    is_packed = model.config.short_context is None and model.config.blt is None
+    # LongRoPE must see each row's own length.
+    is_packed = model.config.short_context is None and model.config.network.packs_prompts
     if not is_packed:
         texts = [[0] * count + text for count, text in zip(padding, texts, strict=True)]
     tokens = to_device(torch.tensor([token for text in texts for token in text]), device)

@@ -10,17 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from bytelatent.core.built_ins import DECODINGS
 from bytelatent.core.seeds import derive_seed
 from bytelatent.core.transfers import to_device
 from bytelatent.generation.compiled import compiled_steps
 from bytelatent.generation.config import Sampling
-from bytelatent.generation.decoding import read_prompts
+from bytelatent.generation.decoding import Watch, read_prompts
 from bytelatent.models.cache import StackCache
 from bytelatent.models.diffusion.denoiser import Denoiser
 from bytelatent.models.head import VocabularyHead
-
-# After each pass: a row, its likeliest canvas, and which places of that were accepted.
-Watch = Callable[[int, list[int], list[bool]], None]
 
 
 class _Prediction(NamedTuple):
@@ -32,6 +30,7 @@ class _Prediction(NamedTuple):
     embedding: Tensor
 
 
+@DECODINGS.register("denoising")
 @torch.inference_mode()
 def denoise(
     model: Denoiser,
@@ -50,7 +49,7 @@ def denoise(
         _, cache = read_prompts(model, [list(each) for each in prompts], -(-left // size) * size)
         assert isinstance(cache, StackCache)
         for number in count():
-            positions = cache.advance(size, is_canvas=True)
+            positions = cache.advance(size, is_open_block=True)
             streams = [np.random.default_rng(derive_seed(seeds[row], number)) for row in going]
             canvas = _Canvas(model, cache, positions, sampling, streams, vocab_size)
             for tokens, is_accepted, is_open in canvas.passes():
@@ -68,7 +67,7 @@ def denoise(
                 return
             going, kept = list(places.values()), to_device(torch.tensor(list(places)), model.device)
             cache.keep(list(places))
-            cache.close_canvas()
+            cache.close_block()
             model(tokens[kept], positions[kept], lambda head, hidden: None, cache=cache)
 
 

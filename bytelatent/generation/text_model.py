@@ -6,17 +6,15 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from bytelatent.core.built_ins import DECODINGS
 from bytelatent.core.errors import UserError
 from bytelatent.data.chat import ChatRenderer, Message
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.generation.batching import batches_by_length
 from bytelatent.generation.config import CANNOT_SCORE, Sampling
 from bytelatent.generation.continuation import Continuation, Draft
-from bytelatent.generation.decoding import decode
-from bytelatent.generation.denoising import denoise
 from bytelatent.generation.scoring import Request, Score, score
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.diffusion.denoiser import Denoiser
 
 logger = logging.getLogger(__name__)
 
@@ -94,7 +92,7 @@ class TextModel:
 
     def check_can_score(self, opening: str = "") -> None:
         self.decoder.config.check_has_logits()
-        if self.decoder.config.diffusion:
+        if not self.decoder.config.network.gives_likelihoods:
             raise UserError(opening + CANNOT_SCORE)
 
     def _open(self, encoded: Sequence[list[int]], sampling: Sampling) -> list[Continuation]:
@@ -129,15 +127,16 @@ class TextModel:
         most = min(sampling.max_new_tokens, self.decoder.config.context_length)  # sizes the cache
         bounded = sampling.model_copy(update={"max_new_tokens": most})
 
-        def watch(row: int, canvas: list[int], is_accepted: list[bool]) -> None:
+        def watch(row: int, tokens: list[int], is_accepted: list[bool]) -> None:
             if on_draft:
-                on_draft(rows[row].draft(canvas, is_accepted))
+                on_draft(rows[row].draft(tokens, is_accepted))
 
-        job = (prompts, bounded, seeds, lambda i: rows[i].is_finished, vocab_size)
-        if isinstance(self.decoder, Denoiser):
-            steps = denoise(self.decoder, *job, watch if on_draft else None)
-        else:
-            steps = decode(self.decoder, *job)
+        def is_finished(row: int) -> bool:
+            return rows[row].is_finished
+
+        decode = DECODINGS.find_built_in(self.decoder.config.network.decoding)
+        watcher = watch if on_draft else None
+        steps = decode(self.decoder, prompts, bounded, seeds, is_finished, vocab_size, watcher)
         for step in steps:
             for number, token in step.items():
                 rows[number].add(token)

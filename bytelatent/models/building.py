@@ -10,7 +10,7 @@ from bytelatent.models.decoder import Decoder
 def on_meta(config: ModelConfig) -> Decoder:
     """Without storage."""
     with torch.device("meta"):
-        return NETWORKS.find_built_in(config.network)(config)
+        return NETWORKS.find_built_in(config.network.name)(config)
 
 
 def parameter_shapes(config: ModelConfig) -> dict[str, torch.Size]:

@@ -34,11 +34,11 @@ class Cached(ABC):
 class Cache(ABC):
     """Attention over everything fed so far. Call `advance` before each pass of the model."""
 
-    has_canvas = False
+    has_open_block = False
     """The newest tokens see each other, and may be fed again and again."""
 
     @abstractmethod
-    def advance(self, length: int, packed: bool = False, is_canvas: bool = False) -> Tensor:
+    def advance(self, length: int, packed: bool = False, is_open_block: bool = False) -> Tensor:
         """Makes room for `length` more tokens in each row. Returns their positions.
 
         With `packed`, prompts come as one row without the filler, which then costs no matmuls.
@@ -70,9 +70,9 @@ class StackCache(Cache):
     def advance_some(self, counts: Sequence[int], length: int, may_pack: bool) -> Tensor:
         """As `advance`, but only so many of each row's `length` tokens are real: its first."""
 
-    def close_canvas(self) -> None:
-        """What is fed next takes its place, as clean text."""
-        self.has_canvas = False
+    def close_block(self) -> None:
+        """What is fed next takes its place, and attends causally."""
+        self.has_open_block = False
         self._kernels.clear()
 
     def pack(self, x: Tensor) -> Tensor:
@@ -101,9 +101,9 @@ class KVCache(StackCache):
     def is_new(self) -> bool:
         return self._start == 0
 
-    def advance(self, length: int, packed: bool = False, is_canvas: bool = False) -> Tensor:
+    def advance(self, length: int, packed: bool = False, is_open_block: bool = False) -> Tensor:
         self._start, self._stop = self._stop, self._stop + length
-        self.has_canvas = is_canvas
+        self.has_open_block = is_open_block
         self._kernels.clear()
         new = slice(self._start, self._stop)
         self._places = self._is_real[:, new].nonzero(as_tuple=True) if packed else None
@@ -129,7 +129,7 @@ class KVCache(StackCache):
             # Filler is a segment of its own, so that no query is left without a key.
             seen = slice(self._stop)
             spec = MaskSpec(self._positions[:, seen], self._is_real[:, seen], window=window)
-            spec = replace(spec, canvas_start=self._start) if self.has_canvas else spec
+            spec = replace(spec, open_block_start=self._start) if self.has_open_block else spec
             kernel = Sdpa.lower(spec, scores, first_query=self._start)
             # On a GPU, SDPA's own choice would be cuDNN, which builds a plan for each length.
             is_on_gpu = self._positions.is_cuda

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from bytelatent.models.moe.config import RoutingConfig
+from bytelatent.models.network import require
 from bytelatent.models.rope_config import LongRopeScaling
 
 if TYPE_CHECKING:
@@ -11,32 +11,27 @@ if TYPE_CHECKING:
 
 def check_model(model: "ModelConfig") -> None:
     """Raises a `ValueError`."""
-    _check_experts(model)
     _check_own_parts(model)
     _check_full_layers(model)
-    for kind in {
-        bool(model.window_of(n)): model.of_layer(n) for n in range(model.n_layers)
-    }.values():
+    kinds = {bool(model.window_of(n)): model.of_layer(n) for n in range(model.n_layers)}
+    for kind in kinds.values():
         _check_shapes(kind)
         _check_attention(kind)
         _check_positions(kind)
-    _check_diffusion(model)
-    _check_blt(model)
-
-
-def _require(model: "ModelConfig", part: str, **needed: object) -> None:
-    for key, value in needed.items():
-        if getattr(model, key) != value:
-            spelt = "null" if value is None else str(value).lower()
-            raise ValueError(f"{part} needs model.{key}={spelt}.")
+    model.network.check(model)
+    for name, stack in model.network.other_stacks(model).items():
+        try:
+            check_model(stack)
+        except ValueError as error:
+            raise ValueError(f"In model.{model.network.name}.{name}: {error}") from None
 
 
 def _check_own_parts(model: "ModelConfig") -> None:
     if model.attention_part:
-        _require(model, "model.attention_part", mla=None)
+        require(model, "model.attention_part", mla=None)
     if model.attention_part and "attention" not in model.mixers:
         raise ValueError("model.attention_part replaces attention, and model.mixers has none.")
-    if model.feed_forward_part and len(model.expert_layers) == model.n_layers:
+    if model.feed_forward_part and not model.dense_layers:
         raise ValueError("model.feed_forward_part replaces dense layers, and this model has none.")
     if len(model.mixers) > model.n_layers:
         raise ValueError(
@@ -45,7 +40,7 @@ def _check_own_parts(model: "ModelConfig") -> None:
         )
     if model.own_mixers:
         mixer = f"The mixer {model.own_mixers[0]}"
-        _require(model, mixer, kv_share_factor=None, diffusion=None, blt=None)
+        require(model, mixer, kv_share_factor=None, **dict.fromkeys(model.network_sections))
     if idle := model.part_options.keys() - model.own_parts:
         raise ValueError(
             f"model.part_options has {min(idle)}, which is no part of this model. Name it in "
@@ -56,32 +51,12 @@ def _check_own_parts(model: "ModelConfig") -> None:
 def _check_full_layers(model: "ModelConfig") -> None:
     if model.full_layers is None:
         return
-    _require(model, "model.full_layers", mla=None, kv_share_factor=None)
+    require(model, "model.full_layers", mla=None, kv_share_factor=None)
     if len({model.window_of(layer) for layer in range(model.n_layers)}) == 1:
         raise ValueError(
             "model.full_layers needs layers with a window and layers without. "
             "Set model.sliding_window, and model.window_pattern to SF, say."
         )
-
-
-def _check_diffusion(model: "ModelConfig") -> None:
-    if model.diffusion is None:
-        return
-    _require(model, "Block diffusion", positions="rope", mla=None, kv_share_factor=None)
-    if model.attn_impl == "xformers" or model.short_context:
-        raise ValueError("Block diffusion has neither xformers nor LongRoPE. Turn that off.")
-
-
-def _check_blt(model: "ModelConfig") -> None:
-    if model.blt is None:
-        return
-    absent = dict.fromkeys(("moe", "mla", "kv_share_factor", "full_layers", "diffusion"))
-    _require(model, "A BLT", **absent, positions="rope", rope_scaling=None, heads="vocabulary")
-    for name in model.blt.stacks:
-        try:
-            check_model(model.of_stack(name))
-        except ValueError as error:
-            raise ValueError(f"In model.blt.{name}: {error}") from None
 
 
 def _check_shapes(model: "ModelConfig") -> None:
@@ -107,31 +82,13 @@ def _check_shapes(model: "ModelConfig") -> None:
         raise ValueError("model.window_pattern needs a window. Set model.sliding_window.")
 
 
-def _check_experts(model: "ModelConfig") -> None:
-    if model.moe is None and model.routing != RoutingConfig():
-        raise ValueError("model.routing does nothing without experts. Set model.moe.n_experts.")
-    if model.moe and not model.expert_layers:
-        raise ValueError(
-            "No layer has experts. Change model.moe.first_dense, every or dense_layers, "
-            "or set model.moe=null."
-        )
-    if model.moe and max(model.moe.dense_layers, default=0) >= model.n_layers:
-        raise ValueError("model.moe.dense_layers counts from 0, and must stay below n_layers.")
-    if model.moe and model.ffn_bias:
-        raise ValueError("Experts have no biases. Set model.ffn_bias=false.")
-    if model.moe and model.routing.bias_rate and not model.moe.selection_bias:
-        raise ValueError(
-            "model.routing.bias_rate has no bias to move. Set model.moe.selection_bias=true."
-        )
-
-
 def _check_attention(model: "ModelConfig") -> None:
     if model.qk_norm == "projection" and (model.norm != "rms" or model.norm_offset):
         raise ValueError("model.qk_norm=projection is a plain RMSNorm. With others, use head.")
     if model.mla is None:
         return
     plain = {"qk_norm": None, "kv_share_factor": None, "positions": "rope", "rope_fraction": 1}
-    _require(model, "Latent attention", **plain, value_norm=False, values_from_keys=False)
+    require(model, "Latent attention", **plain, value_norm=False, values_from_keys=False)
     if model.kv_heads != model.n_heads:
         raise ValueError("Latent attention has a key for each head. Set model.n_kv_heads=null.")
     if model.mla.rope_dim >= model.head_width:

@@ -13,7 +13,8 @@ from bytelatent.models.attention_config import Fraction, FullLayersConfig, MlaCo
 from bytelatent.models.blt.config import BltConfig, StackName
 from bytelatent.models.checks import check_model
 from bytelatent.models.diffusion.config import DiffusionConfig
-from bytelatent.models.moe.config import MoeConfig, RoutingConfig
+from bytelatent.models.moe.config import MoeConfig, RoutingConfig, check_experts
+from bytelatent.models.network import NetworkConfig
 from bytelatent.models.rope_config import LongRopeScaling, RopeScaling
 
 AttentionBackend = Literal["auto", "sdpa", "cudnn", "flash", "flex_attention", "xformers"]
@@ -37,7 +38,9 @@ Family = Literal[
 Dropout = Annotated[float, Field(ge=0, lt=1)]
 
 DROPOUTS = ("embedding_dropout", "attention_dropout", "residual_dropout")
-SECTIONS = ("moe", "mla", "full_layers", "diffusion", "blt")
+NETWORK_SECTIONS: dict[str, type[NetworkConfig]] = {"diffusion": DiffusionConfig, "blt": BltConfig}
+SECTIONS = ("moe", "mla", "full_layers", *NETWORK_SECTIONS)
+_PLAIN_DECODER = NetworkConfig()
 # These leave alone what given weights compute.
 NOT_ARCHITECTURE = (
     "family",
@@ -180,11 +183,14 @@ class ModelConfig(Section):
     """muP: the dim at which optim.lr was tuned. Rates and initial weights then follow the width."""
 
     @property
-    def network(self) -> str:
-        """The name of the class that runs the blocks."""
-        if self.blt:
-            return "blt"
-        return "denoiser" if self.diffusion else "decoder"
+    def network(self) -> NetworkConfig:
+        """What the class that runs the blocks needs and allows."""
+        return self.blt or self.diffusion or _PLAIN_DECODER
+
+    @property
+    def network_sections(self) -> list[str]:
+        """The keys that would make it another network than a plain decoder."""
+        return list(NETWORK_SECTIONS)
 
     @property
     def attention_kind(self) -> str | None:
@@ -195,18 +201,14 @@ class ModelConfig(Section):
         return "experts" if self.moe and self.moe.is_in(layer) else None
 
     @property
-    def needs_token_info(self) -> bool:
-        """Routers leave padding out, and draw noise for each token."""
-        return self.moe is not None
+    def copies_of_tokens(self) -> int:
+        """That a block sends to feed-forwards of each token's own choice. 0 if it is dense."""
+        return self.moe.top_k if self.moe else 0
 
     @property
-    def reads_marks(self) -> bool:
-        """Whether it uses the ends of patches that prepared data has among its tokens."""
-        return self.blt is not None
-
-    @property
-    def gives_likelihoods(self) -> bool:
-        return self.diffusion is None
+    def is_sparse(self) -> bool:
+        """Whether the work in its blocks depends on what its tokens choose."""
+        return self.copies_of_tokens > 0
 
     @property
     def own_mixers(self) -> list[str]:
@@ -222,9 +224,9 @@ class ModelConfig(Section):
     def shares_contexts(self) -> bool:
         """Whether any number of continuations can be scored as branches of one row.
 
-        A patch may straddle the start of a branch, and a state would need a copy for each.
+        A mixer's state would need a copy for each.
         """
-        return not (self.blt or self.own_mixers)
+        return self.network.has_branches and not self.own_mixers
 
     @property
     def width_ratio(self) -> float:
@@ -275,9 +277,23 @@ class ModelConfig(Section):
         return [layer for layer in range(self.n_layers) if self.moe and self.moe.is_in(layer)]
 
     @property
+    def dense_layers(self) -> list[int]:
+        return sorted({*range(self.n_layers)} - {*self.expert_layers})
+
+    @property
+    def shared_width(self) -> int:
+        """Of the feed-forward that every token goes through in a block."""
+        return (self.moe.shared_dim or 0) if self.moe else self.ffn_width
+
+    @property
+    def active_width(self) -> int:
+        """Of all feed-forwards that a token meets in a block."""
+        return self.shared_width + self.copies_of_tokens * self.expert_width
+
+    @property
     def hidden_widths(self) -> list[int]:
         """Of each kind of feed-forward that the model has."""
-        dense = [self.ffn_width] * (len(self.expert_layers) < self.n_layers)
+        dense = [self.ffn_width] if self.dense_layers else []
         routed = [self.expert_width, self.moe.shared_dim] if self.moe else []
         return [width for width in (*dense, *routed) if width]
 
@@ -316,27 +332,17 @@ class ModelConfig(Section):
         return self.model_copy(update=changes | {"full_layers": None})
 
     def of_stack(self, name: StackName) -> "ModelConfig":
-        """One of a BLT's other networks. The entropy model is a plain Llama, whatever they are."""
-        own = getattr(self.blt, name)
-        changes = {"sliding_window": None, "window_pattern": "S"} if name == "latent" else {}
-        changes |= {key: value for key, value in own if value or key == "sliding_window"}
-        for size, derived in (("dim", "ffn_dim"), ("n_heads", "n_kv_heads")):
-            if changes.get(size, getattr(self, size)) != getattr(self, size):
-                changes = {derived: None, "head_dim": None} | changes
-        if name != "entropy":
-            return self.model_copy(update=changes | {"blt": None})
-        kept = {*type(own).model_fields, "vocab_size", "max_seqlen", "multiple_of", "attn_impl"}
-        return ModelConfig().model_copy(update=self.model_dump(include=kept) | changes)
+        assert self.blt is not None
+        return self.blt.stack_of(self, name)
 
     @property
     def deepest(self) -> int:
         """The most layers in any of its networks."""
-        stacks = self.blt.stacks if self.blt else ()
-        return max([self.n_layers, *(self.of_stack(name).n_layers for name in stacks)])
+        return max(each.n_layers for each in (self, *self.network.other_stacks(self).values()))
 
     def lends_keys(self, layer: int) -> bool:
-        """To the next layer, or in block diffusion to its own pass over a canvas."""
-        return self.borrows_keys(layer + 1) or self.diffusion is not None
+        """To the next layer, or to the network."""
+        return self.borrows_keys(layer + 1) or self.network.keeps_keys
 
     def borrows_keys(self, layer: int) -> bool:
         factor = self.kv_share_factor
@@ -360,7 +366,7 @@ class ModelConfig(Section):
         if ranks > 1 and (self.attention_part or self.feed_forward_part):
             raise UserError(f"{key}={ranks} cannot split a part of your own. Set it to 1.")
         kinds = [self.of_layer(layer) for layer in range(self.n_layers)]
-        kinds += map(self.of_stack, self.blt.stacks[:2] if self.blt else ())
+        kinds += self.network.trained_stacks(self)
         heads = math.gcd(*(kind.kv_heads for kind in kinds))
         if heads % ranks:
             fitting = ", ".join(str(n) for n in range(1, heads + 1) if not heads % n)
@@ -371,6 +377,10 @@ class ModelConfig(Section):
         for size in filter(None, (*self.hidden_widths, self.vocab_size)):
             if -(-size // ranks) * (ranks - 1) >= size:
                 raise UserError(f"{key}={ranks} leaves a rank nothing of a width of {size}.")
+
+    def fitting_expert_ranks(self, ranks: int) -> int:
+        """The most of so many ranks that can share out a layer's experts."""
+        return math.gcd(ranks, self.moe.n_experts if self.moe else 1)
 
     def check_expert_split(self, ranks: int, holders: int, key: str) -> None:
         """`holders` are the ranks among which the groups of `ranks` form."""
@@ -389,7 +399,7 @@ class ModelConfig(Section):
         """What decides the function of given weights. Two spellings of one model are equal."""
         spellings = {"multiple_of", "ffn_dim_multiplier", "vocab_multiple_of", *NOT_ARCHITECTURE}
         windows = [self.window_of(layer) for layer in range(self.n_layers)]
-        dense = sorted({*range(self.n_layers)} - {*self.expert_layers})
+        dense = self.dense_layers
         experts = {
             "expert_dim": self.expert_width,
             "first_dense": 0,
@@ -403,7 +413,7 @@ class ModelConfig(Section):
             "ffn_dim": self.ffn_width if dense or self.diffusion else None,
             "moe": self.moe and self.moe.model_dump() | experts,
             "full_layers": self._full_layers_in_effect(),
-            "blt": self._blt_in_effect(),
+            "blt": self.blt and self.blt.in_effect(self),
             "attention_scale": float(f"{self.score_scale:.12g}"),
             "embedding_multiplier": self.embedding_scale,
             "logit_multiplier": self.logit_scale,
@@ -411,17 +421,6 @@ class ModelConfig(Section):
             "sliding_window": self.sliding_window if any(windows) else None,
             "window_pattern": shortest_pattern([bool(window) for window in windows]),
         }
-
-    def _blt_in_effect(self) -> dict[str, Any] | None:
-        if self.blt is None:
-            return None
-        settings = self.blt.model_dump(exclude={"entropy"}) | {
-            "patcher": self.blt.patcher.in_effect()
-        }
-        for name in self.blt.stacks:
-            whole = self.of_stack(name).architecture()
-            settings[name] = {key: whole[key] for key, _ in getattr(self.blt, name)}
-        return settings
 
     def _full_layers_in_effect(self) -> dict[str, Any] | None:
         if self.full_layers is None:
@@ -432,6 +431,7 @@ class ModelConfig(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
+        check_experts(self)
         check_model(self)
         return self
 

@@ -174,7 +174,7 @@ class Decoder(nn.Module):
     def _token_info(
         self, tokens: Tensor, lengths: Tensor | None, row_seeds: Tensor | None
     ) -> TokenInfo | None:
-        if not (self.training and self.config.needs_token_info):
+        if not (self.training and self.config.is_sparse):
             return None
         places = torch.arange(tokens.shape[1], device=tokens.device).expand_as(tokens)
         is_real = places < (tokens.shape[1] if lengths is None else lengths[:, None])
@@ -197,7 +197,7 @@ class Decoder(nn.Module):
     @property
     def separate_head(self) -> nn.Module | None:
         """The untied head, if only `_read` uses it, so that FSDP may gather it by itself."""
-        return getattr(self, "output", None)
+        return getattr(self, "output", None) if self.config.network.has_separate_head else None
 
     def new_cache(self, padding: Sequence[int], capacity: int) -> Cache:
         return new_stack_cache(self.config, padding, capacity, self.device)

@@ -38,6 +38,6 @@ def count_active(model: nn.Module, config: ModelConfig) -> int:
 
 
 def _met_by_a_token(shape: torch.Size, role: Role, config: ModelConfig) -> int:
-    if role.is_stack and config.moe:
-        return shape.numel() // config.moe.n_experts * config.moe.top_k
+    if role.is_stack:
+        return shape[1:].numel() * config.copies_of_tokens
     return shape.numel()

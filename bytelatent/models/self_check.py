@@ -14,7 +14,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.randomness import seeded
 from bytelatent.core.shards import fill
 from bytelatent.models.cache import KVCache
-from bytelatent.models.config import ModelConfig
+from bytelatent.models.config import SECTIONS, ModelConfig
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import initial_values
 from bytelatent.models.stage import Stage
@@ -52,7 +52,7 @@ def check_own_parts(config: ModelConfig, device: torch.device) -> None:
 
 def _small(config: ModelConfig, **part: object) -> ModelConfig:
     """A plain decoder of the run's own width and depth, which a part may count on."""
-    others = ("moe", "blt", "diffusion", "full_layers", "kv_share_factor", "rope_scaling")
+    others = {*SECTIONS, "kv_share_factor", "rope_scaling"} - {"mla"}
     settings: dict[str, object] = dict.fromkeys((*others, "attention_part", "feed_forward_part"))
     settings |= {"vocab_size": _VOCABULARY, "max_seqlen": max(_LENGTH, config.context_length)}
     settings["attn_impl"] = "sdpa"

@@ -54,11 +54,11 @@ class SlotCache(StackCache):
     def is_new(self) -> bool:
         return self._passes == 1
 
-    def advance(self, length: int, packed: bool = False, is_canvas: bool = False) -> Tensor:
+    def advance(self, length: int, packed: bool = False, is_open_block: bool = False) -> Tensor:
         self._newest = self._next[:, None] + torch.arange(length)
         self._next = self._next + length
         self._is_real = self._newest >= self._first[:, None]
-        self.has_canvas = is_canvas
+        self.has_open_block = is_open_block
         return self._begin_pass(packed)
 
     def advance_some(self, counts: Sequence[int], length: int, may_pack: bool) -> Tensor:
@@ -77,8 +77,8 @@ class SlotCache(StackCache):
             self._keep_states(to_device(kept, self._device))
         self._kernels.clear()
 
-    def close_canvas(self) -> None:
-        super().close_canvas()
+    def close_block(self) -> None:
+        super().close_block()
         self._destinations = to_device(self._newest.flatten(), self._device)  # rows may have gone
 
     def attend(self, layer: int, window: int | None, scores: Scores) -> "SlotLayer":
@@ -127,7 +127,7 @@ class SlotCache(StackCache):
         first, last = self._first[:, None].expand(rows, length), self._newest
         if window is not None:
             first = first.maximum(self._newest - window + 1)
-        if self.has_canvas:  # whose tokens see what its first one sees, and each other
+        if self.has_open_block:  # whose tokens see what its first one sees, and each other
             first, last = first[:, :1].expand(rows, length), last[:, -1:].expand(rows, length)
         if not scores.are_plain:
             ranges = (first, last, self._newest)
@@ -138,7 +138,7 @@ class SlotCache(StackCache):
         table = torch.stack([query_starts, F.pad(first[:, 0], (0, 1)), F.pad(counts, (0, 1))])
         query_starts, key_starts, key_counts = to_device(table.int(), self._device)
         # A lone query needs no mask, and flash then spreads a row's keys over the whole GPU.
-        is_causal = length > 1 and not self.has_canvas
+        is_causal = length > 1 and not self.has_open_block
         return Varlen(
             query_starts,
             key_starts,

@@ -1,7 +1,7 @@
 """The `objective` group."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal, Self, get_args
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
 
 from pydantic import (
     Discriminator,
@@ -24,10 +24,20 @@ HeadWork = Literal["cross_entropy", "log_probs", "entropies", "few_logits", "val
 OwnRecords = Literal["text", "demonstrations", "pairs"]
 
 
+class HeldModel(NamedTuple):
+    key: str
+    """Of the section that says how it is held."""
+    config: InferenceConfig
+    ranks: int
+
+
 class _Objective(Section):
     reads: ClassVar[RecordKind] = "text"
     heads: ClassVar[Heads] = "vocabulary"
     head_work: ClassVar[HeadWork] = "cross_entropy"
+    network_section: ClassVar[str | None] = None
+    """The section of `model` that it trains, and adds to a model that lacks it."""
+    may_have_reference: ClassVar[bool] = False
 
     @property
     def needs_reference(self) -> bool:
@@ -46,6 +56,20 @@ class _Objective(Section):
     @property
     def rows_per_record(self) -> int:
         return 1
+
+    @property
+    def appended_tokens(self) -> int:
+        """That a row may have beyond `data.seq_len`."""
+        return 0
+
+    @property
+    def most_scored_tokens(self) -> int | None:
+        """In a row, if not all of them can be."""
+        return None
+
+    def held_models(self, ranks: int) -> list[HeldModel]:
+        """Those that it runs without gradients, in a job of so many ranks."""
+        return []
 
     def settled(self, saved: Mapping[str, Any] | None) -> Self:
         """With values for the keys that follow the run's start. `saved` is a checkpoint's."""
@@ -73,6 +97,7 @@ class SftConfig(CrossEntropyConfig):
 
 class BlockDiffusionConfig(_Objective):
     reads = "canvases"
+    network_section = "diffusion"
 
     name: Literal["block_diffusion"] = "block_diffusion"
     min_noise: Annotated[float, Field(gt=0, le=1)] = 0.001
@@ -84,12 +109,18 @@ class BlockDiffusionConfig(_Objective):
 
 
 class Referenced(_Objective):
+    may_have_reference = True
+
     reference: str | None = None
     """dpo, RL: the model to stay close to. Unset, the one that the run starts from."""
 
     @property
     def needs_reference(self) -> bool:
         return True
+
+    def caveats(self) -> Iterator[str]:
+        if self.reference and not self.needs_reference:
+            yield "With objective.kl_coef=0, objective.reference is never read."
 
 
 class PairLoss(_Objective):
@@ -113,6 +144,8 @@ class PairLoss(_Objective):
 
 class DpoConfig(Referenced, PairLoss):
     reads = "pairs"
+    free_on_resume = ("cache_reference",)
+
     name: Literal["dpo"] = "dpo"
     cache_reference: bool = True
     """dpo: score with the reference once, before training, and keep only the scores."""
@@ -133,6 +166,8 @@ class SimpoConfig(PairLoss):
 class OrmConfig(_Objective):
     reads, heads = "outcomes", "value"
     head_work = "values"
+    free_on_resume = ("reward_token",)  # The examples are compared, in which it may change nothing.
+
     name: Literal["orm"] = "orm"
     reward_token: RewardToken | None = None
     """orm: where a side is read. Unset, as the run began: at the last token, like transformers."""
@@ -167,9 +202,14 @@ class RewardConfig(Section):
     def verifies(self) -> bool:
         return not (self.model or self.function) if self.verifier is None else self.verifier
 
+    def models_to_read(self, is_resumed: bool) -> list[str]:
+        return [self.model] if self.model else []
+
 
 class RolloutConfig(InferenceConfig):
     """It holds the sampling replica and a reward model."""
+
+    free_on_resume = ("gpus", "tp_size", "ep_size", "fsdp_type", "max_tokens")
 
     max_new_tokens: PositiveInt = 256
     """RL: most tokens in a completion."""
@@ -191,6 +231,20 @@ class Online(Referenced):
     @property
     def completions_per_prompt(self) -> int:
         return 2
+
+    @property
+    def most_scored_tokens(self) -> int:
+        completions_in_a_row = self.completions_per_prompt // self.rows_per_record
+        return completions_in_a_row * self.rollout.max_new_tokens
+
+    @property
+    def appended_tokens(self) -> int:
+        """A row has room for its prompt and one completion. A pair's second one comes on top."""
+        return self.most_scored_tokens - self.rollout.max_new_tokens
+
+    def held_models(self, ranks: int) -> list[HeldModel]:
+        sampler = HeldModel("objective.rollout", self.rollout, self.rollout.gpus or ranks)
+        return [sampler, sampler._replace(ranks=ranks)] if self.reward.model else [sampler]
 
     def with_reward_function(self) -> Self:
         reward = self.reward.model_copy(update={"verifier": bool(self.reward.verifier)})
@@ -310,3 +364,13 @@ SECTIONS: dict[str, type[_Objective]] = {
     for section, tag in map(get_args, get_args(get_args(ObjectiveConfig)[0]))
     if OBJECTIVES.is_built_in(tag.tag)
 }
+
+
+def section_of(values: Mapping[str, Any]) -> type[_Objective]:
+    """The class that these values will be validated as."""
+    return SECTIONS.get(str(values.get("name")), OwnObjectiveConfig)
+
+
+def first_that_reads(records: str) -> str | None:
+    """The name of the plainest built-in objective with such records."""
+    return next((name for name, section in SECTIONS.items() if section.reads == records), None)

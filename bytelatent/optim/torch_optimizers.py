@@ -139,7 +139,7 @@ class OnWholeMatrices(_TorchUpdater):
         self._matrices = WholeMatrices(parameters, setup.is_distributed, setup.device)
         for matrices in self._matrices.rounds:
             for matrix in self._matrices.owned(matrices):
-                shape = matrix.shape if matrix.first_expert is None else matrix.shape[1:]
+                shape = matrix.shape if matrix.first_in_stack is None else matrix.shape[1:]
                 for key in _keys_of(matrix):
                     tensor = nn.Parameter(torch.empty(shape, device=setup.device))
                     self._handed[key] = tensor, parameters[matrix.name]
@@ -160,7 +160,7 @@ class OnWholeMatrices(_TorchUpdater):
                 self._matrices.gather(matrices, gradients, torch.float32),
                 strict=True,
             ):
-                if matrix.first_expert is None:
+                if matrix.first_in_stack is None:
                     weight, gradient = weight[None], gradient[None]
                 for number, key in enumerate(_keys_of(matrix)):
                     tensor, _ = self._handed[key]
@@ -171,7 +171,7 @@ class OnWholeMatrices(_TorchUpdater):
             wholes = []
             for matrix in self._matrices.owned(matrices):
                 tensors = [self._handed[key][0].data for key in _keys_of(matrix)]
-                wholes.append(tensors[0] if matrix.first_expert is None else torch.stack(tensors))
+                wholes.append(tensors[0] if matrix.first_in_stack is None else torch.stack(tensors))
             for name, part in self._matrices.scatter(matrices, wholes, torch.float32).items():
                 local_shard(self.parameters[name].tensor).copy_(part)
 
@@ -180,10 +180,10 @@ class OnWholeMatrices(_TorchUpdater):
 
 
 def _keys_of(matrix: Matrix) -> list[str]:
-    if matrix.first_expert is None:
+    if matrix.first_in_stack is None:
         return [matrix.name]
-    experts = range(matrix.first_expert, matrix.first_expert + matrix.shape[0])
-    return [f"{matrix.name}.{expert}" for expert in experts]
+    numbers = range(matrix.first_in_stack, matrix.first_in_stack + matrix.shape[0])
+    return [f"{matrix.name}.{number}" for number in numbers]
 
 
 class _Running:

@@ -21,7 +21,7 @@ class Matrix(NamedTuple):
 
     name: str
     shape: tuple[int, ...]
-    first_expert: int | None
+    first_in_stack: int | None
     """None unless it is a stack."""
     regions: Mapping[int, Region]
     """Rank -> the part of it which that rank holds."""
@@ -148,16 +148,16 @@ def _assign_owners(by_rank: Sequence[Mapping[str, _Held]]) -> Iterator[Matrix]:
         for name, (shape, region, is_stack) in parameters.items():
             if any(span.stop == span.start for span in region):
                 continue
-            first_expert = None
+            first_in_stack = None
             if is_stack:  # Experts on different ranks have nothing to do with each other.
-                first_expert, count = region[0].start, region[0].stop - region[0].start
+                first_in_stack, count = region[0].start, region[0].stop - region[0].start
                 shape, region = (count, *shape[1:]), (slice(0, count), *region[1:])
-            holders[name, shape, first_expert][rank] = region
+            holders[name, shape, first_in_stack][rank] = region
     work = [0] * len(by_rank)
-    for (name, shape, first_expert), regions in holders.items():
+    for (name, shape, first_in_stack), regions in holders.items():
         owner = min(regions, key=work.__getitem__)
         work[owner] += math.prod(shape) * min(shape[-2:])
-        yield Matrix(name, shape, first_expert, regions, owner)
+        yield Matrix(name, shape, first_in_stack, regions, owner)
 
 
 def _in_rounds(matrices: Sequence[Matrix]) -> list[list[Matrix]]:

@@ -6,13 +6,29 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from bytelatent.core.built_ins import AXES
 from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.decoder import Decoder
 from bytelatent.models.ops import kernels
 from bytelatent.models.splits import ContextSplit
+from bytelatent.parallel.axes import Axis
 from bytelatent.parallel.mesh import Mesh
 from bytelatent.parallel.ring import Ring, places_of
+
+
+@AXES.register("context")
+class ContextAxis(Axis):
+    @property
+    def breaks_graphs(self) -> bool:
+        return self.mesh.world.layout.ring > 1
+
+    def split(self, model: Decoder, for_training: bool) -> None:
+        context = ContextParallel(self.mesh)
+        for module in model.modules():
+            if isinstance(getattr(module, "context", None), ContextSplit):
+                module.context = context  # type: ignore[assignment]
 
 
 class ContextParallel(ContextSplit):

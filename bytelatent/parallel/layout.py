@@ -37,6 +37,11 @@ class Layout:
         return self.context * self.tensor
 
     @property
+    def shares_weights(self) -> bool:
+        """Whether a data rank needs the other data ranks' weights in a forward pass."""
+        return self.shards * self.expert > 1
+
+    @property
     def splits_parameters(self) -> bool:
         """Whether a rank may hold only a part of one."""
         return self.shards * self.tensor * self.expert > 1

@@ -12,16 +12,15 @@ from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from bytelatent.core.precision import DTYPES
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.ops.cross_entropy import compiled_loss
-from bytelatent.models.splits import ContextSplit
 from bytelatent.models.stage import Stage
-from bytelatent.parallel import experts, memory
+from bytelatent.parallel import memory
+from bytelatent.parallel.axes import Axis, axes_of, even_shards
 from bytelatent.parallel.config import DistributedConfig
-from bytelatent.parallel.context import ContextParallel
 from bytelatent.parallel.float8 import use_float8
 from bytelatent.parallel.fusing import fuse_kernels
 from bytelatent.parallel.mesh import Mesh
 from bytelatent.parallel.offloading import offloaded
-from bytelatent.parallel.tensor import has_parameters, split_tensors
+from bytelatent.parallel.tensor import has_parameters
 from bytelatent.parallel.world import World
 from bytelatent.system.compilers import allow_many_graphs, missing_build_tool
 
@@ -36,20 +35,17 @@ def parallelize(
     shapes_vary: bool = False,
 ) -> None:
     """Takes a model on the meta device, and leaves it on the real one with empty parameters."""
-    mesh, layout = Mesh(world), world.layout
+    mesh = Mesh(world)
+    axes = axes_of(mesh)
     model.keep(stages)
     model.in_lockstep = world.is_distributed
-    _split(model, mesh, splits_stream=True)
+    for axis in axes:
+        axis.split(model, for_training=True)
     if config.float8:
         use_float8(model, config.float8, world.device)
-    if layout.context > 1:
-        model.context = ContextParallel(mesh)
-        for module in model.modules():
-            if isinstance(getattr(module, "context", None), ContextSplit):
-                module.context = model.context  # type: ignore[assignment]
-    _wrap_blocks(model, config, world, shapes_vary)
+    _wrap_blocks(model, config, world, axes, shapes_vary)
     if world.is_distributed:
-        _shard_for_training(model, config, mesh)
+        _shard_for_training(model, config, mesh, axes)
     model.to_empty(device=world.device)
     if not world.is_distributed:
         for parameter in (each for each in model.parameters() if each.requires_grad):
@@ -59,27 +55,22 @@ def parallelize(
 def parallelize_for_inference(model: Decoder, world: World) -> None:
     """The same without gradients, for rows of any length."""
     mesh = Mesh(world)
-    model.in_lockstep = world.layout.shards * world.layout.expert > 1
-    _split(model, mesh, splits_stream=False)
-    if world.layout.expert_shards > 1:
-        experts.shard_split_experts(model, mesh, reshard_after_forward=True)
+    axes = axes_of(mesh)
+    model.in_lockstep = world.layout.shares_weights
+    for axis in axes:
+        axis.split(model, for_training=False)
+    for axis in axes:
+        axis.shard_own_modules(model, reshards=True, policy=None)
     if world.layout.shards > 1:
         shard = partial(
             fully_shard,
             mesh=mesh.sharding,
-            shard_placement_fn=experts.even_shards(model, world.layout.shards),
-            ignored_params=experts.split_parameters(model),
+            shard_placement_fn=even_shards(model, world.layout.shards),
+            ignored_params={each for axis in axes for each in axis.own_parameters(model)},
         )
         for module in (*_with_parameters(model), model):
             shard(module, reshard_after_forward=True)
     model.to_empty(device=world.device)
-
-
-def _split(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
-    if mesh.world.layout.expert > 1:
-        experts.split_experts(model, mesh)
-    if mesh.world.layout.tensor > 1:
-        split_tensors(model, mesh, splits_stream)
 
 
 def _with_parameters(model: Decoder) -> list[nn.Module]:
@@ -87,12 +78,12 @@ def _with_parameters(model: Decoder) -> list[nn.Module]:
 
 
 def _wrap_blocks(
-    model: Decoder, config: DistributedConfig, world: World, shapes_vary: bool
+    model: Decoder, config: DistributedConfig, world: World, axes: list[Axis], shapes_vary: bool
 ) -> None:
     """Wrapping `forward` rather than the module keeps names, and keeps hooks out of the graph."""
     compiles = config.compile and _can_compile()
     uses_xformers = model.config.attn_impl == "xformers"
-    has_breaks = world.layout.ring > 1 or world.layout.expert > 1 or uses_xformers
+    has_breaks = uses_xformers or any(axis.breaks_graphs for axis in axes)
     # All blocks share one graph, so the time to compile does not grow with depth.
     compiled = partial(
         memory.compiled, dynamic=None if shapes_vary else False, disable=not compiles
@@ -129,20 +120,21 @@ def _can_compile() -> bool:
     return not missing
 
 
-def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -> None:
+def _shard_for_training(
+    model: Decoder, config: DistributedConfig, mesh: Mesh, axes: list[Axis]
+) -> None:
     layout, blocks = mesh.world.layout, _with_parameters(model)
     # Inputs are not cast, since rotary angles must stay in fp32.
     policy = MixedPrecisionPolicy(
         DTYPES[config.model_dtype], DTYPES[config.gradient_dtype], cast_forward_inputs=False
     )
-    evenly = experts.even_shards(model, layout.shards)
+    evenly = even_shards(model, layout.shards)
     shard = partial(fully_shard, mesh=mesh.sharding, mp_policy=policy, shard_placement_fn=evenly)
     # A pipeline would gather its weights for every microbatch, and zero-bubble would lose them.
     is_whole = layout.pipeline == 1
     reshards = layout.shards > 1 and is_whole and config.reshard_after_forward is not False
-    experts.shard_split_experts(
-        model, mesh, mp_policy=policy, reshard_after_forward=reshards and layout.expert_shards > 1
-    )
+    for axis in axes:
+        axis.shard_own_modules(model, reshards, policy)
     for block in blocks[:-1]:
         shard(block, reshard_after_forward=reshards)
     # The embedding stays in the root, which is gathered first and reduced last. On its own, the
@@ -150,8 +142,9 @@ def _shard_for_training(model: Decoder, config: DistributedConfig, mesh: Mesh) -
     head = [model.separate_head] if is_whole and model.separate_head else []
     for needed_again_at_once in (*blocks[-1:], *head, model):
         shard(needed_again_at_once, reshard_after_forward=False)
-    if layout.shards > 1 and is_whole and layout.expert > 1:
-        experts.prefetch_explicitly(blocks)
+    if layout.shards > 1 and is_whole:
+        for axis in axes:
+            axis.after_sharding(blocks)
     for module in model.modules():
         if isinstance(module, FSDPModule):
             # The loss is divided by global counts already, so gradients are summed, not averaged.

@@ -4,24 +4,26 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard, distribute_tensor
 
+from bytelatent.core.built_ins import AXES
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.splits import TensorSplit
-from bytelatent.parallel.mesh import Mesh
+from bytelatent.parallel.axes import Axis
 
 
-def split_tensors(model: Decoder, mesh: Mesh, splits_stream: bool) -> None:
-    """With `splits_stream`, each rank keeps only its share of the tokens between matmuls."""
-    distribute_parameters(model, mesh.tensor)
-    group = Group.of(mesh.tensor.get_group())
-    split = TensorSplit(group, group if splits_stream else ALONE)
-    # A part that is made of buffers alone stays whole on every rank.
-    whole = {
-        each for part in model.children() if not has_parameters(part) for each in part.modules()
-    }
-    for module in model.modules():
-        if isinstance(getattr(module, "split", None), TensorSplit) and module not in whole:
-            module.split = split  # type: ignore[assignment]
+@AXES.register("tensor")
+class TensorAxis(Axis):
+    def split(self, model: Decoder, for_training: bool) -> None:
+        """In training, each rank keeps only its share of the tokens between matmuls."""
+        distribute_parameters(model, self.mesh.tensor)
+        group = Group.of(self.mesh.tensor.get_group())
+        split = TensorSplit(group, group if for_training else ALONE)
+        # A part that is made of buffers alone stays whole on every rank.
+        constant_parts = [part for part in model.children() if not has_parameters(part)]
+        whole = {module for part in constant_parts for module in part.modules()}
+        for module in model.modules():
+            if isinstance(getattr(module, "split", None), TensorSplit) and module not in whole:
+                module.split = split  # type: ignore[assignment]
 
 
 def distribute_parameters(part: nn.Module, mesh: DeviceMesh, *first: Placement) -> None:

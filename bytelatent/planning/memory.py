@@ -1,9 +1,7 @@
 """Estimates the bytes in a rank's tensors at their peak."""
 
 from bytelatent.models.stage import Stage
-from bytelatent.objectives.config import Online
 from bytelatent.planning.head_memory import loss_workspace, saved_by_head
-from bytelatent.planning.other_models import resident_bytes, sampling_workspace
 from bytelatent.planning.setting import BYTES, Setting
 
 # Kind -> bytes.
@@ -14,14 +12,14 @@ _CUBLAS_WORKSPACES = 2 * 32 * 2**20
 
 
 def peak_memory(setting: Setting, rank: int) -> Memory:
-    """Of a pipeline rank, at its fullest: the loss, the backward pass's end, or sampling."""
+    """Of a pipeline rank, at its fullest: the loss, the backward pass's end, or after that."""
     config, layout, value = setting.distributed, setting.layout, setting.value_bytes
     blocks, rest = setting.parameters_of(rank)
     held, largest = sum(blocks) + rest, max(blocks, default=0)
     shard, gradient = setting.shard_of(rank), BYTES[config.gradient_dtype]
     moments = 0 if config.offload_optimizer else setting.moment_bytes
     state = {"weights": 4 * shard, "optimizer": moments * shard}
-    if others := resident_bytes(setting, rank):
+    if others := sum(estimate.resident(setting, rank) for estimate in setting.estimates):
         state["other models"] = others
 
     if layout.ranks == 1:
@@ -40,7 +38,8 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
     in_a_block = value * max(setting.blocks_of(rank), default=0) + _block_workspace(setting)
     at_the_head = loss_workspace(setting) * has_head
     is_tied, is_sharded = setting.model.weight_tying, layout.ranks > 1
-    if is_sharded and layout.pipeline == 1 and not (is_tied or setting.model.diffusion):
+    has_separate_head = setting.model.network.has_separate_head and not is_tied
+    if is_sharded and layout.pipeline == 1 and has_separate_head:
         # FSDP reduces this head by itself, from a copy of its gradient, and then frees it.
         at_the_head, rest = max(at_the_head, gradient * table), rest - table
     at_the_loss = {
@@ -60,14 +59,15 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
         "buffers": _transfers(setting, rank) + max(reducing, 4 * table),
     }
     moments_of_a_step = [at_the_loss, at_the_end]
-    if isinstance(setting.objective, Online):
-        while_sampling = {
-            "gradients": 4 * shard,  # The last update's are still there.
-            "gathered weights": 0.0,
-            "activations": 0.0,
-            "buffers": sampling_workspace(setting, setting.objective),
-        }
-        moments_of_a_step.append(while_sampling)
+    for estimate in setting.estimates:
+        if (workspace := estimate.between_updates(setting)) is not None:
+            between_updates = {
+                "gradients": 4 * shard,  # The last update's are still there.
+                "gathered weights": 0.0,
+                "activations": 0.0,
+                "buffers": workspace,
+            }
+            moments_of_a_step.append(between_updates)
     fullest = max(moments_of_a_step, key=lambda kinds: sum(kinds.values()))
     fullest["buffers"] += _CUBLAS_WORKSPACES * setting.on_gpu
     return state | fullest
@@ -75,22 +75,11 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
 
 def _activations(setting: Setting, rank: int) -> float:
     stages = setting.stages_of(rank)
-    each = sum(_saved_by_stage(setting, stage) for stage in stages) / len(stages)
+    each = sum(saved_by_stage(setting, stage) for stage in stages) / len(stages)
     passes = _passes_in_flight(setting, rank)
     heads = -(-passes // len(stages)) if setting.pipeline.schedule == "gpipe" else 1
-    each += _saved_by_patching(setting)
+    each += sum(estimate.saved_by_pass(setting) for estimate in setting.estimates)
     return each * passes + saved_by_head(setting) * heads * any(s.is_last for s in stages)
-
-
-def _saved_by_patching(setting: Setting) -> float:
-    if (blt := setting.model.blt) is None:
-        return 0
-    stacks = (_saved_by_stage(s, Stage(range(s.model.n_layers))) for s in setting.other_stacks)
-    crossings = 1 + (setting.model.n_layers if blt.read_in_every_layer else 1)
-    streams = (
-        1 if setting.distributed.recomputation_of(None) == "full" else 4 + 2 * blt.vectors_per_patch
-    )
-    return sum(stacks) + crossings * streams * setting.stream_bytes
 
 
 def _passes_in_flight(setting: Setting, rank: int) -> int:
@@ -109,7 +98,7 @@ def _passes_in_flight(setting: Setting, rank: int) -> int:
     return min(most[pipeline.schedule], batches * stages)
 
 
-def _saved_by_stage(setting: Setting, stage: Stage) -> float:
+def saved_by_stage(setting: Setting, stage: Stage) -> float:
     config = setting.distributed
     saved = {
         None: _saved_by_block(setting),
@@ -125,8 +114,7 @@ def _joined_weights(setting: Setting) -> float:
     """The copies that a fused block keeps of its projections, where it has the tokens for them."""
     model, tensor = setting.model, setting.layout.tensor
     qkv = (model.n_heads + 2 * model.kv_heads) * model.head_width * (model.mla is None)
-    dense_width = (model.moe.shared_dim or 0) if model.moe else model.ffn_width
-    widths = [qkv / tensor, 2 * dense_width * model.ffn_gated / tensor]
+    widths = [qkv / tensor, 2 * model.shared_width * model.ffn_gated / tensor]
     outputs = sum(width for width in widths if 2 * setting.tokens >= width)
     return outputs * model.dim * setting.value_bytes
 
@@ -140,14 +128,14 @@ def _saved_by_block(setting: Setting) -> float:
     dropout = 2 * bool(model.residual_dropout) * (1 / value if is_fused or setting.on_gpu else 1)
     # What a compiled block's matmuls take is formed again, unless it came from other ranks.
     is_lean = is_fused and setting.layout.expert == 1
-    normed, copies = 2 * (not is_lean or tensor > 1), setting.copies_of_tokens * (not is_lean)
+    normed, copies = 2 * (not is_lean or tensor > 1), model.copies_of_tokens * (not is_lean)
     streams = norms + dropout + (normed + copies) * tensor
     heads = 2 * (model.n_heads + model.kv_heads) + (model.n_heads + model.kv_heads) * norm * bool(
         model.qk_norm
     )
     heads += model.n_heads * (setting.layout.ulysses > 1)
     projections = 1 + model.ffn_gated
-    hidden = (projections if is_lean else 2 * projections + bool(model.moe)) * setting.hidden_width
+    hidden = (projections if is_lean else 2 * projections + model.is_sparse) * model.active_width
     branches = setting.tokens * value * (heads * model.head_width + hidden) / tensor
     return streams * setting.stream_bytes + branches + _scores(setting) * (setting.layout.ring == 1)
 
@@ -161,8 +149,8 @@ def _saved_selectively(setting: Setting) -> float:
     widths = model.n_heads * model.head_width * ("attention" not in also)
     if "matmul" not in also:
         widths += (model.n_heads + 2 * model.kv_heads) * model.head_width
-        widths += (1 + model.ffn_gated) * setting.hidden_width
-        widths += (2 + setting.copies_of_tokens) * model.dim * tensor
+        widths += (1 + model.ffn_gated) * model.active_width
+        widths += (2 + model.copies_of_tokens) * model.dim * tensor
     return setting.stream_bytes + setting.tokens * setting.value_bytes * widths / tensor
 
 
@@ -191,7 +179,7 @@ def _block_workspace(setting: Setting) -> float:
     is_rebuilt = config.offload_activations or any(
         map(config.recomputation_of, range(model.n_layers))
     )
-    widest = 2 * setting.tokens * setting.value_bytes * setting.hidden_width / setting.layout.tensor
+    widest = 2 * setting.tokens * setting.value_bytes * model.active_width / setting.layout.tensor
     return _saved_by_block(setting) * is_rebuilt + max(widest, _scores(setting))
 
 

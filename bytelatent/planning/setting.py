@@ -1,6 +1,7 @@
 """A run, as far as its size depends on it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import cache
 
 from torch import nn
@@ -11,11 +12,12 @@ from bytelatent.models.building import on_meta
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.flops import count_active
 from bytelatent.models.stage import Stage
-from bytelatent.objectives.config import ObjectiveConfig, Online
+from bytelatent.objectives.config import ObjectiveConfig
 from bytelatent.optim.config import OptimConfig
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.stages import Pipeline
+from bytelatent.planning.estimates import Estimate
 
 BYTES = {"bf16": 2, "fp32": 4}
 
@@ -39,17 +41,18 @@ class Anatomy:
     """Read off the real decoder, built without storage."""
 
     blocks: list[Count]
-    """Without their experts."""
-    experts: list[int]
+    """Without their stacks of matrices."""
+    stacks: list[int]
+    """Each block's, which the expert axis splits too."""
     vocabulary: Count
     """The embedding's, which are as many as the head's."""
     opening: Count
     """The rest of what comes before the first block."""
     closing: Count
     other_units: list[Count]
-    """A BLT's blocks, besides its local decoder's."""
+    """The blocks that a network has besides the decoder's own."""
     other_tables: list[Count]
-    """A BLT's tables of n-grams."""
+    """Its tables besides the embedding, where each is a unit of its own."""
     total: int
     hidden: int
     active: int
@@ -63,37 +66,42 @@ def anatomy(model: ModelConfig, length: int) -> Anatomy:
 @cache
 def _anatomy(model: str, length: int) -> Anatomy:
     decoder = on_meta(ModelConfig.model_validate_json(model))
-    parts: dict[str, Count] = {}
-    for name, module in decoder.named_modules():
-        part = name.removeprefix("layers.").partition(".")[0] + " experts" * (".experts." in name)
-        parts[part] = parts.get(part, Count()) + _own_count(module)
+    roles = {decoder.get_parameter(name): role for name, role in parameter_roles(decoder).items()}
+    split = _split_parameters(decoder)
 
-    def together(*names: str) -> Count:
-        return sum((parts.get(name, Count()) for name in names), Count())
+    def count(parameters: Iterable[nn.Parameter]) -> Count:
+        each = (Count(cut=p.numel()) if p in split else Count(copied=p.numel()) for p in parameters)
+        return sum(each, Count())
 
-    def others(are_tables: bool) -> list[Count]:
-        units = [u for u in decoder.units if u.layer is None and u.is_table == are_tables]
-        return [sum(map(_own_count, unit.module.modules()), Count()) for unit in units]
-
-    hidden = {name for name, role in parameter_roles(decoder).items() if role.kind == "hidden"}
+    blocks = [unit.module for unit in decoder.units if unit.layer is not None]
+    others = [unit for unit in decoder.units if unit.layer is None]
+    closing = {*decoder.norm.parameters(), *decoder.parameters(recurse=False)}
+    heads = filter(None, [decoder.output, decoder.score])
+    elsewhere = [decoder.embedding, *heads, *(unit.module for unit in decoder.units)]
+    counted = closing | {each for module in elsewhere for each in module.parameters()}
     return Anatomy(
-        [parts[str(layer)] for layer in decoder.blocks],
-        [together(f"{layer} experts").cut for layer in decoder.blocks],
-        parts["embedding"],
-        together("position_embedding", "embedding_norm", "canvas", "into_latent", "from_latent"),
-        together("norm", ""),
-        others(are_tables=False),
-        others(are_tables=True),
+        blocks=[count(p for p in each.parameters() if not roles[p].is_stack) for each in blocks],
+        stacks=[sum(p.numel() for p in each.parameters() if roles[p].is_stack) for each in blocks],
+        vocabulary=count(decoder.embedding.parameters()),
+        opening=count(p for p in decoder.parameters() if p.requires_grad and p not in counted),
+        closing=count(closing),
+        other_units=[count(unit.module.parameters()) for unit in others if not unit.is_table],
+        other_tables=[count(unit.module.parameters()) for unit in others if unit.is_table],
         total=sum(parameter.numel() for parameter in decoder.parameters()),
-        hidden=sum(p.numel() for name, p in decoder.named_parameters() if name in hidden),
+        hidden=sum(p.numel() for p, role in roles.items() if role.kind == "hidden"),
         active=count_active(decoder, decoder.config),
         flops_per_token=decoder.flops_per_token(length),
     )
 
 
-def _own_count(module: nn.Module) -> Count:
-    cuts, own = getattr(module, "shard_dims", {}), module.named_parameters(recurse=False)
-    return sum((Count(p.numel()) if n in cuts else Count(0, p.numel()) for n, p in own), Count())
+def _split_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Those that tensor parallelism splits."""
+    return {
+        parameter
+        for module in model.modules()
+        for name, parameter in module.named_parameters(recurse=False)
+        if name in getattr(module, "shard_dims", {})
+    }
 
 
 @dataclass(frozen=True)
@@ -107,19 +115,8 @@ class Setting:
     pipeline: Pipeline
     anatomy: Anatomy
     on_gpu: bool = True
-    patches: int = 0
-    """That a BLT has room for in a row."""
-
-    @property
-    def other_stacks(self) -> list["Setting"]:
-        """A BLT's encoder and latent transformer, as if each were the model."""
-        if self.model.blt is None:
-            return []
-        by_patch = self.data.model_copy(update={"seq_len": self.patches})
-        return [
-            replace(self, model=self.model.of_stack("encoder")),
-            replace(self, model=self.model.of_stack("latent"), data=by_patch),
-        ]
+    estimates: Sequence[Estimate] = ()
+    """Of what the run's features add."""
 
     @property
     def value_bytes(self) -> int:
@@ -134,43 +131,20 @@ class Setting:
     @property
     def tokens(self) -> float:
         """Of one microbatch, on one context rank."""
-        length = self.data.seq_len
-        if self.model.diffusion:
-            length += self.model.diffusion.canvas_length
-        if isinstance(self.objective, Online):
-            # A row has room for its prompt and one completion. A pair's second one comes on top.
-            length += self._sampled_tokens_in_a_row - self.objective.rollout.max_new_tokens
-        return self.data.batch_size * length / self.layout.context
+        added = self.model.network.appended_tokens + self.objective.appended_tokens
+        return self.data.batch_size * (self.data.seq_len + added) / self.layout.context
 
     @property
     def scored_tokens(self) -> float:
         """The most of those that reach the head."""
-        if isinstance(self.objective, Online):
-            return self.data.batch_size * self._sampled_tokens_in_a_row / self.layout.context
-        return self.tokens
-
-    @property
-    def _sampled_tokens_in_a_row(self) -> int:
-        objective = self.objective
-        assert isinstance(objective, Online)
-        completions = objective.completions_per_prompt // objective.rows_per_record
-        return completions * objective.rollout.max_new_tokens
+        if (in_a_row := self.objective.most_scored_tokens) is None:
+            return self.tokens
+        return self.data.batch_size * in_a_row / self.layout.context
 
     @property
     def stream_bytes(self) -> float:
         """Of one rank's residual stream."""
         return self.tokens * self.model.dim * self.value_bytes / self.layout.tensor
-
-    @property
-    def copies_of_tokens(self) -> int:
-        """That a block makes for its experts."""
-        return self.model.moe.top_k if self.model.moe else 0
-
-    @property
-    def hidden_width(self) -> int:
-        """Of all feed-forwards that a token meets in a block."""
-        model, moe = self.model, self.model.moe
-        return moe.top_k * model.expert_width + (moe.shared_dim or 0) if moe else model.ffn_width
 
     def stages_of(self, rank: int) -> list[Stage]:
         return list(self.pipeline.stages_of(rank).values())
@@ -188,15 +162,15 @@ class Setting:
         """The parameters of each."""
         parts, tensor = self.anatomy, self.layout.tensor
         layers = [layer for stage in self.stages_of(rank) for layer in stage.layers]
-        blocks = [parts.blocks[n].on_each_of(tensor) + self._experts_in(n) for n in layers]
+        blocks = [parts.blocks[n].on_each_of(tensor) + self._stacks_in(n) for n in layers]
         return blocks + [unit.on_each_of(tensor) for unit in parts.other_units]
 
     def shard_of(self, rank: int) -> float:
         """The parameters that it stores."""
         blocks, rest = self.parameters_of(rank)
-        experts = sum(self._experts_in(n) for stage in self.stages_of(rank) for n in stage.layers)
-        others = sum(blocks) + rest - experts
-        return others / self.layout.shards + experts / self.layout.expert_shards
+        stacks = sum(self._stacks_in(n) for stage in self.stages_of(rank) for n in stage.layers)
+        others = sum(blocks) + rest - stacks
+        return others / self.layout.shards + stacks / self.layout.expert_shards
 
-    def _experts_in(self, layer: int) -> float:
-        return self.anatomy.experts[layer] / (self.layout.tensor * self.layout.expert)
+    def _stacks_in(self, layer: int) -> float:
+        return self.anatomy.stacks[layer] / (self.layout.tensor * self.layout.expert)

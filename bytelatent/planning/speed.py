@@ -22,7 +22,7 @@ def step_seconds(setting: Setting, gpu: Gpu) -> float:
         return size * (ranks - 1) / ranks / (speed * 1e9)
 
     heads = setting.tokens * setting.value_bytes * model.head_width / layout.tensor
-    routed = setting.stream_bytes * layout.tensor * setting.copies_of_tokens
+    routed = setting.stream_bytes * layout.tensor * model.copies_of_tokens
     exchanging = layers * (
         8 * seconds(setting.stream_bytes * layout.tensor, layout.tensor, 1)
         + 4 * seconds(routed, layout.expert, layout.tensor)

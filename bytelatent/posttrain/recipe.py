@@ -19,7 +19,8 @@ class Recipe:
     data: DataConfig
     tokenizer: Tokenizer
     seed: int
-    canvas_length: int = 0
+    appended_tokens: int = 0
+    """That the network adds to each row."""
 
     def plan(self, sources: Mapping[str, Source], held_out: bool = False) -> Plan:
         examples = {
@@ -42,7 +43,7 @@ class Recipe:
         if isinstance(objective, OrmConfig):
             return replace(encoder, reward_token=objective.reward_token or "last")
         if not isinstance(objective, Online):
-            return replace(encoder, canvas_length=self.canvas_length)
+            return replace(encoder, canvas_length=self.appended_tokens)
         longest = self.data.seq_len - objective.rollout.max_new_tokens
         if longest < 1:
             raise UserError(

@@ -20,11 +20,12 @@ from bytelatent.core.seeds import derive_seed
 from bytelatent.data.bpe import train_bpe
 from bytelatent.data.corpus import config_tokenizer
 from bytelatent.data.formats.reading import Skipped
+from bytelatent.data.sources import MARKER_KEY
 from bytelatent.data.tokenizers import Tokenizer, load_tokenizer
 from bytelatent.preparation.config import NewTokenizerConfig, PreparationConfig
 from bytelatent.preparation.inputs import PRESETS, download, list_inputs, name_of
 from bytelatent.preparation.litter import clearing_up_on_failure
-from bytelatent.preparation.patching import Marker
+from bytelatent.preparation.marking import Marker
 from bytelatent.preparation.source import SourceJob
 from bytelatent.preparation.tasks import share
 from bytelatent.system.files import write_file
@@ -103,11 +104,11 @@ class Preparation:
 
     def _calibrated(self, marker: Marker, tokenizer: Tokenizer) -> Marker:
         """One threshold for all sources, which one process finds."""
-        config, patcher = self.config, marker.patcher.config
-        if not patcher.needs_entropies or patcher.threshold is not None:
+        config = self.config
+        if not marker.needs_threshold:
             return marker
         for summary in filter(None, (job.summary() for job in self.jobs)):
-            return marker.with_threshold(summary["patcher"]["threshold"])
+            return marker.with_threshold(summary[MARKER_KEY]["threshold"])
 
         def find(_: Path) -> float | None:
             size, edges = _CALIBRATION_BYTES // len(self.jobs), (config.add_bos, config.add_eos)
@@ -153,8 +154,8 @@ class Preparation:
         if self.jobs:
             console.print(table)
             logger.info("Train on them with data.root_dir=%s", self.jobs[0].out.parent)
-        if self.jobs and (patcher := (self.jobs[0].summary() or {}).get("patcher")):
-            logger.info("Patched by the rule %(rule)s, with the threshold %(threshold)s.", patcher)
+        if self.jobs and (marker := (self.jobs[0].summary() or {}).get(MARKER_KEY)):
+            logger.info("Patched by the rule %(rule)s, with the threshold %(threshold)s.", marker)
         if self.config.new_tokenizer:
             logger.info("The tokenizer is %s", self.config.new_tokenizer.path)
 

@@ -21,10 +21,11 @@ from bytelatent.data.discovery import SUMMARY, SUMMARY_VERSION, find_files, read
 from bytelatent.data.formats.megatron import write_pair
 from bytelatent.data.formats.reading import Skipped, read_texts
 from bytelatent.data.indexes import Index, indexes_of
+from bytelatent.data.sources import MARKER_KEY
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.preparation.config import PreparationConfig
 from bytelatent.preparation.inputs import InputFile, local_copy
-from bytelatent.preparation.patching import Marker
+from bytelatent.preparation.marking import Marker
 from bytelatent.preparation.shuffle import KEYS, Piles, even_cuts, keyed, write_piles
 from bytelatent.preparation.tasks import share
 from bytelatent.system.files import replacing, write_json
@@ -58,8 +59,8 @@ class SourceJob:
         keys = _DECISIVE_KEYS.copy()
         if self.config.format == "megatron":
             keys |= {"tokenizer", "new_tokenizer", "add_bos", "add_eos"}
-        if self.config.patcher:
-            keys.add("patcher")
+        if getattr(self.config, MARKER_KEY):
+            keys.add(MARKER_KEY)
         facts = (SUMMARY_VERSION, self.inputs, self.config.model_dump_json(include=keys))
         return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
@@ -170,7 +171,7 @@ class SourceJob:
             share([partial(self._finish, shards, tokenizer, marker)], self.work / "finish")
         if (self.summary() or {}).get("ids_of") not in (None, tokenizer.fingerprint):
             raise self._outdated("it holds the ids of another tokenizer")
-        if marker and (self.summary() or {}).get("patcher") != marker.description:
+        if marker and (self.summary() or {}).get(MARKER_KEY) != marker.description:
             raise self._outdated("it was patched with another entropy model or threshold")
         files = chain(*find_files(self.name, self.out))
         indexes = [index for file in files for index in indexes_of([file], self._reading_shards)]
@@ -246,7 +247,7 @@ class SourceJob:
                 "tokens_are_exact": all(shard["bytes"] == shard["tokenized"] for shard in shards),
                 "tokenizer": self.config.final_tokenizer.model_dump(),
                 "ids_of": tokenizer.fingerprint if self.config.format == "megatron" else None,
-                "patcher": marker and marker.description,
+                MARKER_KEY: marker and marker.description,
                 "skipped": asdict(self._read[2]),
                 "files": {
                     path.name: path.stat().st_size

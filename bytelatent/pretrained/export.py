@@ -15,16 +15,15 @@ from bytelatent.core.precision import DTYPES
 from bytelatent.core.schema import Precision
 from bytelatent.pretrained.base import Pretrained, Reader
 from bytelatent.pretrained.drafts import drafting
-from bytelatent.pretrained.hf.blt import OWN_PATCHER
 from bytelatent.pretrained.hf.families import FAMILIES
 from bytelatent.pretrained.hf.family import Family, Settings
 from bytelatent.pretrained.hf.files import INDEX, WEIGHTS
 from bytelatent.pretrained.hf.reader_limits import unfollowed_settings
+from bytelatent.pretrained.hf.reward_export import reward_pad_id, warn_if_read_elsewhere
 from bytelatent.pretrained.hf.settings import write_settings
 from bytelatent.pretrained.hf.tokenizer_export import QWEN2, export_tokenizer, splits_like_qwen
 from bytelatent.pretrained.hf.weights import Stack, stacks, unpack_carried
 from bytelatent.pretrained.peft import write_peft
-from bytelatent.pretrained.reward_export import reward_pad_id, warn_if_read_elsewhere
 from bytelatent.pretrained.verify import verify
 from bytelatent.system.files import write_json
 
@@ -39,8 +38,9 @@ def export(
         logger.info("The critic's head is left out.")
         stored = replace(stored, model=stored.model.model_copy(update={"heads": "vocabulary"}))
     settings = write_settings(stored.model)
-    if "rule" in settings.get(OWN_PATCHER, {}):
-        logger.warning("transformers lacks this patching rule: give it patch_lengths yourself.")
+    if dialect := FAMILIES[settings["model_type"]].dialect:
+        for warning in dialect.caveats(settings):
+            logger.warning("%s", warning)
     is_qwen2 = settings["model_type"] in QWEN2
     if is_qwen2 and stored.tokenizer_config and not splits_like_qwen(stored.tokenizer):
         stored = _as_llama(stored)
@@ -74,8 +74,8 @@ def export_adapters(stored: Pretrained, out: Path, dtype: Precision) -> None:
     """As a folder that PEFT loads on top of the base model."""
     if stored.open_adapters is None:
         raise UserError(f"{stored.origin} has no adapters. Leave out merge=false.")
-    if stored.model.diffusion or stored.model.blt:
-        raise UserError("Adapters of block diffusion or a BLT are merged. Leave out merge=false.")
+    if not (network := stored.model.network).has_peft_format:
+        raise UserError(f"{network.title} has its adapters merged. Leave out merge=false.")
     with drafting(out) as draft:
         write_peft(stored.open_adapters(), draft, DTYPES[dtype])
         _write_tokenizer(stored, draft)
@@ -84,7 +84,7 @@ def export_adapters(stored: Pretrained, out: Path, dtype: Precision) -> None:
 def _as_llama(stored: Pretrained) -> Pretrained:
     """AutoTokenizer splits text by Qwen's rules for any Qwen2. With one more bias, at zero, the
     same model is a Llama."""
-    if stored.model.architecture()["sliding_window"] or stored.model.moe:
+    if stored.model.architecture()["sliding_window"] or stored.model.is_sparse:
         logger.warning(
             "AutoTokenizer splits text by Qwen's rules for any Qwen2, which gives this one other "
             "tokens. Load its tokenizer with PreTrainedTokenizerFast."

@@ -54,8 +54,10 @@ def load_decoder(stored: Pretrained, config: GeneratorConfig, world: World) -> D
     parallelize_for_inference(decoder, world)
     with world.together():
         read(decoder.state_dict())
-    if world.layout.shards > 1 and stored.model.moe:
-        with torch.no_grad():  # FSDP cannot make its buffers for experts in inference mode
+    if world.layout.shards > 1 and stored.model.is_sparse:
+        with (
+            torch.no_grad()
+        ):  # FSDP cannot make its buffers for stacks of matrices in inference mode
             _empty_pass(decoder)
     if world.device.type == "cpu":
         keep_freed_memory()
@@ -98,7 +100,7 @@ def working_apart(
     Shards and split experts need all ranks at once, so one that is done runs empty passes, or
     calls `idle` for them.
     """
-    if world.layout.shards == world.layout.expert == 1:
+    if not world.layout.shares_weights:
         with world.together():
             yield
         return

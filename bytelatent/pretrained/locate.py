@@ -173,7 +173,7 @@ def _from_hugging_face(files: ModelFiles) -> Pretrained:
     settings = read_json(files.folder / "config.json")
     model, tokenizer = read_settings(settings, f"{origin}/config.json"), None
     present = {file.name for file in files.folder.iterdir()}
-    if model.blt:
+    if model.network.reads_bytes:
         has_bytes = (model.vocab_size or 0) >= ByteTokenizer.vocab_size
         tokenizer = TokenizerConfig(name="bytes") if has_bytes else None
     elif "tokenizer.json" in present or {MODEL_FILE, "tokenizer_config.json"} <= present:
@@ -183,7 +183,7 @@ def _from_hugging_face(files: ModelFiles) -> Pretrained:
     ids = {key: value for key, value in settings.items() if key.endswith("_token_id")}
     open_weights = partial(_open_safetensors, files, model, fp8_block(settings))
     stored = Pretrained(origin, model, open_weights, tokenizer, token_ids=ids, files=files.weights)
-    if model.blt:
+    if model.network.reads_bytes:
         return replace(stored, chat_template=_bytes_of(files.folder / TEMPLATE_FILE))
     if not (family := FAMILIES[str(model.family)]).carried:
         return stored

@@ -7,20 +7,16 @@ from typing import Any
 
 import psutil
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.generation.config import GeneratorConfig
-from bytelatent.generation.decoding import read_prompts
-from bytelatent.models.blt.model import ByteLatent
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.decoder import Decoder
-from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.hf.tokenizer_export import QWEN2, SAMPLE, splits_like_qwen
+from bytelatent.pretrained.hf.trial_inputs import outputs_and_arguments
 from bytelatent.pretrained.loading import load_decoder
 from bytelatent.system.files import read_json
 from bytelatent.system.host import import_quietly
@@ -59,45 +55,18 @@ def verify(stored: Pretrained, folder: Path, dtype: torch.dtype) -> None:
     for parameter in decoder.parameters():
         parameter.copy_(parameter.to(dtype))
     with torch.no_grad():
-        expected = _our_outputs(decoder, tokens)
-        options = _options(decoder, tokens)
+        expected, options = outputs_and_arguments(decoder, tokens)
         del decoder
         name = read_json(folder / "config.json")["architectures"][0]
         # Only eager attention caps its scores, and only eager experts take any width.
         eager = {"attn_implementation": "eager"}
-        eager |= {"experts_implementation": "eager"} if stored.model.moe else {}
+        eager |= {"experts_implementation": "eager"} if stored.model.is_sparse else {}
         model = getattr(transformers, name).from_pretrained(folder, dtype=torch.float32, **eager)
         actual = _their_outputs(model, stored.model, tokens, options)
     gap = (actual - expected).abs().max().item()
     if not gap <= _TOLERANCE * max(1.0, expected.abs().max().item()):
         raise UserError(_refusal(f"its logits differ from ours by {gap:.2g}"))
     logger.info("Verified: the logits of %s differ from ours by %.1g.", type(model).__name__, gap)
-
-
-def _our_outputs(decoder: Decoder, tokens: Tensor) -> Tensor:
-    """A block-diffusion model is given the tokens as a prompt, and again as its canvas."""
-    config, length = decoder.config, tokens.shape[1]
-    if config.diffusion:
-        _, cache = read_prompts(decoder, tokens.tolist(), length)
-        positions = cache.advance(length, is_canvas=True)
-        return decoder(tokens, positions, VocabularyHead.logits, cache=cache)
-    read = ValueHead.values if config.heads == "value" else VocabularyHead.logits
-    return decoder(tokens, torch.arange(length).expand_as(tokens), read)
-
-
-def _options(decoder: Decoder, tokens: Tensor) -> dict[str, Tensor]:
-    if not isinstance(decoder, ByteLatent):
-        return {"decoder_input_ids": tokens} if decoder.config.diffusion else {}
-    patcher = decoder.patcher
-    ends = torch.stack([patcher.ends(patcher.of_row(row[None])) for row in tokens])
-    return {"patch_lengths": patch_lengths(ends)}
-
-
-def patch_lengths(ends: Tensor) -> Tensor:
-    """As transformers takes them: of each row and one byte more, followed by zeros."""
-    ids = F.pad(ends, (1, 0)).cumsum(1)
-    lengths = ids.new_zeros(len(ids), int(ids.max()) + 1)
-    return lengths.scatter_add(1, ids, torch.ones_like(ids))
 
 
 def _their_outputs(model: Any, config: ModelConfig, tokens: Tensor, options: Any) -> Tensor:

@@ -47,7 +47,7 @@ def build_callbacks(
     yield PlannedStop(config.stop, run.seconds_spent)
     if config.distributed.compile:
         yield _compile_cache(run, world)
-    log = MetricsLog(config.logging, folder.metrics, console) if world.is_main else None
+    log = _metrics_log(run, console) if world.is_main else None
     if log:
         yield log
     for feature in features_of(config):
@@ -58,6 +58,13 @@ def build_callbacks(
     if log:
         yield CompleteRow(log)
         yield Tracking(config.logging, folder)
+
+
+def _metrics_log(run: Preflight, console: Console) -> MetricsLog:
+    features = features_of(run.config)
+    watched = [name for feature in features for name in feature.watched_metrics]
+    alarms = {name: alarm for feature in features for name, alarm in feature.alarms.items()}
+    return MetricsLog(run.config.logging, run.folder.metrics, console, watched, alarms)
 
 
 def _observers(run: Preflight, world: World) -> Iterator[Callback]:

@@ -7,27 +7,18 @@ import torch
 
 from bytelatent.config.schema import RunConfig
 from bytelatent.launchers.side_jobs import LocalCluster, SlurmCluster, side_request
-from bytelatent.objectives.config import Online
 from bytelatent.system.gpus import is_emulated
 from bytelatent.train.callbacks.evaluations import Cluster
 
 logger = logging.getLogger(__name__)
 
-_SAMPLING_MINUTES = 24 * 60  # after which another job takes over
-
 
 def evaluation_cluster(config: RunConfig, gpus: int) -> Cluster:
     minutes, unit = config.eval.timeout_minutes, config.eval.generator.tp_size
-    return _cluster(config, "eval", gpus, unit, minutes)
+    return side_cluster(config, "eval", gpus, unit, minutes)
 
 
-def sampling_cluster(config: RunConfig, objective: Online) -> Cluster:
-    minutes = getattr(config.launcher, "time_minutes", None) or _SAMPLING_MINUTES
-    rollout = objective.rollout
-    return _cluster(config, "rollouts", rollout.gpus or 1, rollout.tp_size, minutes)
-
-
-def _cluster(config: RunConfig, purpose: str, gpus: int, unit: int, minutes: int) -> Cluster:
+def side_cluster(config: RunConfig, purpose: str, gpus: int, unit: int, minutes: int) -> Cluster:
     # An emulated run keeps its jobs here, since SLURM would spend real GPUs on its empty weights.
     if SlurmCluster.is_reachable() and not is_emulated():
         return SlurmCluster(

@@ -3,17 +3,21 @@
 Nothing that builds a run asks what kind it is. It calls each of the features that the config has.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from typing import ClassVar
 
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import FEATURES
 from bytelatent.core.protocols import BatchSource, Executor
+from bytelatent.data.sources import Source
+from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.validation import Validation
 from bytelatent.models.decoder import Decoder
 from bytelatent.optim.optimizer import Rule
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.run.preflight import Preflight
+from bytelatent.train.callbacks.metrics import Alarm
 from bytelatent.train.loop import Callback, Loop
 
 # The model and its executor -> the source of its batches.
@@ -23,11 +27,22 @@ SourceMaker = Callable[[Decoder, Executor], BatchSource]
 class Feature:
     """Its hooks are called in this order, on every rank. By default each does nothing."""
 
+    watched_metrics: ClassVar[tuple[str, ...]] = ()
+    """Those that a step's line on the console shows, if its row has them."""
+    alarms: ClassVar[Mapping[str, Alarm]] = {}
+    """By the name of a metric."""
+
     def adapt(self, model: Decoder, run: Preflight) -> None:
         """Changes the whole model while it has no storage yet."""
 
     def validations(self, run: Preflight) -> list[Validation]:
         """What is measured on held-out data."""
+        return []
+
+    def validations_of_stored(
+        self, stored: Pretrained, run: RunConfig, source: Source, config: EvalConfig
+    ) -> list[Validation]:
+        """The same for apps.eval, which has only a checkpoint and the config in it."""
         return []
 
     def check_validation(self, run: Preflight) -> None:
@@ -62,4 +77,4 @@ class Feature:
 
 
 def features_of(config: RunConfig) -> list[Feature]:
-    return [FEATURES.find_built_in(name)() for name in config.features]
+    return [feature() for feature in FEATURES.among(config.features)]

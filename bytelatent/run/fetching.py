@@ -10,7 +10,6 @@ from bytelatent.config.schema import RunConfig
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.task_files import has_only_embedded_tasks
 from bytelatent.launchers.config import Launcher, SlurmLauncher
-from bytelatent.objectives.config import Online
 from bytelatent.pretrained.locate import locate
 from bytelatent.system.hub import is_hub_name
 from bytelatent.system.run_folder import RunFolder
@@ -60,15 +59,15 @@ def fetch_model(path: str) -> None:
 
 
 def _models_of(config: RunConfig) -> Iterator[str]:
-    if isinstance(config.objective, Online) and config.objective.reward.model:
-        yield config.objective.reward.model
     resumed, _ = CheckpointStore(RunFolder.at(config.dump_dir).checkpoints).newest_sound()
+    for _, section in config.named_sections():
+        yield from section.models_to_read(is_resumed=resumed is not None)
     if resumed:
         # It needs only the weights that its checkpoints lack. It may have begun on another cluster.
         yield from _on_the_hub(resumed.manifest.base, resumed.manifest.reference)
-    else:
+    elif config.init_from:
         # A reference of its own was fetched when the config was checked, to take its hash.
-        yield from filter(None, [config.init_from, config.lora.load, config.patching.entropy_model])
+        yield config.init_from
 
 
 def _on_the_hub(*origins: Origin | None) -> Iterator[str]:

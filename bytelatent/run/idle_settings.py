@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 
 from bytelatent.config.schema import RunConfig
-from bytelatent.objectives.config import Referenced
 
 
 def idle_settings(config: RunConfig, has_gpu: bool) -> Iterator[str]:
@@ -12,11 +11,8 @@ def idle_settings(config: RunConfig, has_gpu: bool) -> Iterator[str]:
     data, objective = config.data, config.objective
     for key in distributed.idle_keys:
         yield f"distributed.{key} does nothing in this layout."
-    if model.moe and model.moe.top_k == 1 and model.moe.normalize:
-        yield (
-            "One normalised score is always 1, so the loss cannot train the routers. "
-            "Set model.moe.normalize=false."
-        )
+    for _, section in config.named_sections():
+        yield from section.caveats()
     if not has_gpu and (distributed.offload_activations or distributed.offload_optimizer):
         yield "Without a GPU, offloading only makes copies and frees no memory."
     if distributed.fuse_kernels and not (
@@ -27,8 +23,6 @@ def idle_settings(config: RunConfig, has_gpu: bool) -> Iterator[str]:
         yield f"Without a GPU, model.attn_impl={model.attn_impl} is the same as sdpa."
     if data.num_workers > 1 and not (data.load_async and objective.reads == "text"):
         yield "data.num_workers is only for pretraining with data.load_async=true."
-    if isinstance(objective, Referenced) and objective.reference and not objective.needs_reference:
-        yield "With objective.kl_coef=0, objective.reference is never read."
     too_long = f"is longer than steps={config.steps}, so"
     if config.optim.warmup > config.steps:
         yield f"optim.warmup={config.optim.warmup} {too_long} the rate never reaches optim.lr."

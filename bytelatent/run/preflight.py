@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest
-from bytelatent.config.init_from import adapters_tokenizer
+from bytelatent.config.init_from import starting_tokenizer
 from bytelatent.config.layouts import arrange
 from bytelatent.config.moved_origins import follow_moves
 from bytelatent.config.plugins import check_registered, load_run_plugins
@@ -106,9 +106,8 @@ def preflight(
         saved=saved,
         damaged=damaged,
     )
-    for name in config.features:
-        if RESOLVERS.is_built_in(name):
-            run = RESOLVERS.find_built_in(name)(run)
+    for resolver in RESOLVERS.among(config.features):
+        run = resolver(run)
     run = run.with_manifest(config=run.config.model_dump())
     if saved is None:
         return run
@@ -136,7 +135,7 @@ def check_own_tasks(config: RunConfig) -> None:
     It stands apart because it takes seconds, to import lm-eval.
     """
     tasks = config.eval.harness.tasks if config.eval.enabled else []
-    can_score = config.model.gives_likelihoods
+    can_score = config.model.network.gives_likelihoods
     if tasks and not (can_score and has_only_embedded_tasks(config.eval)):
         from bytelatent.evaluation.tasks import check_tasks
 
@@ -199,6 +198,6 @@ def _find_corpus(config: RunConfig, checkpoint: Checkpoint | None) -> Corpus:
 def _inherited_tokenizer(config: RunConfig, checkpoint: Checkpoint | None) -> Tokenizer | None:
     """What a run started from may have been pruned since, so a resume uses its own copy."""
     if not (config.init_from and checkpoint):
-        return adapters_tokenizer(config)
+        return starting_tokenizer(config)
     is_same = checkpoint.manifest.config["data"]["tokenizer"] == config.data.tokenizer.model_dump()
     return checkpoint.tokenizer() if is_same else None

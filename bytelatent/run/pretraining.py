@@ -2,12 +2,16 @@
 
 import logging
 
+from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import FEATURES
 from bytelatent.data.lanes import Mixture
 from bytelatent.data.loader import PackedText
 from bytelatent.data.repetition import warn_of_repeated_text
+from bytelatent.data.sources import Source
+from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.validation import TextValidation, Validation
 from bytelatent.parallel.world import World
+from bytelatent.pretrained.base import Pretrained
 from bytelatent.run.feature import Feature, SourceMaker
 from bytelatent.run.preflight import Preflight
 
@@ -18,6 +22,11 @@ logger = logging.getLogger(__name__)
 class Pretraining(Feature):
     def validations(self, run: Preflight) -> list[Validation]:
         return [TextValidation(source) for source in run.corpus.held_out]
+
+    def validations_of_stored(
+        self, stored: Pretrained, run: RunConfig, source: Source, config: EvalConfig
+    ) -> list[Validation]:
+        return [TextValidation(source)]
 
     def check_validation(self, run: Preflight) -> None:
         for source in run.corpus.held_out:
@@ -31,7 +40,8 @@ class Pretraining(Feature):
 
 def _open_text(run: Preflight, world: World) -> PackedText:
     config, corpus, model = run.config, run.corpus, run.manifest.model
-    documents = corpus.training(model.vocab_size, world.rank, world.size, model.reads_marks)
+    reads_marks = model.network.reads_bytes
+    documents = corpus.training(model.vocab_size, world.rank, world.size, reads_marks)
     rows = config.data.rows_per_update
     for name, of_source in documents.items():
         if len(of_source) < rows:
@@ -44,5 +54,5 @@ def _open_text(run: Preflight, world: World) -> PackedText:
     if world.is_main:
         warn_of_repeated_text(mixture, config.steps)
     saved = run.resumes.data_state() if run.resumes else None
-    has_marks = model.reads_marks and bool(corpus.patcher)
+    has_marks = reads_marks and bool(corpus.marker)
     return PackedText(mixture, world.data_rank, world.layout.data, saved, has_marks)

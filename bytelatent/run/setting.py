@@ -1,11 +1,12 @@
 """What the planner needs to know of a run."""
 
 from bytelatent.config.layouts import Arrangement
+from bytelatent.core.built_ins import ESTIMATES
 from bytelatent.planning.setting import Setting, anatomy
 
 
 def setting_of(arrangement: Arrangement, on_gpu: bool = True) -> Setting:
-    config, blt = arrangement.config, arrangement.config.model.blt
+    config = arrangement.config
     return Setting(
         model=config.model,
         data=config.data,
@@ -16,5 +17,5 @@ def setting_of(arrangement: Arrangement, on_gpu: bool = True) -> Setting:
         pipeline=arrangement.pipeline,
         anatomy=anatomy(config.model, config.data.seq_len),
         on_gpu=on_gpu,
-        patches=config.patching.room(config.data.seq_len, blt.patcher) if blt else 0,
+        estimates=[estimate(config) for estimate in ESTIMATES.among(config.features)],
     )

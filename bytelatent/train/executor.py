@@ -15,7 +15,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.precision import compute_in
 from bytelatent.core.protocols import Head, Objective, Reading
 from bytelatent.core.randomness import seeded
-from bytelatent.core.seeds import derive_seed
+from bytelatent.core.seeds import TOKEN_NOISE, derive_seed
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.stage import Stage
 from bytelatent.parallel.world import World
@@ -70,7 +70,8 @@ class ForwardPass:
                 segment_ids=batch.segment_ids,
                 branch_ids=batch.branch_ids,
                 lengths=batch.lengths,
-                row_seeds=batch.row_ids * _ROW_SERIALS + derive_seed(self.seed, "routing") % 2**31,
+                row_seeds=batch.row_ids * _ROW_SERIALS
+                + derive_seed(self.seed, TOKEN_NOISE) % 2**31,
                 stage=stage,
                 received=received,
                 **batch.model_inputs,

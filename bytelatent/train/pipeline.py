@@ -171,10 +171,10 @@ class PipelineExecutor:
         )
 
     def _can_split_backward(self, stage: Stage) -> bool:
-        """Experts, and compiled or recomputed blocks, would do all their work in each half."""
-        config, has_experts = self._config, self._model.config.moe is not None
+        """Sparse, compiled or recomputed blocks would do all their work in each half."""
+        config, is_sparse = self._config, self._model.config.is_sparse
         return CAN_SPLIT_BACKWARD and not (
-            has_experts or config.compile or any(map(config.recomputation_of, stage.layers))
+            is_sparse or config.compile or any(map(config.recomputation_of, stage.layers))
         )
 
     def _hold_gradients(self) -> None:

@@ -8,10 +8,11 @@ import sys
 import pytest
 
 import bytelatent as bl
-from bytelatent.commands import generate_files
+from bytelatent.commands import typed_input
 from bytelatent.commands.model_commands import evaluate
 from bytelatent.config.commands import load_eval_command
-from bytelatent.reporting.patches import Patches
+from bytelatent.run.blt import pictures
+from bytelatent.run.blt.patches import Patches
 from bytelatent.system.files import read_rows
 from tests.helpers import debug_config, digest, fit, write_jsonl
 from tests.pretrained.families import random_model
@@ -146,12 +147,12 @@ def test_a_checkpoint_cannot_consent_to_running_code(tmp_path):
 
 @pytest.mark.parametrize("name", ["a.png", "a.svg", "a.pdf"])
 def test_a_picture_replaces_only_one_of_ours(name, tmp_path):
-    path = generate_files.picture_path(f"{tmp_path}/{name}")
-    generate_files.save_picture(Patches(b"ab", [0], None, None), path)
-    assert generate_files.picture_path(str(path)) == path
+    path = pictures.picture_path(f"{tmp_path}/{name}")
+    pictures.save_picture(Patches(b"ab", [0], None, None), path)
+    assert pictures.picture_path(str(path)) == path
     path.write_bytes(b"mine")
     with pytest.raises(bl.UserError, match="exists already"):
-        generate_files.picture_path(str(path))
+        pictures.picture_path(str(path))
     assert list(tmp_path.iterdir()) == [path]
 
 
@@ -160,8 +161,8 @@ def test_a_prompt_is_read_as_any_editor_saves_it(monkeypatch):
         monkeypatch.setattr(
             sys, "stdin", io.TextIOWrapper(io.BytesIO(content), "ascii", newline="")
         )
-        generate_files.read_input_as_text()
-        return generate_files.check_input(sys.stdin.read(), reads_bytes=False)
+        typed_input.read_input_as_text()
+        return typed_input.check_input(sys.stdin.read(), reads_bytes=False)
 
     assert read("\ufeffé\r\nb\rc\n".encode()) == "é\nb\nc\n"
     for encoding in ("utf-16", "utf-16-le", "cp1252"):

@@ -9,9 +9,9 @@ import bytelatent as bl
 from bytelatent.models.blt.patching import hashes, offsets_in
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.trial_inputs import patch_lengths
 from bytelatent.pretrained.hf.weights import stacks
 from bytelatent.pretrained.locate import locate
-from bytelatent.pretrained.verify import patch_lengths
 from bytelatent.run.preflight import preflight
 from scripts.bench.peer import our_batches
 from tests.blt.conftest import TEXT, random_blt

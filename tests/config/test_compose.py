@@ -7,7 +7,7 @@ from omegaconf import OmegaConf
 import bytelatent as bl
 from bytelatent.config.compose import to_yaml
 from bytelatent.config.keys import all_keys, flatten
-from bytelatent.config.schema import REFUSED
+from bytelatent.config.refusals import REFUSED
 from bytelatent.system.host import conf_dir
 from tests.helpers import ROOT
 

@@ -35,7 +35,7 @@ def assert_same_model(folder, witness):
     ours, size = bl.load(folder)._decoder, witness.config.canvas_length
     _, cache = read_prompts(ours, TEXT[:, :9].tolist(), 3 * size)
     for start in range(9, 9 + 3 * size, size):
-        positions, canvas = cache.advance(size, is_canvas=True), NOISE[:, start : start + size]
+        positions, canvas = cache.advance(size, is_open_block=True), NOISE[:, start : start + size]
         first = witness(TEXT[:, :start], decoder_input_ids=canvas)
         second = witness(
             TEXT[:, :start], decoder_input_ids=canvas, self_conditioning_logits=first.logits
@@ -46,7 +46,7 @@ def assert_same_model(folder, witness):
             ours(canvas, positions, VocabularyHead.logits, cache=cache, guess=guess), second.logits
         )
         assert first.logits.std() > 0.3 and (second.logits - first.logits).abs().max() > 1e-2
-        cache.close_canvas()
+        cache.close_block()
         ours(TEXT[:, start : start + size], positions, VocabularyHead.logits, cache=cache)
     states = ours(TEXT[:, :start], torch.arange(start).expand(2, -1), lambda _, hidden: hidden)
     close(states, first.encoder_last_hidden_state)

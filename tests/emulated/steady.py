@@ -4,7 +4,7 @@ import inspect
 from contextlib import nullcontext
 
 from bytelatent.commands.emulated_updates import emulated_run
-from bytelatent.commands.stand_in_values import typical_choices
+from bytelatent.commands.stand_ins import typical_values
 from bytelatent.config.compose import load_config
 from bytelatent.core.byte_ids import FIRST_BYTE
 from bytelatent.data.tokenizers import ByteTokenizer
@@ -58,7 +58,11 @@ def assert_infers(overrides, ranks=1, **holding):
         if not config.model.diffusion:
             model.score([Request(text, [FIRST_BYTE] * 2) for text in texts])
 
-    with as_rank(0, ranks) if ranks > 1 else nullcontext(), ComputingOnTheHost(), typical_choices():
+    with (
+        as_rank(0, ranks) if ranks > 1 else nullcontext(),
+        ComputingOnTheHost(),
+        typical_values(config),
+    ):
         world = lay_out(stored, generator, World.join())
         decoder = load_decoder(stored, generator, world)
         model = TextModel(decoder, tokenizer, False, tokenizer.eos_id, generator.max_tokens)

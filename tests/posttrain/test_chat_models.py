@@ -6,9 +6,9 @@ import transformers
 
 import bytelatent as bl
 from bytelatent.objectives.config import OrmConfig
-from bytelatent.posttrain.terminators import untrained_rows
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.locate import locate
+from bytelatent.run.lora.terminators import untrained_rows
 from tests.data.chats import END, EOS, TAGGED, said, their_tokenizer
 from tests.helpers import fit
 from tests.posttrain.runs import source, tiny

@@ -31,7 +31,7 @@ class PatchCache(Cache):
         self._histories: dict[str, Tensor] = {}
         self._start = self._stop = 0
 
-    def advance(self, length: int, packed: bool = False, is_canvas: bool = False) -> Tensor:
+    def advance(self, length: int, packed: bool = False, is_open_block: bool = False) -> Tensor:
         self._start, self._stop = self._stop, self._stop + length
         self.encoder.advance(length)
         self.entropy.advance(length)

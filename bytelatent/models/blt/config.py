@@ -1,16 +1,22 @@
 """`model.blt`, and the run's `patching` section."""
 
 import math
-from typing import Annotated, Any, Literal, Self, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Self, get_args
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
 from bytelatent.core.schema import Section
+from bytelatent.models.network import NetworkConfig, require
+
+if TYPE_CHECKING:
+    from bytelatent.models.config import ModelConfig
 
 StackName = Literal["encoder", "latent", "entropy"]
 
 
 class PatcherConfig(Section):
+    decisive_on_resume = ("patch_size",)
+
     rule: Literal["global", "monotonic", "combined", "space", "static"] = "global"
     """A patch ends at a high entropy, at a rise, at both, at a space, or every patch_size bytes."""
     patch_size: Annotated[float, Field(ge=1)] = 4.5
@@ -71,7 +77,16 @@ class EntropyConfig(LatentConfig):
     """Bytes that a query sees."""
 
 
-class BltConfig(Section):
+class BltConfig(NetworkConfig):
+    name = "blt"
+    title = "A BLT"
+    has_pipeline_and_context_axes = False
+    has_branches = False  # A patch may straddle the start of one.
+    packs_prompts = False  # The patcher must see each row's own bytes.
+    reads_bytes = True
+    has_peft_format = False
+    adjustable_keys = ("patcher.patch_size",)  # It only sizes the rows.
+
     encoder: EncoderConfig = EncoderConfig()
     """The local encoder, of the model's width and window."""
     latent: LatentConfig = LatentConfig()
@@ -92,8 +107,45 @@ class BltConfig(Section):
     def stacks(self) -> tuple[StackName, ...]:
         return get_args(StackName)[: 2 + self.patcher.needs_entropies]
 
+    def stack_of(self, model: "ModelConfig", name: StackName) -> "ModelConfig":
+        """One of its other networks. The entropy model is a plain Llama, whatever they are."""
+        own = getattr(self, name)
+        changes = {"sliding_window": None, "window_pattern": "S"} if name == "latent" else {}
+        changes |= {key: value for key, value in own if value or key == "sliding_window"}
+        for size, derived in (("dim", "ffn_dim"), ("n_heads", "n_kv_heads")):
+            if changes.get(size, getattr(model, size)) != getattr(model, size):
+                changes = {derived: None, "head_dim": None} | changes
+        if name != "entropy":
+            return model.model_copy(update=changes | {"blt": None})
+        kept = {*type(own).model_fields, "vocab_size", "max_seqlen", "multiple_of", "attn_impl"}
+        return type(model)().model_copy(update=model.model_dump(include=kept) | changes)
+
+    def other_stacks(self, model: "ModelConfig") -> dict[str, "ModelConfig"]:
+        return {name: self.stack_of(model, name) for name in self.stacks}
+
+    def trained_stacks(self, model: "ModelConfig") -> list["ModelConfig"]:
+        return [self.stack_of(model, "encoder"), self.stack_of(model, "latent")]
+
+    def check(self, model: "ModelConfig") -> None:
+        absent = dict.fromkeys(("moe", "mla", "kv_share_factor", "full_layers", "diffusion"))
+        plain = {"positions": "rope", "rope_scaling": None, "heads": "vocabulary"}
+        require(model, self.title, **absent, **plain)
+
+    def in_effect(self, model: "ModelConfig") -> dict[str, Any]:
+        settings = self.model_dump(exclude={"entropy"})
+        settings["patcher"] = self.patcher.in_effect()
+        for name, stack in self.other_stacks(model).items():
+            whole = stack.architecture()
+            settings[name] = {key: whole[key] for key, _ in getattr(self, name)}
+        return settings
+
 
 class PatchingConfig(Section):
+    free_on_resume = (
+        *("entropy_model", "entropy_steps", "entropy_lr", "entropy_on_one_rank"),
+        "calibration_rows",
+    )
+
     entropy_model: str | None = None
     """A model from +experiment=blt_entropy. Unset, a BLT first trains one, in dump_dir/entropy."""
     entropy_steps: PositiveInt = 10_000
@@ -106,6 +158,9 @@ class PatchingConfig(Section):
     """Rows of training data from which the threshold is found, unless it is given."""
     max_patches: PositiveInt | None = None
     """In a row. Later bytes read no patch. Unset, a little more than the mean."""
+
+    def models_to_read(self, is_resumed: bool) -> list[str]:
+        return [self.entropy_model] if self.entropy_model and not is_resumed else []
 
     def room(self, row_bytes: int, patcher: PatcherConfig) -> int:
         mean = row_bytes / patcher.patch_size

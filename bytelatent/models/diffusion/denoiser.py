@@ -79,10 +79,6 @@ class Denoiser(Decoder):
                 block.register_buffer(name, torch.empty(1))
                 block.initial[name] = Constant(1.0)
 
-    @property
-    def separate_head(self) -> None:
-        """Self-conditioning uses the head between two passes too."""
-
     def forward(
         self,
         tokens: Tensor,
@@ -106,7 +102,7 @@ class Denoiser(Decoder):
         if conditioned is not None:
             return self._train(tokens, positions, read, conditioned, lengths, row_seeds)
         context = self._attention_context(MaskSpec(positions, segment_ids, branch_ids), cache)
-        is_canvas = cache is not None and cache.has_canvas
+        is_canvas = cache is not None and cache.has_open_block
         x = self._noisy(tokens, positions, guess) if is_canvas else self._embed(tokens, positions)
         return read(self._head(), self._hidden(self._through(x, context, is_canvas).stream))
 
@@ -172,7 +168,7 @@ class Denoiser(Decoder):
         start = positions.shape[1] - noisy.shape[1]
         places = torch.arange(positions.shape[1], device=positions.device)
         context = self._attention_context(
-            MaskSpec(positions, canvas_start=start, part=(places[start:], places))
+            MaskSpec(positions, open_block_start=start, part=(places[start:], places))
         )
         x = self._noisy(noisy, positions[:, start:], guess)
         return self._hidden(self._through(x, context, True, keys, *routing).stream)

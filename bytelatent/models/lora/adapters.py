@@ -25,15 +25,15 @@ class Adapter(nn.Module):
         super().__init__()
         assert config.rank is not None
         self.scale, self.dropout, self.is_local = config.scale, config.dropout, is_local
-        *experts, outputs, inputs = base.shape
-        self.a = nn.Parameter(torch.empty(*experts, config.rank, inputs), not is_local)
-        self.b = nn.Parameter(torch.empty(*experts, outputs, config.rank), not is_local)
+        *stack, outputs, inputs = base.shape
+        self.a = nn.Parameter(torch.empty(*stack, config.rank, inputs), not is_local)
+        self.b = nn.Parameter(torch.empty(*stack, outputs, config.rank), not is_local)
         # The local rule cannot move a matrix whose output is zero.
         self.initial = {
             "a": TruncatedNormal((3 * inputs) ** -0.5),
             "b": TruncatedNormal(1e-4) if is_local else Constant(0.0),
         }
-        self.roles = {"a": Role("readout", bool(experts)), "b": Role("other", bool(experts))}
+        self.roles = {"a": Role("readout", bool(stack)), "b": Role("other", bool(stack))}
         cut = base.shard_dims.get("weight")  # along its inputs, which a has, or its outputs
         self.shard_dims = {} if cut is None else {"a" if cut == -1 else "b": cut}
         self.sums: Tensor | None = None

@@ -82,3 +82,6 @@ class LoraConfig(Section):
         if self.quantize and self.save_base:
             raise ValueError("Quantized weights are not saved. Set lora.save_base=false.")
         return self
+
+    def models_to_read(self, is_resumed: bool) -> list[str]:
+        return [self.load] if self.load and not is_resumed else []

@@ -1,6 +1,7 @@
 """Mixtures of experts: what they compute (`model.moe`), and how they train (`model.routing`)."""
 
-from typing import Annotated, Literal, Self
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Annotated, Literal, Self
 
 from pydantic import (
     Field,
@@ -12,6 +13,9 @@ from pydantic import (
 )
 
 from bytelatent.core.schema import Section
+
+if TYPE_CHECKING:
+    from bytelatent.models.config import ModelConfig
 
 
 class MoeConfig(Section):
@@ -53,6 +57,13 @@ class MoeConfig(Section):
         is_due = layer >= self.first_dense and (layer + 1) % self.every == 0
         return is_due and layer not in self.dense_layers
 
+    def caveats(self) -> Iterator[str]:
+        if self.top_k == 1 and self.normalize:
+            yield (
+                "One normalised score is always 1, so the loss cannot train the routers. "
+                "Set model.moe.normalize=false."
+            )
+
     @model_validator(mode="after")
     def _check_choices(self) -> Self:
         if self.top_k > self.n_experts:
@@ -80,6 +91,8 @@ class MoeConfig(Section):
 
 
 class RoutingConfig(Section):
+    decisive_on_resume = ("*",)
+
     balance_loss: NonNegativeFloat = 0.0
     """Weight of each layer's loss for uneven routing within a row, which is 1 when it is even."""
     z_loss: NonNegativeFloat = 0.0
@@ -101,3 +114,22 @@ class RoutingConfig(Section):
     def differs_from_inference(self) -> bool:
         """Whether training gives a token other experts than scoring it would."""
         return any((self.capacity_factor, self.input_jitter, self.logit_noise, self.force_balance))
+
+
+def check_experts(model: "ModelConfig") -> None:
+    """Raises a `ValueError` if the two sections do not suit the model or each other."""
+    if model.moe is None and model.routing != RoutingConfig():
+        raise ValueError("model.routing does nothing without experts. Set model.moe.n_experts.")
+    if model.moe and not model.expert_layers:
+        raise ValueError(
+            "No layer has experts. Change model.moe.first_dense, every or dense_layers, "
+            "or set model.moe=null."
+        )
+    if model.moe and max(model.moe.dense_layers, default=0) >= model.n_layers:
+        raise ValueError("model.moe.dense_layers counts from 0, and must stay below n_layers.")
+    if model.moe and model.ffn_bias:
+        raise ValueError("Experts have no biases. Set model.ffn_bias=false.")
+    if model.moe and model.routing.bias_rate and not model.moe.selection_bias:
+        raise ValueError(
+            "model.routing.bias_rate has no bias to move. Set model.moe.selection_bias=true."
+        )

@@ -29,6 +29,11 @@ class _FourNetworks(Dialect):
     def flatten(self, theirs: Settings) -> Settings:
         return theirs
 
+    def caveats(self, theirs: Settings) -> list[str]:
+        if "rule" in theirs[OWN_PATCHER]:
+            return ["transformers lacks this patching rule: give it patch_lengths yourself."]
+        return []
+
     def take(self, left: Settings, ours: Settings) -> Settings:
         sections = {name: dict(left.pop(name, None) or {}) for name in _SECTIONS}
         decoder, encoder, latent, entropy = (_sizes(name, each) for name, each in sections.items())

@@ -56,6 +56,10 @@ class Dialect(ABC):
     def nest(self, theirs: Settings, config: ModelConfig) -> Settings:
         """From the values of `Family.keys` to a whole config.json."""
 
+    def caveats(self, theirs: Settings) -> list[str]:
+        """A warning for what an export says, but transformers will not do by itself."""
+        return []
+
     def carried_settings(self, theirs: Settings) -> Settings:
         """Those that describe `Family.carried`."""
         return {}

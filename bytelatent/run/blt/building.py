@@ -4,6 +4,7 @@ import logging
 import time
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import ClassVar
 
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import FEATURES
@@ -20,12 +21,20 @@ from bytelatent.run.feature import Feature
 from bytelatent.run.preflight import Preflight
 from bytelatent.run.status import has_reached_the_end
 from bytelatent.run.trainer import StoppedBeforeStart, Trainer
+from bytelatent.train.callbacks.metrics import Alarm
 
 logger = logging.getLogger(__name__)
 
 
 @FEATURES.register("blt")
 class Patching(Feature):
+    watched_metrics = ("patches/size",)
+    alarms: ClassVar = {
+        "patches/overflow": Alarm(
+            0.01, "Over 1% of the bytes found no room for their patch. Raise patching.max_patches."
+        )
+    }
+
     def before_building(self, run: Preflight, world: World) -> Preflight:
         return with_patcher(_after_entropy_run(run, world), world)
 

@@ -19,7 +19,7 @@ from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import load_decoder
 from bytelatent.pretrained.locate import from_checkpoint, locate
-from bytelatent.pretrained.patchers import PREFIX, entropy_model_in, locate_entropy_model
+from bytelatent.run.blt.entropy_models import PREFIX, entropy_model_in, locate_entropy_model
 from bytelatent.run.blt.entropy_run import entropy_run_of
 from bytelatent.run.preflight import Preflight
 
@@ -37,7 +37,7 @@ def with_patcher(run: Preflight, world: World) -> Preflight:
     """Collective. Any entropy model that the run had to train is finished by now."""
     blt = run.manifest.model.blt
     assert blt is not None
-    patcher, prepared = Patcher(blt.patcher, None), run.corpus.patcher
+    patcher, prepared = Patcher(blt.patcher, None), run.corpus.marker
     with world.together():
         entropy = _entropy_model(run) if blt.patcher.needs_entropies else None
         if entropy and (prepared or blt.patcher.threshold is None):

@@ -7,7 +7,7 @@ from bytelatent.config.layouts import changed
 from bytelatent.core.built_ins import RESOLVERS
 from bytelatent.core.errors import UserError
 from bytelatent.models.blt.config import PatcherConfig
-from bytelatent.pretrained.patchers import locate_entropy_model, with_sizes_of
+from bytelatent.run.blt.entropy_models import locate_entropy_model, with_sizes_of
 from bytelatent.run.preflight import Preflight
 
 
@@ -17,7 +17,7 @@ def with_known_patcher(run: Preflight) -> Preflight:
     assert model.blt is not None
     patcher = model.blt.patcher
     earlier = run.saved.model.blt if run.saved else None
-    prepared = run.corpus.patcher
+    prepared = run.corpus.marker
 
     if entropy_model and earlier:
         model = changed(model, {"blt.entropy": earlier.entropy})

@@ -9,9 +9,9 @@ from bytelatent.models.lora.adapters import Adapter, adapt
 from bytelatent.models.lora.local_rule import LocalRule
 from bytelatent.optim.optimizer import Rule
 from bytelatent.parallel.world import World
-from bytelatent.posttrain.terminators import warn_of_frozen_terminators
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.run.feature import Feature
+from bytelatent.run.lora.terminators import warn_of_frozen_terminators
 from bytelatent.run.preflight import Preflight
 from bytelatent.train.loop import Loop
 

@@ -3,14 +3,19 @@
 import math
 from collections.abc import Iterable
 
+from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import FEATURES
+from bytelatent.data.sources import Source
+from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.validation import Validation
 from bytelatent.parallel.world import World
 from bytelatent.posttrain.rollouts import RolloutLog, Rollouts
 from bytelatent.posttrain.validation import ExampleValidation
+from bytelatent.pretrained.base import Pretrained
 from bytelatent.run.feature import Feature, SourceMaker
 from bytelatent.run.posttrain.resolving import recipe_of
 from bytelatent.run.posttrain.sources import prepare_source
+from bytelatent.run.posttrain.stored_validation import stored_validations
 from bytelatent.run.preflight import Preflight
 from bytelatent.train.loop import Callback, Loop
 from bytelatent.train.rehearsal import rehearse
@@ -20,12 +25,19 @@ _ALIGNED_LENGTH = 8  # Rows of a multiple of this take the same kernels as the r
 
 @FEATURES.register("posttrain")
 class PostTraining(Feature):
+    watched_metrics = ("reward", "accuracy", "margin", "kl")
+
     def validations(self, run: Preflight) -> list[Validation]:
         recipe, inference = recipe_of(run.config, run.corpus.tokenizer), run.config.eval.generator
         return [
             ExampleValidation(source, recipe, run.manifest, inference, run.reward)
             for source in run.corpus.held_out
         ]
+
+    def validations_of_stored(
+        self, stored: Pretrained, run: RunConfig, source: Source, config: EvalConfig
+    ) -> list[Validation]:
+        return stored_validations(stored, run, source, config)
 
     def check_validation(self, run: Preflight) -> None:
         recipe = recipe_of(run.config, run.corpus.tokenizer)

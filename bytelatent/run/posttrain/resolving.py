@@ -23,8 +23,8 @@ logger = logging.getLogger(__name__)
 
 
 def recipe_of(config: RunConfig, tokenizer: Tokenizer) -> Recipe:
-    canvas_length = config.model.diffusion.canvas_length if config.model.diffusion else 0
-    return Recipe(config.objective, config.data, tokenizer, config.seed, canvas_length)
+    appended_tokens = config.model.network.appended_tokens
+    return Recipe(config.objective, config.data, tokenizer, config.seed, appended_tokens)
 
 
 @RESOLVERS.register("posttrain")

@@ -31,7 +31,7 @@ from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import lay_out, load_decoder
 from bytelatent.pretrained.references import reference_of
 from bytelatent.pretrained.starting import fill_from, load_adapters
-from bytelatent.run.clusters import sampling_cluster
+from bytelatent.run.clusters import side_cluster
 from bytelatent.run.feature import SourceMaker
 from bytelatent.run.models import build_executor, materialize
 from bytelatent.run.posttrain.resolving import recipe_of
@@ -40,6 +40,7 @@ from bytelatent.system.files import cache_dir
 from bytelatent.system.plugins import with_plugins
 
 _FLEX_BLOCK = 128
+_SAMPLING_MINUTES = 24 * 60  # After these, another job takes over.
 
 
 def prepare_source(run: Preflight, world: World) -> SourceMaker:
@@ -107,7 +108,7 @@ def _collator(run: Preflight, world: World) -> Collator:
     has_pairs = config.objective.has_pairs
     has_window = any(map(model.window_of, range(model.n_layers)))
     has_plain_scores = not (model.attention_softcap or model.positions == "alibi")
-    has_mask = has_pairs or has_window or model.diffusion or not has_plain_scores
+    has_mask = has_pairs or has_window or model.network.has_own_mask or not has_plain_scores
     # FlexAttention's mask has blocks of 128, and the compiler takes 1 block as a case of its own.
     shortest = _FLEX_BLOCK + 1 if has_mask and config.data.seq_len > _FLEX_BLOCK else 1
     return replace(collate, shortest=shortest, always_has_segments=config.data.packing)
@@ -139,7 +140,10 @@ def _sampler(run: Preflight, config: Online, model: Decoder, world: World) -> Sa
 
     def submit(function: Callable[[], None]) -> Any:
         job = partial(with_plugins, run.plugin_copies, function)
-        return sampling_cluster(run.config, config).submit(job, run.folder.logs / "rollouts")
+        minutes = getattr(run.config.launcher, "time_minutes", None) or _SAMPLING_MINUTES
+        gpus, unit = config.rollout.gpus or 1, config.rollout.tp_size
+        cluster = side_cluster(run.config, "rollouts", gpus, unit, minutes)
+        return cluster.submit(job, run.folder.logs / "rollouts")
 
     serve = partial(remote.serve, build=build, sampling=sampling)
     return remote.RemoteSampler(run.folder.path / ".rollouts", submit, serve, weights, world)

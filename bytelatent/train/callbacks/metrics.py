@@ -3,8 +3,10 @@
 import logging
 import os
 import time
+from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from pathlib import Path
+from typing import NamedTuple
 
 from rich.console import Console
 
@@ -16,22 +18,28 @@ from bytelatent.train.loop import Callback, Loop
 
 logger = logging.getLogger(__name__)
 
-_WATCHED = ("reward", "accuracy", "margin", "kl", "experts/max_load", "patches/size")
-# A metric -> the level above which it earns one warning.
-_ALARMS = {
-    "patches/overflow": (
-        0.01,
-        "Over 1% of the bytes found no room for their patch. Raise patching.max_patches.",
-    )
-}
+
+class Alarm(NamedTuple):
+    """A metric earns this warning once, when it first passes the level."""
+
+    level: float
+    warning: str
 
 
 class MetricsLog(Callback):
     """For rank 0. A terminal gets a bar in place of the lines, which still reach the log file."""
 
-    def __init__(self, config: LoggingConfig, path: Path, console: Console) -> None:
+    def __init__(
+        self,
+        config: LoggingConfig,
+        path: Path,
+        console: Console,
+        watched: Sequence[str],
+        alarms: Mapping[str, Alarm],
+    ) -> None:
         self._config, self._path = config, path
-        self._alarms, self._bar, self._summary = dict(_ALARMS), bar_for(console), "first step"
+        self._watched, self._alarms = watched, dict(alarms)
+        self._bar, self._summary = bar_for(console), "first step"
         self._first: tuple[float, int] | None = None  # time and step, once compiling is over
         self._written: Row = {}
 
@@ -48,10 +56,10 @@ class MetricsLog(Callback):
                 *(loop.step, loop.steps, self._summary, row["grad_norm"], row["lr"]),
                 extra={"is_progress": True},
             )
-            for name in [
-                name for name, (level, _) in self._alarms.items() if row.get(name, 0) > level
-            ]:
-                logger.warning("%s", self._alarms.pop(name)[1])
+            for name, alarm in list(self._alarms.items()):
+                if row.get(name, 0) > alarm.level:
+                    logger.warning("%s", alarm.warning)
+                    del self._alarms[name]
         self._bar.show(loop.step, loop.steps, self._summary)
         if loop.is_over:
             self.close()
@@ -68,7 +76,7 @@ class MetricsLog(Callback):
 
     def _summarise(self, row: Row, steps: int) -> str:
         summary = "loss {loss:.4f}  {tokens_per_second:,.0f} tokens/s  MFU {mfu:.1%}".format(**row)
-        summary += "".join(f"  {name} {row[name]:.3f}" for name in _WATCHED if name in row)
+        summary += "".join(f"  {name} {row[name]:.3f}" for name in self._watched if name in row)
         if self._first is None or row["step"] <= self._first[1]:  # as after a rollback
             self._first = time.monotonic(), row["step"]
             return summary

@@ -72,7 +72,7 @@ def _lower_on_gpu(spec: MaskSpec, scores: Scores, backend: AttentionBackend) -> 
         return replace(Sdpa.lower(spec, scores), preferred=backend)
 
     device, (rows, length) = spec.positions.device, spec.positions.shape
-    has_whole_rows = spec.part is None and spec.canvas_start is None
+    has_whole_rows = spec.part is None and spec.open_block_start is None
     if torch.is_inference_mode_enabled() and has_whole_rows and not scores.dropout:
         if scores.are_plain and spec.segment_ids is None and spec.branch_ids is None:
             return Varlen.within([length] * rows, spec.window, scores.scale, device)

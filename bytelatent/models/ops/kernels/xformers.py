@@ -27,7 +27,7 @@ class Xformers:
 
     @classmethod
     def lower(cls, spec: MaskSpec, scores: Scores) -> "Xformers":
-        if spec.branch_ids is not None or spec.canvas_start is not None:
+        if spec.branch_ids is not None or spec.open_block_start is not None:
             raise UserError(
                 "xformers has no mask for branches or for a canvas. Set model.attn_impl=auto."
             )

@@ -1,38 +1,15 @@
-"""The files of apps.generate: prompts on its standard input, and the picture of `patches_out`."""
+"""The picture that apps.generate writes to `patches_out`."""
 
-import io
-import logging
-import re
-import sys
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from bytelatent.core.errors import UserError
-from bytelatent.reporting.patches import Patches
+from bytelatent.run.blt.patches import Patches
 from bytelatent.system.files import replacing
-
-logger = logging.getLogger(__name__)
 
 # It stands in a picture's metadata, and tells ours from a user's.
 _CREATOR = "bytelatent apps.generate"
 _FORMATS_WITH_A_CREATOR = ("png", "svg", "pdf")
-
-
-def read_input_as_text() -> None:
-    """In UTF-8 under any locale, without a byte order mark, and with any system's line ends."""
-    if isinstance(sys.stdin, io.TextIOWrapper):
-        with suppress(io.UnsupportedOperation):  # A program has begun to read it in its own way.
-            sys.stdin.reconfigure(encoding="utf-8-sig", errors="surrogateescape", newline=None)
-
-
-def check_input(text: str, reads_bytes: bool) -> str:
-    """Only a model of bytes can take what is not text. UTF-16 shows by its NULs."""
-    if re.search("[\x00\udc80-\udcff]", text):
-        if not reads_bytes:
-            raise UserError("The standard input is not UTF-8 text. Save the prompt as UTF-8.")
-        logger.warning("The standard input is not UTF-8 text, so the model gets its raw bytes.")
-    return text
 
 
 def picture_path(name: str) -> Path:

@@ -15,6 +15,8 @@ from bytelatent.run.preflight import Preflight
 
 @FEATURES.register("experts")
 class Balancing(Feature):
+    watched_metrics = ("experts/max_load",)
+
     def rules(
         self, model: Decoder, source: BatchSource, run: Preflight, world: World
     ) -> Iterable[Rule]:

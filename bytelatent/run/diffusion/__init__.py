@@ -1,0 +1,1 @@
+"""Block diffusion's part in a run."""

@@ -1,0 +1,1 @@
+"""How a mixture of experts takes part in a run."""
