@@ -30,7 +30,7 @@ FEATURES = {
         ),
     ),
     "diffusion": (
-        "diffusion|canvas|canvases|denoiser|denoising",
+        "diffusion|(?<!figure )canvas|canvases|denoiser|denoising",  # matplotlib has a canvas too
         (
             *("models/diffusion/", "run/diffusion/", "objectives/block_diffusion.py"),
             "generation/denoising.py",
@@ -59,12 +59,13 @@ FEATURES = {
 }
 
 
-def words_in(source):
+def identifiers_in(source):
+    """Each as words in lower case."""
     for node in ast.walk(ast.parse(source)):
         for field in ("id", "attr", "name", "arg", "module"):
             if isinstance(identifier := getattr(node, field, None), str):
                 words = re.findall("[A-Z]?[a-z]+|[A-Z]+(?![a-z])", identifier)
-                yield from (word.lower() for word in words)
+                yield " ".join(words).lower()
 
 
 @pytest.mark.parametrize("feature", FEATURES)
@@ -73,7 +74,7 @@ def test_shared_code_names_no_feature(feature):
     naming = {
         str(file.relative_to(LIBRARY))
         for file in LIBRARY.rglob("*.py")
-        if any(re.fullmatch(pattern, word) for word in words_in(file.read_text()))
+        if any(re.search(rf"\b({pattern})\b", each) for each in identifiers_in(file.read_text()))
     }
     assert {file for file in naming if not file.startswith((*SHARED, *own, *offered))} == set()
     assert [file for file in offered if file not in naming] == [], "These need no exception."
