@@ -86,8 +86,10 @@ def _may_go_on(saved: Manifest, origin: str) -> bool:
 def _network_section(key: str, stored: Values | None, asked: Any, given: Mapping[str, str]) -> Any:
     """The stored one, with those changes on the command line that leave its weights of use."""
     network = NETWORK_SECTIONS[key]
-    if stored is None or not isinstance(asked, dict):
-        return asked if network.may_be_added and stored is None else stored
+    if stored is None:
+        return asked if network.may_be_added else None
+    if not isinstance(asked, dict):
+        return stored
     if network.may_be_added:
         return stored | {name: asked[name] for name in keys_given(f"model.{key}", given)}
     for adjustable in network.adjustable_keys:

@@ -8,6 +8,7 @@ from bytelatent.config.init_from import adopt_pretrained
 from bytelatent.config.overrides import keys_given
 from bytelatent.config.own_objective import Replaced, with_needs_of_own_objective
 from bytelatent.config.plugins import load_run_plugins
+from bytelatent.config.scaling import with_derived_values
 from bytelatent.core.errors import UserError
 from bytelatent.launchers.config import LAUNCHERS
 from bytelatent.objectives.config import section_of
@@ -30,6 +31,7 @@ def resolve(
     values = _with_one_length(values, given)
     if values.get("init_from"):
         values = adopt_pretrained(values, given)
+    values = with_derived_values(values)
     if isinstance(values.get("launcher"), dict):
         values["launcher"] = _for_chosen_launcher(values["launcher"], given)
     return _with_the_objectives_parts(values, given)

@@ -9,7 +9,7 @@ from bytelatent.config.keys import flatten, validate
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.data.config import ReadingConfig
-from bytelatent.models.config import DROPOUTS, ModelConfig, dotted
+from bytelatent.models.config import DROPOUTS, INITIAL_VALUES, ModelConfig, dotted
 
 # Keys, and whole sections, that leave what is learned alone. The contents of the data, the
 # tokenizer and the plugins are compared instead of their paths. Sections name further keys.
@@ -22,7 +22,7 @@ _FREE = (
 )
 _NOT_FREE = (
     *("distributed.model_dtype", "distributed.gradient_dtype", "distributed.float8"),
-    *(f"model.{key}" for key in ("init_base_std", "init_depth_scaled", "mup_base_dim", *DROPOUTS)),
+    *(f"model.{key}" for key in (*INITIAL_VALUES, *DROPOUTS)),
 )
 
 
@@ -106,7 +106,11 @@ def _architecture(model: ModelConfig, run: RunConfig) -> dict[str, Any]:
         "model": dotted(model.architecture()),
         "lora": lora,
         "objective": {"name": run.objective.name},
-        "optim": {"name": run.optim.name, "groups": _groups_with_other_state(run)},
+        "optim": {
+            "name": run.optim.name,
+            "roles": run.optim.optimizers_by_role,
+            "groups": _groups_with_other_state(run),
+        },
     }
     return {
         f"{name}.{key}": value for name, each in sections.items() for key, value in each.items()

@@ -5,7 +5,12 @@ from collections.abc import Callable
 from bytelatent.core.registry import Registered, Registry
 
 OPTIMIZERS = Registry(
-    "optimizer", {"adamw": "bytelatent.optim.adamw", "muon": "bytelatent.optim.muon"}
+    "optimizer",
+    {
+        "adamw": "bytelatent.optim.adamw",
+        "muon": "bytelatent.optim.muon",
+        "sparse_adagrad": "bytelatent.optim.sparse_adagrad",
+    },
 )
 OBJECTIVES = Registry(
     "objective",

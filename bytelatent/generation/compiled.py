@@ -14,11 +14,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from bytelatent.models.block import Block
 from bytelatent.models.cache import Cached
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.positions import Rotation
+from bytelatent.models.shortcuts import ShortcutInputs
 from bytelatent.models.slot_cache import SlotLayer
 from bytelatent.system.compilers import allow_many_graphs, compiles_for_gpu
 
@@ -63,18 +65,26 @@ class _StepForward:
     """A collective within the block may break its graph."""
 
     def __call__(
-        self, x: Tensor, rotation: Rotation | None, attend: Any, borrowed: Any, token_info: Any
+        self,
+        x: Tensor,
+        rotation: Rotation | None,
+        attend: Any,
+        borrowed: Any,
+        token_info: Any,
+        shortcuts: ShortcutInputs | None = None,
     ) -> Any:
+        inputs = (x, rotation, attend, borrowed, token_info, shortcuts)
         if not isinstance(attend, SlotLayer):
-            return self.otherwise(x, rotation, attend, borrowed, token_info)
+            return self.otherwise(*inputs)
         if attend.is_new:  # not by `otherwise`, which training may have compiled for its own shape
-            return type(self.block).forward(self.block, x, rotation, attend, borrowed, token_info)
+            return type(self.block).forward(self.block, *inputs)
+        shortcuts = tree_map_only(Tensor, _as_one_row, shortcuts)
         rotation = rotation and Rotation(*map(_as_one_row, rotation))
         borrowed = borrowed and tuple(map(_as_one_row, borrowed))
         outer = _running.set(attend)
         try:
             run = _compiled_block(self.may_break)
-            y, *others = run(self.block, _as_one_row(x), rotation, borrowed)
+            y, *others = run(self.block, _as_one_row(x), rotation, borrowed, shortcuts)
         finally:
             _running.reset(outer)
         return y.view(x.shape), *others
@@ -87,8 +97,14 @@ def _as_one_row(x: Tensor) -> Tensor:
     return row
 
 
-def _run_block(block: Block, x: Tensor, rotation: Rotation | None, borrowed: Any) -> Any:
-    return type(block).forward(block, x, rotation, _OpaqueLayer(), borrowed, None)
+def _run_block(
+    block: Block,
+    x: Tensor,
+    rotation: Rotation | None,
+    borrowed: Any,
+    shortcuts: ShortcutInputs | None,
+) -> Any:
+    return type(block).forward(block, x, rotation, _OpaqueLayer(), borrowed, None, shortcuts)
 
 
 @cache

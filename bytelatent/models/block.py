@@ -10,12 +10,18 @@ from bytelatent.models.attention import Attention, KeysAndValues
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.feed_forward import FeedForward, TokenInfo
 from bytelatent.models.initial_values import Constant
-from bytelatent.models.layers import Norm, optional_norm
+from bytelatent.models.layers import Norm, new_norm, optional_norm
 from bytelatent.models.mixers.mixer import Mixer
 from bytelatent.models.ops.fused.fusion import Fusion
 from bytelatent.models.ops.fused.projections import is_unobserved
 from bytelatent.models.own_parts import build_part
 from bytelatent.models.positions import Rotation
+from bytelatent.models.shortcuts import (
+    ResidualScalars,
+    ShortcutInputs,
+    ValueEmbedding,
+    adding_to_values,
+)
 from bytelatent.models.splits import TensorSplit
 
 
@@ -24,13 +30,16 @@ class Block(nn.Module):
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
-        self.attention_norm = Norm(config, config.dim)
+        self.scalars = ResidualScalars(config, layer) if config.residual_scalars else None
+        self.attention_norm = new_norm(config, config.dim)
         token_mixer = _token_mixer(config.of_layer(layer), layer)
         self.is_recurrent = isinstance(token_mixer, Mixer)
         if self.is_recurrent:
             self.mixer = token_mixer
         else:
             self.attention = token_mixer
+        has_table = config.has_value_embedding(layer)
+        self.value_embedding = ValueEmbedding(config.of_layer(layer)) if has_table else None
         self.attention_post_norm = optional_norm(config, config.dim, config.post_norms)
 
         norm, feed_forward, post_norm = _feed_forward(config, layer)
@@ -55,6 +64,7 @@ class Block(nn.Module):
         attend: Any,
         borrowed: KeysAndValues | None,
         token_info: TokenInfo | None,
+        shortcuts: ShortcutInputs | None = None,
     ) -> tuple[Tensor, KeysAndValues | None, Any]:
         """Takes the residual stream, [rows, length, dim].
 
@@ -62,8 +72,15 @@ class Block(nn.Module):
         Returns the new stream, any keys and values to lend on, and any statistics that the
         feed-forward has gathered.
         """
+        if self.scalars is not None:
+            assert shortcuts is not None
+            x = self.scalars(x, shortcuts.embeddings)
+
         x, normed = self._add_and_norm(x, None, self.attention_norm)
         normed = self.split.enter(normed)
+        if self.value_embedding is not None:
+            assert shortcuts is not None
+            attend = adding_to_values(attend, self.value_embedding(normed, shortcuts.tokens))
         if self.is_recurrent:
             mixed, keys = attend(self.mixer, normed), None
         else:
@@ -113,4 +130,4 @@ def _feed_forward(config: ModelConfig, layer: int) -> tuple[nn.Module, nn.Module
     else:
         feed_forward = FeedForward(config, config.ffn_width)
     post_norm = optional_norm(config, config.dim, config.post_norms)
-    return Norm(config, config.dim), feed_forward, post_norm
+    return new_norm(config, config.dim), feed_forward, post_norm

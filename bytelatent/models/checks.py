@@ -13,6 +13,8 @@ def check_model(model: "ModelConfig") -> None:
     """Raises a `ValueError`."""
     _check_own_parts(model)
     _check_full_layers(model)
+    _check_shortcuts(model)
+    _check_norms_and_initial_values(model)
     kinds = {bool(model.window_of(n)): model.of_layer(n) for n in range(model.n_layers)}
     for kind in kinds.values():
         _check_shapes(kind)
@@ -57,6 +59,31 @@ def _check_full_layers(model: "ModelConfig") -> None:
             "model.full_layers needs layers with a window and layers without. "
             "Set model.sliding_window, and model.window_pattern to SF, say."
         )
+
+
+def _check_shortcuts(model: "ModelConfig") -> None:
+    # The other networks run their blocks in an order of their own, and not on one row of tokens.
+    shortcuts = ("value_embedding_every", "residual_scalars", "smear", "bigram_rows")
+    for key in model.changed_keys(shortcuts):
+        require(model, f"model.{key}", **dict.fromkeys(model.network_sections))
+    if model.value_embedding_every:
+        require(model, "model.value_embedding_every", mla=None, kv_share_factor=None)
+        if not any(map(model.has_value_embedding, range(model.n_layers))):
+            raise ValueError(
+                "model.value_embedding_every meets no layer that attends. Set it to 1 or to null."
+            )
+
+
+def _check_norms_and_initial_values(model: "ModelConfig") -> None:
+    if not model.norm_gains:
+        require(model, "model.norm_gains=false", norm="rms", norm_offset=False)
+        if model.qk_norm == "projection":
+            raise ValueError("model.norm_gains=false needs model.qk_norm=head, or null.")
+    if model.init_zero_outputs:
+        # A norm would blow the first small outputs up to full size.
+        require(model, "model.init_zero_outputs", init_depth_scaled=False, post_norms=False)
+    if model.init_head_std:
+        require(model, "model.init_head_std", weight_tying=False, mup_base_dim=None)
 
 
 def _check_shapes(model: "ModelConfig") -> None:

@@ -41,16 +41,12 @@ DROPOUTS = ("embedding_dropout", "attention_dropout", "residual_dropout")
 NETWORK_SECTIONS: dict[str, type[NetworkConfig]] = {"diffusion": DiffusionConfig, "blt": BltConfig}
 SECTIONS = ("moe", "mla", "full_layers", *NETWORK_SECTIONS)
 _PLAIN_DECODER = NetworkConfig()
-# These leave alone what given weights compute.
-NOT_ARCHITECTURE = (
-    "family",
-    "attn_impl",
-    "init_base_std",
-    "init_depth_scaled",
-    "mup_base_dim",
-    "routing",
-    *DROPOUTS,
+INITIAL_VALUES = (
+    *("init_base_std", "init_depth_scaled", "init_zero_outputs", "init_embedding_std"),
+    *("init_head_std", "mup_base_dim"),
 )
+# These leave alone what given weights compute.
+NOT_ARCHITECTURE = ("family", "attn_impl", "routing", *INITIAL_VALUES, *DROPOUTS)
 
 
 class ModelConfig(Section):
@@ -125,8 +121,8 @@ class ModelConfig(Section):
     """Scales the derived feed-forward width."""
     multiple_of: PositiveInt = 256
     """The derived feed-forward width is rounded up to a multiple of this."""
-    activation: Literal["silu", "gelu", "gelu_tanh", "relu"] = "silu"
-    """Of the feed-forward."""
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu", "relu2"] = "silu"
+    """Of the feed-forward. relu2 is the square of ReLU."""
     ffn_gated: bool = True
     """With silu this makes SwiGLU; with a gelu, GeGLU."""
     feed_forward_part: str | None = None
@@ -140,6 +136,8 @@ class ModelConfig(Section):
     """RMSNorm, or LayerNorm with a bias."""
     norm_eps: PositiveFloat = 1e-5
     """Added to the mean square in each norm."""
+    norm_gains: bool = True
+    """false leaves the RMSNorms without parameters."""
     norm_offset: bool = False
     """Each norm's gain is 1 + its weight."""
     embedding_norm: bool = False
@@ -150,6 +148,15 @@ class ModelConfig(Section):
     """A norm of queries and keys before RoPE: over each head, or over all heads together."""
     value_norm: bool = False
     """An RMSNorm without a gain, of each head's values."""
+
+    value_embedding_every: PositiveInt | None = None
+    """The last layer and every n-th before it add a table's row for the token to their values."""
+    residual_scalars: bool = False
+    """Each block first scales the stream and adds the embeddings, by two learned numbers."""
+    smear: bool = False
+    """Each token's embedding takes in a gated share of the previous token's."""
+    bigram_rows: PositiveInt | None = None
+    """Of a table that adds to each embedding a row for the hash of its token and the previous."""
 
     qkv_bias: bool = False
     """Biases in the query, key and value projections."""
@@ -179,6 +186,12 @@ class ModelConfig(Section):
     """Deviation of the initial matrices. Unset, one over the root of each one's input width."""
     init_depth_scaled: bool = False
     """Divide the deviation of each block's two output matrices by the root of 2 * n_layers."""
+    init_zero_outputs: bool = False
+    """Start those two at zero, so that each block starts as the identity."""
+    init_embedding_std: PositiveFloat | None = None
+    """Deviation of the initial embedding. Unset, as for a matrix that reads the width."""
+    init_head_std: PositiveFloat | None = None
+    """The same for an untied head."""
     mup_base_dim: PositiveInt | None = None
     """muP: the dim at which optim.lr was tuned. Rates and initial weights then follow the width."""
 
@@ -320,6 +333,11 @@ class ModelConfig(Section):
 
     def mixer_of(self, layer: int) -> str:
         return self.mixers[layer % len(self.mixers)]
+
+    def has_value_embedding(self, layer: int) -> bool:
+        every = self.value_embedding_every
+        is_due = every is not None and (self.n_layers - 1 - layer) % every == 0
+        return is_due and self.mixer_of(layer) == "attention"
 
     def window_of(self, layer: int) -> int | None:
         is_sliding = self.window_pattern[layer % len(self.window_pattern)] == "S"

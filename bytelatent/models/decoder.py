@@ -19,9 +19,11 @@ from bytelatent.models.feed_forward import TokenInfo
 from bytelatent.models.flops import attention_flops, matmul_flops
 from bytelatent.models.head import ValueHead, VocabularyHead
 from bytelatent.models.initial_values import Constant
-from bytelatent.models.layers import Embedding, Norm, OutputLayer, Score, optional_norm
+from bytelatent.models.layers import Embedding, OutputLayer, Score, new_norm, optional_norm
 from bytelatent.models.ops.chunked import Vocabulary
 from bytelatent.models.ops.cross_entropy import LossKernel, loss_in_place
+from bytelatent.models.previous_tokens import BigramEmbedding, Smear, previous_tokens
+from bytelatent.models.shortcuts import ShortcutInputs
 from bytelatent.models.slot_cache import new_stack_cache
 from bytelatent.models.splits import ContextSplit, TensorSplit
 from bytelatent.models.stage import Stage
@@ -57,9 +59,11 @@ class Decoder(nn.Module):
         is_learned = config.positions == "learned"
         self.position_embedding = Embedding(config, config.context_length) if is_learned else None
         self.embedding_norm = optional_norm(config, config.dim, config.embedding_norm)
+        self.smear = Smear(config) if config.smear else None
+        self.bigrams = BigramEmbedding(config, config.bigram_rows) if config.bigram_rows else None
         # Keyed by global index, so that parameter names survive any split of the layers.
         self.layers = nn.ModuleDict({str(i): Block(config, i) for i in range(config.n_layers)})
-        self.norm = Norm(config, config.dim)
+        self.norm = new_norm(config, config.dim)
 
         has_logits = config.heads != "value"
         is_untied = has_logits and not config.weight_tying
@@ -102,13 +106,20 @@ class Decoder(nn.Module):
         `lengths` and `row_seeds`, both [rows], tell where padding begins and seed any noise.
         """
         stage = stage or Stage(range(self.config.n_layers))
-        context = self._attention_context(MaskSpec(positions, segment_ids, branch_ids), cache)
+        mask = MaskSpec(positions, segment_ids, branch_ids)
+        context = self._attention_context(mask, cache)
         token_info = self._token_info(tokens, lengths, row_seeds)
 
         if stage.is_first:
-            x, lent_keys = self._embed(tokens, positions), None
+            x = self._first_stream(tokens, mask, cache)
+            embeddings, lent_keys = x if self.config.residual_scalars else None, None
         else:
-            x, lent_keys = received[0], tuple(received[1:]) or None
+            x, *others = received
+            embeddings = others.pop(0) if self.config.residual_scalars else None
+            lent_keys = tuple(others) or None
+        shortcuts = None
+        if self.config.residual_scalars or self.config.value_embedding_every:
+            shortcuts = ShortcutInputs(self.context.own(tokens), embeddings)
 
         for layer in stage.layers:
             block = self.layers[str(layer)]
@@ -118,24 +129,43 @@ class Decoder(nn.Module):
             else:
                 rotation, attend = context.of(layer)
             info = token_info and token_info.at(layer)
-            x, lent_keys, statistics = block(x, rotation, attend, lent_keys, info)
+            x, lent_keys, statistics = block(x, rotation, attend, lent_keys, info, shortcuts)
             if statistics is not None:
                 x = self.observe_statistics(layer, x, statistics)
 
         if not stage.is_last:
-            return (x, *(lent_keys or ()))
+            # torch's pipelines take each output for a tensor of the stage's own making.
+            passed_on = () if embeddings is None else (embeddings.clone(),)
+            return (x, *passed_on, *(lent_keys or ()))
         return self._read(read, self._hidden(x))
 
-    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
+    def _first_stream(self, tokens: Tensor, mask: MaskSpec, cache: Cache | None) -> Tensor:
         """[rows, length] -> this rank's part of [rows, length, dim]."""
+        x = self._embed(tokens, mask.positions)
+        if self.smear is None and self.bigrams is None:
+            return x
+        previous = previous_tokens(tokens, mask, cache)
+        if self.smear is not None:
+            # Looking them up again needs nothing from the ranks that have their places.
+            earlier = self._embed(previous.ids, (mask.positions - 1).clamp(min=0))
+            x = self.smear(x, earlier, self._own_places(previous.exist))
+        if self.bigrams is not None:
+            hashes = self.context.own(self.bigrams.hashes(tokens, previous))
+            x = x + self.split.leave(self.bigrams(hashes, self.split.group))
+        return x
+
+    def _own_places(self, x: Tensor) -> Tensor:
+        """[rows, length] -> the places of this rank's part of the stream."""
+        return self.split.stream.own(self.context.own(x), 1)
+
+    def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         config = self.config
         x = self.embedding(self.context.own(tokens), self.split.group)
         x = self.split.leave(x)
         if config.embedding_scale != 1:
             x = x * config.embedding_scale
         if self.position_embedding is not None:
-            own_positions = self.split.stream.own(self.context.own(positions), 1)
-            x = x + self.position_embedding(own_positions)
+            x = x + self.position_embedding(self._own_places(positions))
         x = self.embedding_norm(x)
         return F.dropout(x, config.embedding_dropout or 0.0, self.training)
 
@@ -211,19 +241,20 @@ class Decoder(nn.Module):
         if not has_head:
             del self.norm, self.output, self.logit_bias, self.score
         if not any(stage.is_first for stage in stages):
-            del self.position_embedding, self.embedding_norm
+            del self.position_embedding, self.embedding_norm, self.smear, self.bigrams
             if not (has_head and self.config.ties_head):
                 del self.embedding
 
     def received_shapes(self, stage: Stage, rows: int, length: int) -> list[tuple[int, ...]]:
-        """Of the stream, and of any keys and values that the stage's first layer borrows."""
+        """Of the stream, any embeddings, and any keys and values that its first layer borrows."""
         config = self.config
         own_length = length // self.context.group.size
         stream = (rows, own_length // self.split.stream.size, config.dim)
+        streams = [stream, stream] if config.residual_scalars else [stream]
         if not config.borrows_keys(stage.layers.start):
-            return [stream]
+            return [*streams]
         keys = (rows, own_length, config.kv_heads // self.split.group.size, config.head_width)
-        return [stream, keys, keys]
+        return [*streams, keys, keys]
 
     def flops_per_token(self, length: int) -> float:
         """Of the forward and backward matmuls, counting only the scores that causality keeps."""

@@ -12,7 +12,7 @@ def matmul_flops(part: nn.Module, config: ModelConfig) -> int:
     """A weight takes three products of 2 FLOPs each, or two if it needs no gradient itself."""
     flops, roles = 0, parameter_roles(part)
     for name, parameter in part.named_parameters():
-        if parameter.requires_grad and roles[name].kind != "vector":
+        if parameter.requires_grad and roles[name].kind not in ("vector", "embedding"):
             flops += 6 * _met_by_a_token(parameter.shape, roles[name], config)
     for module in part.modules():
         if isinstance(module, Linear) and (module.quantized or not module.weight.requires_grad):

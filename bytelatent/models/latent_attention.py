@@ -8,7 +8,7 @@ from bytelatent.core.built_ins import LAYERS
 from bytelatent.core.shards import compute_weight
 from bytelatent.models.cache import Cached
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.layers import Linear, Norm
+from bytelatent.models.layers import Linear, new_norm
 from bytelatent.models.ops.kernels import Attend
 from bytelatent.models.positions import Rotation
 
@@ -26,12 +26,12 @@ class LatentAttention(nn.Module):
         norms = config.model_copy(update={"norm_eps": mla.norm_eps})
         if mla.query_rank:
             self.query_latent = Linear(config, dim, mla.query_rank, bias, is_sharded=False)
-            self.query_norm = Norm(norms, mla.query_rank)
+            self.query_norm = new_norm(norms, mla.query_rank)
         self.query = Linear(config, mla.query_rank or dim, heads * self.head_width, False)
         self.key_value_latent = Linear(
             config, dim, mla.kv_rank + mla.rope_dim, bias, is_sharded=False
         )
-        self.key_value_norm = Norm(norms, mla.kv_rank)
+        self.key_value_norm = new_norm(norms, mla.kv_rank)
         unfolded = heads * (self.still_width + mla.value_dim)
         self.key_value = Linear(config, mla.kv_rank, unfolded, False)
         self.out = Linear(

@@ -5,7 +5,7 @@ dimension tensor parallelism cuts them (`shard_dims`), and leaves acting on that
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -22,11 +22,20 @@ from bytelatent.models.initial_values import Constant, TruncatedNormal
 from bytelatent.models.ops.matmul import linear
 from bytelatent.models.splits import TensorSplit
 
+
+def _squared_relu(x: Tensor) -> Tensor:
+    """From Primer (https://arxiv.org/abs/2109.08668)."""
+    # Autocast would compute `square` in fp32.
+    positive = F.relu(x)
+    return positive * positive
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": F.silu,
     "gelu": F.gelu,
     "gelu_tanh": partial(F.gelu, approximate="tanh"),
     "relu": F.relu,
+    "relu2": _squared_relu,
 }
 
 
@@ -52,6 +61,8 @@ class Linear(nn.Module):
         if ends_branch and config.init_depth_scaled:
             std /= (2 * config.n_layers) ** 0.5
         self.initial = {"weight": TruncatedNormal(std), "bias": Constant(0.0)}
+        if ends_branch and config.init_zero_outputs:
+            self.initial["weight"] = Constant(0.0)
         self.roles = {"weight": Role("hidden", is_stack=bool(stack))}
         # A branch's last matrix is split along its inputs, and the others along their outputs.
         shard_dims = {"weight": -1} if ends_branch else {"weight": -2, "bias": 0}
@@ -82,6 +93,8 @@ class OutputLayer(Linear):
         self.roles = {"weight": Role("readout")}
         if config.mup_base_dim:  # It starts as 1 / width, or its updates would grow with that.
             self.initial["weight"] = TruncatedNormal(config.mup_base_dim**0.5 / config.dim)
+        if config.init_head_std:
+            self.initial["weight"] = TruncatedNormal(config.init_head_std)
 
     def forward(
         self, x: Tensor, ends: Tensor | None = None, *, read: Callable[[Tensor], Any] | None = None
@@ -105,14 +118,15 @@ class Score(nn.Module):
 
 
 def embedding_start(config: ModelConfig) -> TruncatedNormal:
-    return TruncatedNormal(config.init_base_std or (config.mup_base_dim or config.dim) ** -0.5)
+    std = config.init_embedding_std or config.init_base_std
+    return TruncatedNormal(std or (config.mup_base_dim or config.dim) ** -0.5)
 
 
 class Embedding(nn.Module):
     def __init__(self, config: ModelConfig, entries: int, is_sharded: bool = False) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.empty(entries, config.dim))
-        self.initial = {"weight": embedding_start(config)}
+        self.initial: dict[str, Constant | TruncatedNormal] = {"weight": embedding_start(config)}
         self.roles = {"weight": Role("embedding")}
         self.shard_dims = {"weight": 0} if is_sharded else {}
 
@@ -124,6 +138,11 @@ class Embedding(nn.Module):
         ids = ids - holders.span(len(self.weight)).start
         is_here = (ids >= 0) & (ids < len(table))
         return to_compute_dtype(F.embedding(ids * is_here, table)) * is_here[..., None]
+
+
+def _without_autocast(x: Tensor) -> AbstractContextManager[object]:
+    """A GPU's norms sum in fp32 by themselves. Autocast would first copy the input to fp32."""
+    return torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext()
 
 
 class Norm(nn.Module):
@@ -138,8 +157,7 @@ class Norm(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gain = self.gain(x.dtype)
-        # A GPU's kernel sums in fp32 by itself. Autocast would first copy the input to fp32.
-        with torch.autocast("cuda", enabled=False) if x.is_cuda else nullcontext():
+        with _without_autocast(x):
             return self._normalize(x.to(gain.dtype), gain).to(x.dtype)
 
     def gain(self, dtype: torch.dtype) -> Tensor:
@@ -162,7 +180,8 @@ class BareNorm(nn.Module):
         self.eps = config.norm_eps
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.rms_norm(x, x.shape[-1:], eps=self.eps).to(x.dtype)
+        with _without_autocast(x):
+            return F.rms_norm(x, x.shape[-1:], eps=self.eps).to(x.dtype)
 
 
 class ProjectionNorm(nn.Module):
@@ -181,5 +200,9 @@ class ProjectionNorm(nn.Module):
         return (precise * (square + self.eps).rsqrt() * gain).to(x.dtype)
 
 
+def new_norm(config: ModelConfig, width: int) -> nn.Module:
+    return Norm(config, width) if config.norm_gains else BareNorm(config)
+
+
 def optional_norm(config: ModelConfig, width: int, is_wanted: bool) -> nn.Module:
-    return Norm(config, width) if is_wanted else nn.Identity()
+    return new_norm(config, width) if is_wanted else nn.Identity()

@@ -1,6 +1,6 @@
 """What a kind of network needs and allows. Shared code reads this, and never asks for the kind."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import TYPE_CHECKING, ClassVar
 
 from bytelatent.core.schema import Section
 
@@ -29,9 +29,11 @@ class NetworkConfig(Section):
     keeps_keys: ClassVar[bool] = False
     """It takes each block's keys and values, for a later pass."""
     has_own_mask: ClassVar[bool] = False
+    """It trains under another mask than the causal one of its rows."""
     has_separate_head: ClassVar[bool] = True
     """Whether an untied head is used only once, at the end of a pass."""
     has_peft_format: ClassVar[bool] = True
+    """Whether PEFT can load its adapters."""
     may_be_added: ClassVar[bool] = False
     """Like a head, it can be put on a stored model, and its keys can change there."""
     adjustable_keys: ClassVar[tuple[str, ...]] = ()
@@ -52,10 +54,6 @@ class NetworkConfig(Section):
     def trained_stacks(self, model: "ModelConfig") -> list["ModelConfig"]:
         """Those of them that the parallel passes split."""
         return list(self.other_stacks(model).values())
-
-    def in_effect(self, model: "ModelConfig") -> dict[str, Any]:
-        """What of it decides the function of given weights."""
-        return self.model_dump()
 
 
 def require(model: "ModelConfig", part: str, **needed: object) -> None:

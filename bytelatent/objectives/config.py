@@ -244,7 +244,8 @@ class Online(Referenced):
 
     def held_models(self, ranks: int) -> list[HeldModel]:
         sampler = HeldModel("objective.rollout", self.rollout, self.rollout.gpus or ranks)
-        return [sampler, sampler._replace(ranks=ranks)] if self.reward.model else [sampler]
+        reward_model = HeldModel("objective.rollout", self.rollout, ranks)
+        return [sampler, reward_model] if self.reward.model else [sampler]
 
     def with_reward_function(self) -> Self:
         reward = self.reward.model_copy(update={"verifier": bool(self.reward.verifier)})

@@ -31,8 +31,8 @@ class _Hyperparameters(NamedTuple):
             parameter.adam_lr_ratio,
             parameter.adam_weight_decay,
             beta1=parameter.options.get("beta1", config.beta1),
-            beta2=parameter.options.get("beta2", config.beta2),
-            epsilon=parameter.options.get("epsilon", config.epsilon),
+            beta2=parameter.options.get("beta2", config.beta2_of(parameter.role.kind)),
+            epsilon=parameter.options.get("epsilon", config.epsilon_of(parameter.role.kind)),
         )
 
 

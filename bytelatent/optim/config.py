@@ -33,6 +33,52 @@ class MuonConfig(Section):
     """Decay of the gradient's running mean, which is used as Nesterov's."""
     iterations: PositiveInt = 5
     """Of Newton and Schulz's, which orthogonalise an update."""
+    coefficients: Literal["jordan", "polar_express"] = "jordan"
+    """Of those iterations: the same in each, or Polar Express's, which are the best for each."""
+    neuron_beta: Beta | None = None
+    """NorMuon: decay of each neuron's mean squared update, by whose root its update is divided."""
+    cautious_decay: bool = False
+    """Decay only the weights that the update moves toward zero anyway."""
+    decay_schedule: Literal["constant", "cosine"] = "constant"
+    """Of its weight decay. cosine falls to 0 over the run."""
+    momentum_start: Beta | None = None
+    """The momentum rises from this over momentum_warmup updates."""
+    momentum_warmup: PositiveInt = 400
+    """Those updates."""
+    momentum_end: Beta | None = None
+    """The momentum falls to this as the rate decays."""
+
+    @model_validator(mode="after")
+    def _check_use(self) -> Self:
+        if self.momentum_start is None and self.changed_keys({"momentum_warmup"}):
+            raise ValueError("optim.muon.momentum_warmup needs optim.muon.momentum_start.")
+        return self
+
+
+class RoleConfig(Section):
+    lr_ratio: NonNegativeFloat = 1.0
+    """Multiplies the rate."""
+    weight_decay: NonNegativeFloat | None = None
+    """Unset, as optim.weight_decay and optim.decay_vectors say."""
+    beta2: Beta | None = None
+    """In place of optim.beta2."""
+    epsilon: PositiveFloat | None = None
+    """In place of optim.epsilon."""
+    optimizer: str | None = None
+    """In place of optim.name, such as sparse_adagrad for the embeddings."""
+
+
+class RolesConfig(Section):
+    embedding: RoleConfig = RoleConfig()
+    """Tables whose rows are looked up, a tied head among them."""
+    hidden: RoleConfig = RoleConfig()
+    """The blocks' matrices."""
+    readout: RoleConfig = RoleConfig()
+    """An untied head, and routers."""
+    vector: RoleConfig = RoleConfig()
+    """Gains, biases and learned scalars."""
+    other: RoleConfig = RoleConfig()
+    """The rest, such as small gates and a convolution's filters."""
 
 
 class GroupConfig(Section):
@@ -41,7 +87,7 @@ class GroupConfig(Section):
     lr_ratio: NonNegativeFloat = 1.0
     """Multiplies the rate, and with it the weight decay of a step."""
     weight_decay: NonNegativeFloat | None = None
-    """Unset, as optim.weight_decay and optim.decay_vectors say."""
+    """Unset, as optim.roles, optim.weight_decay and optim.decay_vectors say."""
     frozen: bool = False
     """These parameters get neither gradients nor an optimizer's state."""
     optimizer: str | None = None
@@ -68,12 +114,21 @@ class _AdamWOptions(Section):
     epsilon: PositiveFloat = 1e-8
 
 
+class _SparseAdagradOptions(Section):
+    beta2: Beta = 0.95
+    epsilon: PositiveFloat = 1e-8
+
+
 class _MuonOptions(Section):
     momentum: Beta = 0.95
 
 
 # What a group's options may be, for the built-in optimizers.
-_GROUP_OPTIONS: dict[str, type[Section]] = {"adamw": _AdamWOptions, "muon": _MuonOptions}
+_GROUP_OPTIONS: dict[str, type[Section]] = {
+    "adamw": _AdamWOptions,
+    "muon": _MuonOptions,
+    "sparse_adagrad": _SparseAdagradOptions,
+}
 
 
 class OptimConfig(Section):
@@ -109,6 +164,7 @@ class OptimConfig(Section):
     """Share of all steps over which wsd decays."""
     decay_steps: PositiveInt | None = None
     """The step at which the rate reaches its floor, where it then stays. Unset, the last."""
+    roles: RolesConfig = RolesConfig()
     muon: MuonConfig = MuonConfig()
     spikes: SpikesConfig = SpikesConfig()
 
@@ -116,7 +172,21 @@ class OptimConfig(Section):
     def optimizer_names(self) -> list[str]:
         """All that may get parameters. AdamW takes those that another one leaves."""
         of_groups = [group.optimizer for group in self.groups if group.optimizer]
-        return list(dict.fromkeys(["adamw", self.name, *of_groups]))
+        return list(
+            dict.fromkeys(["adamw", self.name, *self.optimizers_by_role.values(), *of_groups])
+        )
+
+    @property
+    def optimizers_by_role(self) -> dict[str, str]:
+        """For the roles that name their own."""
+        return {kind: role.optimizer for kind, role in self.roles if role.optimizer}
+
+    def beta2_of(self, role: str) -> float:
+        own = getattr(self.roles, role).beta2
+        return self.beta2 if own is None else own
+
+    def epsilon_of(self, role: str) -> float:
+        return getattr(self.roles, role).epsilon or self.epsilon
 
     @model_validator(mode="after")
     def _check_options(self) -> Self:

@@ -62,7 +62,8 @@ def assign_groups(
         if not parameter.requires_grad:
             continue
         role, group = roles[name], _group_of(name, config.groups)
-        weight_decay = group.weight_decay
+        of_role = getattr(config.roles, role.kind)
+        weight_decay = of_role.weight_decay if group.weight_decay is None else group.weight_decay
         if weight_decay is None:
             decays = config.decay_vectors or role.kind != "vector"
             weight_decay = config.weight_decay if decays else 0.0
@@ -70,7 +71,7 @@ def assign_groups(
             parameter,
             role,
             optimizer=_optimizer_for(role, group, config),
-            lr_ratio=group.lr_ratio,
+            lr_ratio=of_role.lr_ratio * group.lr_ratio,
             weight_decay=weight_decay,
             options=group.options,
             width_ratio=width_ratio if role.reads_width else 1.0,
@@ -103,7 +104,7 @@ def _group_of(name: str, groups: Sequence[GroupConfig]) -> GroupConfig:
 
 
 def _optimizer_for(role: Role, group: GroupConfig, config: OptimConfig) -> str:
-    name = group.optimizer or config.name
+    name = group.optimizer or config.optimizers_by_role.get(role.kind, config.name)
     optimizer = OPTIMIZERS.find(name, "optim.name")
     if getattr(optimizer, "only_hidden_matrices", False) and role.kind != "hidden":
         return "adamw"

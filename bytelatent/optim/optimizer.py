@@ -56,7 +56,9 @@ class Optimizer:
         self._steps = steps
         self._rules = rules
         first = next(model.parameters())
-        self._setup = UpdaterSetup(config, first.device, isinstance(first, DTensor), offload, seed)
+        self._setup = UpdaterSetup(
+            config, first.device, isinstance(first, DTensor), offload, seed, steps
+        )
         self.guard = Guard(config.spikes, first.device)
 
         self._parameters = assign_groups(model, parameter_roles(model), config, width_ratio)

@@ -23,6 +23,8 @@ class UpdaterSetup:
     offloads: bool
     """The state is to be kept in the host's memory."""
     seed: int
+    steps: int = 1
+    """Of the whole run, for schedules."""
 
     def new_moments(self, parameters: Mapping[str, TrainedParameter], count: int) -> Moments:
         """`count` tensors of zeros for each parameter, where and as the config wants them kept."""

@@ -55,8 +55,13 @@ class WholeMatrices:
     """
 
     def __init__(
-        self, parameters: Mapping[str, TrainedParameter], is_distributed: bool, device: torch.device
+        self,
+        parameters: Mapping[str, TrainedParameter],
+        is_distributed: bool,
+        device: torch.device,
+        are_batched: bool = False,
     ) -> None:
+        """A lone process takes one matrix in each round, unless they `are_batched`."""
         self._device = device
         self._rank = dist.get_rank() if is_distributed else 0
         self._ranks = dist.get_world_size() if is_distributed else 1
@@ -68,7 +73,9 @@ class WholeMatrices:
         if is_distributed:
             dist.all_gather_object(by_rank, mine)
         matrices = list(_assign_owners(by_rank))
-        self.rounds = _in_rounds(matrices) if is_distributed else [[each] for each in matrices]
+        self.rounds = [[each] for each in matrices]
+        if is_distributed or are_batched:
+            self.rounds = _in_rounds(matrices)
 
     def held(self, matrices: Sequence[Matrix]) -> list[Matrix]:
         """Those of which this rank holds a part."""

@@ -48,8 +48,8 @@ class DistributedConfig(Section):
     """Compile each block."""
     fuse_kernels: bool | None = None
     """Join a compiled block's projections and use our GPU kernels. Unset, if there is the room."""
-    model_dtype: Precision = "bf16"
-    """Compute precision. Master weights are always fp32."""
+    model_dtype: Precision | Literal["auto"] = "bf16"
+    """Compute precision. auto is bf16 on a GPU and fp32 on a CPU. Master weights stay fp32."""
     float8: Literal["tensorwise", "rowwise"] | None = None
     """The blocks' matmuls in float8, with a scale for each tensor (faster) or row (closer)."""
     gradient_dtype: Precision = "fp32"
@@ -85,6 +85,11 @@ class DistributedConfig(Section):
         keys += ["ulysses_size"] * (self.cp_size == 1)
         keys += ["reshard_after_forward", "reduce_each_microbatch"] * (self.pp_size > 1)
         return self.changed_keys(keys)
+
+    def precision_on(self, device_type: str) -> Precision:
+        if self.model_dtype == "auto":
+            return "bf16" if device_type == "cuda" else "fp32"
+        return self.model_dtype
 
     def fuses(self, layer: int | None) -> bool:
         """On a GPU. float8 scales each matrix by itself, and the compiler fuses its casts into the

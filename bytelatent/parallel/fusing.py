@@ -25,7 +25,7 @@ def fuse_kernels(model: Decoder, config: DistributedConfig, world: World) -> Non
 
     if model.config.own_parts:
         return  # A user's own part may change in place what a kernel keeps for its backward pass.
-    dtype, is_timed = DTYPES[config.model_dtype], not config.deterministic
+    dtype, is_timed = DTYPES[config.precision_on("cuda")], not config.deterministic
     mine = _faults(model.config.model_dump_json(), config.tp_size, dtype, world.device, is_timed)
     everyones, kernels = world.gather(mine), {}
     for name in mine:

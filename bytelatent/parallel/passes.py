@@ -124,10 +124,9 @@ def _shard_for_training(
     model: Decoder, config: DistributedConfig, mesh: Mesh, axes: list[Axis]
 ) -> None:
     layout, blocks = mesh.world.layout, _with_parameters(model)
+    dtype = DTYPES[config.precision_on(mesh.world.device.type)]
     # Inputs are not cast, since rotary angles must stay in fp32.
-    policy = MixedPrecisionPolicy(
-        DTYPES[config.model_dtype], DTYPES[config.gradient_dtype], cast_forward_inputs=False
-    )
+    policy = MixedPrecisionPolicy(dtype, DTYPES[config.gradient_dtype], cast_forward_inputs=False)
     evenly = even_shards(model, layout.shards)
     shard = partial(fully_shard, mesh=mesh.sharding, mp_policy=policy, shard_placement_fn=evenly)
     # A pipeline would gather its weights for every microbatch, and zero-bubble would lose them.

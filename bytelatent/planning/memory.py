@@ -186,4 +186,5 @@ def _block_workspace(setting: Setting) -> float:
 def _transfers(setting: Setting, rank: int) -> float:
     """torch keeps a buffer for all that a stage receives in an update."""
     ends = sum(2 - stage.is_first - stage.is_last for stage in setting.stages_of(rank))
-    return ends * setting.pipeline.microbatches * setting.stream_bytes
+    streams = 1 + setting.model.residual_scalars
+    return ends * setting.pipeline.microbatches * streams * setting.stream_bytes

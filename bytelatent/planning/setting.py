@@ -55,6 +55,7 @@ class Anatomy:
     """Its tables besides the embedding, where each is a unit of its own."""
     total: int
     hidden: int
+    in_tables: int
     active: int
     flops_per_token: float
 
@@ -89,6 +90,7 @@ def _anatomy(model: str, length: int) -> Anatomy:
         other_tables=[count(unit.module.parameters()) for unit in others if unit.is_table],
         total=sum(parameter.numel() for parameter in decoder.parameters()),
         hidden=sum(p.numel() for p, role in roles.items() if role.kind == "hidden"),
+        in_tables=sum(p.numel() for p, role in roles.items() if role.kind == "embedding"),
         active=count_active(decoder, decoder.config),
         flops_per_token=decoder.flops_per_token(length),
     )
@@ -120,12 +122,16 @@ class Setting:
 
     @property
     def value_bytes(self) -> int:
-        return BYTES[self.distributed.model_dtype]
+        return BYTES[self.distributed.precision_on("cuda" if self.on_gpu else "cpu")]
 
     @property
     def moment_bytes(self) -> float:
-        """For the mean parameter. Muon has one moment."""
-        saved = self.anatomy.hidden / self.anatomy.total * (self.optim.name == "muon")
+        """For the mean parameter. Muon and the sparse Adagrad have one moment, and AdamW two."""
+        optim, parts = self.optim, self.anatomy
+        by_role = {"hidden": optim.name, "embedding": optim.name} | optim.optimizers_by_role
+        with_one = parts.hidden * (by_role["hidden"] == "muon")
+        with_one += parts.in_tables * (by_role["embedding"] == "sparse_adagrad")
+        saved = with_one / parts.total
         return (2 - saved) * BYTES[self.optim.moments_dtype]
 
     @property

@@ -75,7 +75,10 @@ def export_adapters(stored: Pretrained, out: Path, dtype: Precision) -> None:
     if stored.open_adapters is None:
         raise UserError(f"{stored.origin} has no adapters. Leave out merge=false.")
     if not (network := stored.model.network).has_peft_format:
-        raise UserError(f"{network.title} has its adapters merged. Leave out merge=false.")
+        raise UserError(
+            f"{network.title} has no format in PEFT, so its adapters can only be exported merged. "
+            "Leave out merge=false."
+        )
     with drafting(out) as draft:
         write_peft(stored.open_adapters(), draft, DTYPES[dtype])
         _write_tokenizer(stored, draft)

@@ -55,9 +55,8 @@ def load_decoder(stored: Pretrained, config: GeneratorConfig, world: World) -> D
     with world.together():
         read(decoder.state_dict())
     if world.layout.shards > 1 and stored.model.is_sparse:
-        with (
-            torch.no_grad()
-        ):  # FSDP cannot make its buffers for stacks of matrices in inference mode
+        # FSDP cannot make its buffers for stacks of matrices in inference mode.
+        with torch.no_grad():
             _empty_pass(decoder)
     if world.device.type == "cpu":
         keep_freed_memory()

@@ -37,7 +37,11 @@ def check_parts(run: Preflight, world: World) -> None:
     check_trainable(config.model.attn_impl, world.device)
     if config.model.attn_impl == "xformers":
         with world.together():
-            check_xformers(run.manifest.model, DTYPES[config.distributed.model_dtype], world.device)
+            check_xformers(
+                run.manifest.model,
+                DTYPES[config.distributed.precision_on(world.device.type)],
+                world.device,
+            )
     if config.distributed.float8:
         check_float8(world.device)
     with world.together():
@@ -76,7 +80,7 @@ def build_loop(run: Preflight, world: World, objective: Objective | None = None)
     executor = build_executor(model, objective, run, world)
     source = make_source(model, executor)
 
-    own_peak = peak_flops(world.device, DTYPES[config.distributed.model_dtype])
+    own_peak = peak_flops(world.device, DTYPES[config.distributed.precision_on(world.device.type)])
     timeout_minutes = config.distributed.timeout_minutes if world.size > 1 else None
     loop = Loop(
         model,

@@ -50,7 +50,7 @@ def fastest_by_window(
     The run folder remembers each choice with all that it depends on. A resume that changes none of
     that takes the same kernel without timing, and so rounds as the run did.
     """
-    data, dtype = config.data, DTYPES[config.distributed.model_dtype]
+    data, dtype = config.data, DTYPES[config.distributed.precision_on("cuda")]
     places = torch.arange(data.seq_len, device=world.device).repeat(data.batch_size, 1)
     segments = places // _TYPICAL_DOCUMENT if data.doc_masking else None
     known = _recorded(config)
@@ -93,7 +93,7 @@ def _case(config: RunConfig, layer: ModelConfig, window: int | None, world: Worl
     data = config.data
     return (
         f"{device_name(world.device)}, torch {torch.__version__}, "
-        f"{config.distributed.model_dtype}, {data.batch_size} rows of {data.seq_len}, "
+        f"{config.distributed.precision_on('cuda')}, {data.batch_size} rows of {data.seq_len}, "
         f"{layer.n_heads}/{layer.kv_heads} heads of {layer.head_width}, "
         f"window {window}, doc_masking {data.doc_masking}"
     )
@@ -124,7 +124,7 @@ def _candidates(mask: MaskSpec, layer: ModelConfig, config: RunConfig) -> list[A
     if not mask.is_plain_causal:
         # These skip the blocks that a mask hides, while SDPA computes every score under one.
         return [*flex, *xformers, "cudnn", "flash"]
-    if config.distributed.model_dtype == "bf16" and layer.head_width <= _WIDEST_CUDNN_HEAD:
+    if config.distributed.precision_on("cuda") == "bf16" and layer.head_width <= _WIDEST_CUDNN_HEAD:
         # The hand-written kernels are made for this case, so FlexAttention is not worth compiling.
         return ["cudnn", "flash", *xformers]
     return ["cudnn", "flash", *xformers, *flex]

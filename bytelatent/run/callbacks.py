@@ -33,6 +33,9 @@ from bytelatent.train.loop import Callback, Loop
 
 logger = logging.getLogger(__name__)
 
+# Any objective may have terms of these names, and a step's line then shows them.
+_WATCHED = ("reward", "accuracy", "margin", "kl")
+
 
 def build_callbacks(
     run: Preflight, loop: Loop, console: Console, given: Sequence[Callback]
@@ -62,7 +65,7 @@ def build_callbacks(
 
 def _metrics_log(run: Preflight, console: Console) -> MetricsLog:
     features = features_of(run.config)
-    watched = [name for feature in features for name in feature.watched_metrics]
+    watched = [*_WATCHED, *(name for feature in features for name in feature.watched_metrics)]
     alarms = {name: alarm for feature in features for name, alarm in feature.alarms.items()}
     return MetricsLog(run.config.logging, run.folder.metrics, console, watched, alarms)
 

@@ -39,7 +39,8 @@ def materialize(model: Decoder, run: Preflight, world: World) -> None:
 
 def build_executor(model: Decoder, objective: Objective, run: Preflight, world: World) -> Executor:
     distributed = settled_distributed(run, world)
-    forward = ForwardPass(model, objective, DTYPES[distributed.model_dtype], run.config.seed, world)
+    dtype = DTYPES[distributed.precision_on(world.device.type)]
+    forward = ForwardPass(model, objective, dtype, run.config.seed, world)
     if run.pipeline.ranks > 1:
         return PipelineExecutor(forward, run.pipeline, distributed)
     return PlainExecutor(

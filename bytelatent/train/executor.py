@@ -62,6 +62,7 @@ class ForwardPass:
     ) -> Any:
         """Takes a batch on the host. A stage that is not the last returns the next one's input."""
         batch = batch.to(self.world.device)
+        row_seeds = batch.row_ids * _ROW_SERIALS + derive_seed(self.seed, TOKEN_NOISE) % 2**31
         with compute_in(self.dtype, self.world.device):
             return self.model(
                 batch.tokens,
@@ -70,8 +71,7 @@ class ForwardPass:
                 segment_ids=batch.segment_ids,
                 branch_ids=batch.branch_ids,
                 lengths=batch.lengths,
-                row_seeds=batch.row_ids * _ROW_SERIALS
-                + derive_seed(self.seed, TOKEN_NOISE) % 2**31,
+                row_seeds=row_seeds,
                 stage=stage,
                 received=received,
                 **batch.model_inputs,

@@ -57,7 +57,7 @@ def run_ours(config: bl.RunConfig, steps: int, warmup: int = WARMUP_STEPS) -> Re
             workers = [p for p in psutil.Process().children() if "workers" in p.cmdline()[-1]]
             result.peak_bytes += sum(worker.memory_info().rss for worker in workers)
     if not config.data.doc_masking:  # under which fewer scores are computed than counted
-        dtype = DTYPES[config.distributed.model_dtype]
+        dtype = DTYPES[config.distributed.precision_on(model.device.type)]
         peak = max(measured_flops(model.device, dtype) for _ in range(10))
         result.matmul_limit = peak / model.flops_per_token(config.data.seq_len)
     return result
@@ -82,7 +82,7 @@ def plain_step(
     upcoming = enumerate(batches[i : i + passes] for i in range(0, len(batches), passes))
     betas, decay = (optim.beta1, optim.beta2), optim.weight_decay
     optimizer = torch.optim.AdamW(model.parameters(), 0, betas, optim.epsilon, decay, fused=True)
-    is_bf16 = config.distributed.model_dtype == "bf16"
+    is_bf16 = config.distributed.precision_on(device.type) == "bf16"
 
     def step() -> float:
         done, microbatches = next(upcoming)

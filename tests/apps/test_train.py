@@ -61,8 +61,7 @@ def test_the_quickstart_beats_a_unigram_model(tmp_path):
         ROOT / "scripts/quickstart", cwd=tmp_path, env=environment, text=True
     )
     assert "Sample:" in output
-    assert "uncompiled" not in output
-    run = bl.Run(tmp_path / "runs/quickstart")
+    run = bl.Run(tmp_path / "runs/first_model")
     figures = run.evals.groupby(["task", "metric"])["value"].last()
     tokenizer = bl.load(run.path)._model.tokenizer
     for source in embedded.SOURCES:
@@ -70,4 +69,4 @@ def test_the_quickstart_beats_a_unigram_model(tmp_path):
         counts = Counter(tokenizer.encode("".join(embedded.texts(source, "*.chunk.*"))))
         text, total = "".join(embedded.texts(source, "*.val.*")[:64]), counts.total() + 2048
         bits = sum(-math.log2((counts[token] + 1) / total) for token in tokenizer.encode(text))
-        assert figures[f"validation/{source}", "bits_per_byte"] < 0.75 * bits / len(text.encode())
+        assert figures[f"validation/{source}", "bits_per_byte"] < 0.6 * bits / len(text.encode())

@@ -3,7 +3,7 @@ import re
 import pytest
 
 import bytelatent as bl
-from bytelatent.commands.model_commands import preview
+from bytelatent.run.posttrain.preview import preview
 from bytelatent.run.preflight import preflight
 from tests.helpers import column, debug_config, write_jsonl
 from tests.posttrain.runs import source, tiny

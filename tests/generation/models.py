@@ -8,6 +8,7 @@ from bytelatent.models.config import ModelConfig
 _LONG_ROPE = {"rope_type": "longrope", "factor": 8, "original_max_position_embeddings": 8}
 _STACK = {"n_layers": 1, "n_heads": 2}
 _WINDOWS = {"sliding_window": 4, "window_pattern": "SF"}
+SHORTCUTS = {"value_embedding_every": 1, "residual_scalars": True, "smear": True, "bigram_rows": 53}
 
 KINDS = {
     "grouped queries": {},
@@ -15,6 +16,7 @@ KINDS = {
     "windows": _WINDOWS,
     "borrowed keys": {"kv_share_factor": 2},
     "soft-capping": _WINDOWS | {"attention_softcap": 1.0},
+    "shortcuts": SHORTCUTS,
     "alibi": {"positions": "alibi"},
     "latent attention and experts": {
         "mla": {"kv_rank": 14, "rope_dim": 4, "value_dim": 6},

@@ -84,3 +84,15 @@ def test_tiles_match_one_dense_mask_forward_and_backward(kind):
     torch.testing.assert_close(*[(x, *torch.autograd.grad(x.sin().sum(), inputs)) for x in outputs])
     _, first_keys, starts, stops, _ = tiled.table.T
     assert ((stops - starts) * (stops - first_keys)).sum() < 0.6 * 2 * 600**2
+
+
+@pytest.mark.parametrize("length", [256, 600])
+def test_a_short_causal_row_is_tiled_too_and_skips_much_of_the_square(length):
+    torch.manual_seed(0)
+    spec, scores = MaskSpec(torch.arange(length).expand(3, -1)), kernels.Scores(0.3)
+    inputs = [torch.randn(3, length, heads, 8, requires_grad=True) for heads in (4, 2, 2)]
+    tiled = kernels.lower(spec, scores, ModelConfig())
+    outputs = [attend(*inputs) for attend in (tiled, kernels.Sdpa.lower(spec, scores))]
+    torch.testing.assert_close(*[(x, *torch.autograd.grad(x.sin().sum(), inputs)) for x in outputs])
+    _, first_keys, starts, stops, _ = tiled.table.T
+    assert ((stops - starts) * (stops - first_keys)).sum() <= length * (length + 128) / 2

@@ -3,7 +3,8 @@ import torch
 import torch.distributed as dist
 
 import bytelatent as bl
-from bytelatent.optim import muon, whole_matrices
+from bytelatent.optim import whole_matrices
+from bytelatent.optim.orthogonalizing import orthogonalized
 from tests.helpers import column, debug_config, fit, on_ranks, whole
 from tests.parallel.layouts import config_of
 
@@ -13,7 +14,7 @@ MUON = "optim.name=muon optim.warmup=0"
 def test_the_singular_values_come_near_one_and_the_directions_stay():
     matrices = torch.randn(3, 40, 24, generator=torch.Generator().manual_seed(0))
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    rotated = left.mT @ muon.orthogonalized(matrices, 5) @ right.mT
+    rotated = left.mT @ orthogonalized(matrices, 5) @ right.mT
     values = rotated.diagonal(dim1=1, dim2=2)
     assert 0.65 < values.min() < values.max() < 1.2
     torch.testing.assert_close(rotated, values.diag_embed(), rtol=0, atol=1e-4)

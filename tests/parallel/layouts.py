@@ -27,6 +27,9 @@ MODELS = {
     "phi3": f"model=phi3_mini model={{{SMALL},n_heads:4,ffn_dim:48,rope_fraction:0.5,rope_scaling:"
     "{rope_type:longrope,factor:2,original_max_position_embeddings:40,short_factor:[1,2],"
     "long_factor:[3,4]}}",
+    "shortcuts": "model={dim:32,vocab_size:261,value_embedding_every:2,residual_scalars:true,"
+    "smear:true,bigram_rows:53,norm_gains:false,embedding_norm:true,qk_norm:head,"
+    "activation:relu2,ffn_gated:false}",
     "shared_keys": "model={dim:32,kv_share_factor:2,logit_bias:true,logit_multiplier:0.5}",
 }
 LOSSES = "balance_loss:0.1,z_loss:0.01"

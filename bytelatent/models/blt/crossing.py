@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.layers import Linear, Norm
+from bytelatent.models.layers import Linear, new_norm
 from bytelatent.models.splits import TensorSplit
 
 
@@ -18,7 +18,7 @@ class _Crossing(nn.Module):
         super().__init__()
         dim, self.head_width = config.dim, config.head_width
         self.groups = config.n_heads // config.kv_heads
-        self.query_norm, self.key_norm = Norm(config, dim), Norm(config, dim)
+        self.query_norm, self.key_norm = new_norm(config, dim), new_norm(config, dim)
         self.query = Linear(config, dim, config.n_heads * self.head_width, False)
         self.key = Linear(config, dim, config.kv_heads * self.head_width, False)
         self.value = Linear(config, dim, config.kv_heads * self.head_width, False)

@@ -19,7 +19,7 @@ from bytelatent.models.decoder import Decoder, Result
 from bytelatent.models.feed_forward import FeedForward, TokenInfo
 from bytelatent.models.head import VocabularyHead
 from bytelatent.models.initial_values import Constant
-from bytelatent.models.layers import BareNorm, Norm, embedding_start
+from bytelatent.models.layers import BareNorm, embedding_start, new_norm
 from bytelatent.models.moe.routing import RoutingStatistics
 from bytelatent.models.ops.kernels import Attend
 from bytelatent.models.splits import TensorSplit
@@ -43,7 +43,7 @@ class CanvasEntry(nn.Module):
         self.scale, self.split = config.embedding_scale, TensorSplit()
         self.conditioning: FeedForward | None = None
         if diffusion.self_conditioning:
-            self.guess_norm = Norm(config, config.dim)
+            self.guess_norm = new_norm(config, config.dim)
             self.conditioning = FeedForward(config, config.ffn_width)
             self.conditioning.down.initial["weight"] = Constant(0.0)  # spares a pretrained model
 

@@ -13,7 +13,7 @@ from bytelatent.core.shards import compute_weight
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.feed_forward import FeedForward, TokenInfo
 from bytelatent.models.initial_values import Constant
-from bytelatent.models.layers import ACTIVATIONS, BareNorm, Linear, Norm, Score, optional_norm
+from bytelatent.models.layers import ACTIVATIONS, BareNorm, Linear, Score, new_norm, optional_norm
 from bytelatent.models.moe.routing import Router, RoutingStatistics
 
 
@@ -23,7 +23,7 @@ def experts_with_norms(config: ModelConfig) -> tuple[nn.Module, nn.Module, nn.Mo
     if config.moe and config.moe.branch_norms:
         return BareNorm(config), SideBySide(config), BranchNorms(config)
     post_norm = optional_norm(config, config.dim, config.post_norms)
-    return Norm(config, config.dim), MixtureOfExperts(config), post_norm
+    return new_norm(config, config.dim), MixtureOfExperts(config), post_norm
 
 
 class MixtureOfExperts(nn.Module):
@@ -84,7 +84,7 @@ class BranchNorms(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.shared, self.routed = Norm(config, config.dim), Norm(config, config.dim)
+        self.shared, self.routed = new_norm(config, config.dim), new_norm(config, config.dim)
         self.both = optional_norm(config, config.dim, config.post_norms)
 
     def forward(self, outputs: Tensor) -> Tensor:

@@ -15,6 +15,10 @@ from bytelatent.core.masks import MaskSpec
 from bytelatent.core.precision import to_compute_dtype
 
 SHORTEST_ROW = 256
+# torch's kernel takes 512 keys at a time, so under a causal mask it computes all scores of a row of
+# that length, and three quarters at twice that. Longer rows waste too little for tiles to pay.
+LONGEST_CAUSAL_ROW = 1024
+_ALL_ROWS = -1
 _TILE = 128  # queries, below which the kernel loses more than skipping gains
 _aten = torch.ops.aten
 
@@ -32,8 +36,11 @@ class Tiles:
     @classmethod
     def lower(cls, spec: MaskSpec, scale: float, slopes: Tensor | None) -> "Tiles":
         table, biases = [], [torch.zeros(2)]  # a size of 0 or 1 would be compiled as a constant
-        for row in range(len(spec.positions)):
-            for first_key, start, stop, is_causal in _cut(spec, row):
+        are_alike = spec.is_plain_causal and slopes is None
+        for row in [_ALL_ROWS] if are_alike else range(len(spec.positions)):
+            for first_key, start, stop, is_causal in (
+                _causal_cut(spec) if are_alike else _cut(spec, row)
+            ):
                 heads = 0
                 if not is_causal or slopes is not None:
                     bias = _bias(spec, row, torch.arange(first_key, stop), stop - start, slopes)
@@ -47,6 +54,12 @@ class Tiles:
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         return _attend(query, key, value, self.table, self.biases.to(query.dtype), self.scale)[0]
+
+
+def _causal_cut(spec: MaskSpec) -> Iterator[tuple[int, int, int, bool]]:
+    length = spec.positions.shape[1]
+    for start in range(0, length, _TILE):
+        yield 0, start, min(start + _TILE, length), start == 0
 
 
 def _cut(spec: MaskSpec, row: int) -> Iterator[tuple[int, int, int, bool]]:
@@ -81,7 +94,7 @@ def _tiles(table: Tensor, biases: Tensor) -> Iterator[tuple[Any, Any, dict[str, 
     for row, first_key, start, stop, heads in table[:-1].tolist():
         shape = torch.Size([1, heads, stop - start, stop - first_key])
         bias = biases[used : (used := used + shape.numel())].view(shape) if heads else None
-        rows = slice(row, row + 1)
+        rows = slice(None) if row == _ALL_ROWS else slice(row, row + 1)
         options = {"dropout_p": 0.0, "is_causal": not heads, "attn_mask": bias}
         yield (rows, slice(start, stop)), (rows, slice(first_key, stop)), options
 

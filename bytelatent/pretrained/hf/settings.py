@@ -19,6 +19,7 @@ _ACTIVATIONS = {
     "gelu_pytorch_tanh": "gelu_tanh",
     "relu": "relu",
     "swish": "silu",
+    "relu2": "relu2",
     "gelu_new": "gelu_tanh",
     "gelu_fast": "gelu_tanh",
 }

@@ -25,8 +25,6 @@ _ALIGNED_LENGTH = 8  # Rows of a multiple of this take the same kernels as the r
 
 @FEATURES.register("posttrain")
 class PostTraining(Feature):
-    watched_metrics = ("reward", "accuracy", "margin", "kl")
-
     def validations(self, run: Preflight) -> list[Validation]:
         recipe, inference = recipe_of(run.config, run.corpus.tokenizer), run.config.eval.generator
         return [

@@ -50,8 +50,11 @@ def lower(spec: MaskSpec, scores: Scores, config: ModelConfig) -> Attend:
         return Flex.lower(spec, scores)
     if spec.positions.is_cuda:
         return _lower_on_gpu(spec, scores, backend)
-    is_long = spec.positions.shape[1] >= tiles.SHORTEST_ROW and spec.part is None
-    can_tile = is_long and not (spec.is_plain_causal or scores.softcap or scores.dropout)
+    length = spec.positions.shape[1]
+    is_long = length >= tiles.SHORTEST_ROW and spec.part is None
+    causal_pays = length <= tiles.LONGEST_CAUSAL_ROW and torch.is_grad_enabled()
+    pays = is_long and (not spec.is_plain_causal or (causal_pays and scores.are_plain))
+    can_tile = pays and not (scores.softcap or scores.dropout)
     if backend == "auto" and can_tile and spec.positions.is_cpu:
         return tiles.Tiles.lower(spec, scores.scale, scores.slopes)
     return replace(Sdpa.lower(spec, scores), preferred=backend)

@@ -1,0 +1,162 @@
+"""The laws by which `+experiment=fast_lm` follows from the depth.
+
+A key whose value is the word `derived` gets it from here. Any other value stands, and the laws
+that depend on that key then read it. docs/fast-lm.md says where each law comes from.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from bytelatent.core.errors import UserError
+from bytelatent.core.nested import leaves, look_up, replaced_at
+
+Values = dict[str, Any]
+
+DERIVED = "derived"
+_TOKENS_PER_WEIGHT = 15  # of the blocks' matrices
+_FEWEST_STEPS = 2000
+_ROWS_IN_A_PASS = 8
+
+
+def with_derived_values(values: Values) -> Values:
+    laws = _Laws(values)
+    for key, value in leaves(values).items():
+        if value == DERIVED and key in _LAWS:
+            values = replaced_at(values, key.split("."), _LAWS[key](laws))
+    return values
+
+
+class _Laws:
+    def __init__(self, values: Values) -> None:
+        self._values = values
+
+    def _value(self, key: str) -> Any:
+        value = look_up(self._values, key.split("."))
+        return _LAWS[key](self) if value == DERIVED and key in _LAWS else value
+
+    def _count(self, key: str) -> int:
+        value = self._value(key)
+        if not isinstance(value, int) or value < 1:
+            raise UserError(f"{key}={value} must be a whole number above 0: other keys follow it.")
+        return value
+
+    # The model
+
+    def dim(self) -> int:
+        dim = 64 * self._count("model.n_layers")
+        return dim if dim < 768 else -(-dim // 128) * 128
+
+    def n_heads(self) -> int:
+        """Heads of about 64, or 128 in a large model. RoPE needs their width to be even."""
+        dim = self._count("model.dim")
+        wanted = self._value("model.head_dim") and self._count("model.head_dim")
+        wanted = wanted or (64 if dim < 768 else 128)
+        fitting = [heads for heads in range(1, dim) if dim % (2 * heads) == 0] or [1]
+        return min(fitting, key=lambda heads: abs(math.log(dim / heads / wanted)))
+
+    def attention_scale(self) -> float:
+        """Normed queries and keys bound the scores, so these are made a little sharper."""
+        if self._value("model.head_dim"):
+            return 1.44 / math.sqrt(self._count("model.head_dim"))
+        return 1.44 / math.sqrt(self._count("model.dim") / self._count("model.n_heads"))
+
+    def bigram_rows(self) -> int:
+        return 4096 * self._count("model.n_layers")
+
+    def sliding_window(self) -> int | None:
+        length = self._count("data.seq_len")
+        return length // 4 if length > 1024 else None
+
+    def window_pattern(self) -> str:
+        """The last layer and every fourth before it see the whole row."""
+        if not self._value("model.sliding_window"):
+            return "S"
+        layers = range(self._count("model.n_layers"))
+        return "".join("S" if from_the_end % 4 else "F" for from_the_end in reversed(layers))
+
+    def logit_softcap(self) -> float | None:
+        """In a small model the cap takes more time than it gains."""
+        return 15.0 if self._count("model.dim") >= 768 else None
+
+    # The batch, and the length of the run
+
+    def seq_len(self) -> int:
+        return min(2048, max(256, _nearest_power_of_two(112 * self._count("model.n_layers"))))
+
+    def batch_size(self) -> int:
+        if not self._value("data.global_batch_size"):
+            return _ROWS_IN_A_PASS
+        return math.gcd(_ROWS_IN_A_PASS, self._count("data.global_batch_size"))
+
+    def global_batch_size(self) -> int | None:
+        if look_up(self._values, ["data", "batch_size"]) != DERIVED:
+            return None  # As in any other run, the batch is then that many rows for each rank.
+        budget = self._token_budget()
+        tokens = min(2**19 * (budget / 1.3e9) ** 0.383, budget / _FEWEST_STEPS)
+        return _nearest_power_of_two(max(1, tokens / self._count("data.seq_len")))
+
+    def steps(self) -> int:
+        return max(1, self._token_budget() // self._batch_tokens())
+
+    def _token_budget(self) -> int:
+        weights = 12 * self._count("model.n_layers") * self._count("model.dim") ** 2
+        return _TOKENS_PER_WEIGHT * weights
+
+    def _batch_tokens(self) -> int:
+        if self._value("data.global_batch_size"):
+            return self._count("data.global_batch_size") * self._count("data.seq_len")
+        # Only the config may decide the run, so ranks that its launcher does not list are left out.
+        sizes = (self._value(f"launcher.{key}") for key in ("nodes", "gpus_per_node"))
+        splits = (self._count(f"distributed.{axis}_size") for axis in ("tp", "pp", "cp"))
+        ranks = math.prod(size for size in sizes if isinstance(size, int))
+        data_ranks = max(1, ranks // math.prod(splits))
+        return data_ranks * self._count("data.batch_size") * self._count("data.seq_len")
+
+    # The optimizer
+
+    def lr(self) -> float:
+        """The head's. It rises with the batch, and falls with the width and the length."""
+        for_width = math.sqrt(128 / self._count("model.dim"))
+        for_run = (self._batch_tokens() / 1024 * 160 / self._count("steps")) ** 0.25
+        return float(f"{min(0.02, 0.007 * for_width * for_run):.3g}")
+
+    def beta1(self) -> float:
+        """In a short run, the gradient of ten steps ago is already stale."""
+        return min(0.8, round(self._count("steps") / 2000, 2))
+
+    def table_epsilon(self) -> float:
+        """About the gradient that one token leaves in a row. Weaker evidence moves the row less."""
+        return float(f"{0.1 / self._batch_tokens():.3g}")
+
+    def weight_decay(self) -> float:
+        """In a long run, the weights' memory stays the same share of it."""
+        return float(f"{min(1, 2500 / self._count('steps')):.3g}")
+
+    def iterations(self) -> int:
+        """Their cost grows with the width and not with the batch, so a small batch gets fewer."""
+        return 3 if self._batch_tokens() < 64 * self._count("model.dim") else 5
+
+
+_LAWS: dict[str, Callable[[_Laws], Any]] = {
+    "model.dim": _Laws.dim,
+    "model.n_heads": _Laws.n_heads,
+    "model.attention_scale": _Laws.attention_scale,
+    "model.bigram_rows": _Laws.bigram_rows,
+    "model.sliding_window": _Laws.sliding_window,
+    "model.window_pattern": _Laws.window_pattern,
+    "model.logit_softcap": _Laws.logit_softcap,
+    "data.seq_len": _Laws.seq_len,
+    "data.batch_size": _Laws.batch_size,
+    "data.global_batch_size": _Laws.global_batch_size,
+    "steps": _Laws.steps,
+    "optim.lr": _Laws.lr,
+    "optim.beta1": _Laws.beta1,
+    "optim.roles.embedding.epsilon": _Laws.table_epsilon,
+    "optim.roles.hidden.weight_decay": _Laws.weight_decay,
+    "optim.muon.iterations": _Laws.iterations,
+}
+
+
+def _nearest_power_of_two(number: float) -> int:
+    return 2 ** round(math.log2(number))
