@@ -6,7 +6,7 @@ defaults:
   - _self_
 
 name: first_model
-steps: 900
+steps: 1100
 model:
   n_layers: 2
 data:
@@ -14,7 +14,7 @@ data:
 distributed:
   compile: false  # Compiling would take longer than it saves.
 checkpoint:
-  dump: {every: 300, keep: 1}
+  dump: {every: 400, keep: 1}
   eval: {every: null}
 logging:
   freq: 20

@@ -19,6 +19,7 @@ PARTS = {
     "packed": "train_step --shape packed --rounds 2",
     "vocabulary": "train_step --shape vocabulary --rounds 1",
     "convergence": "convergence {data}",
+    "ablations": "ablations {data}",
     "waiting": "waiting",
     "scoring": "scoring {data}/eval",
     "generation": "generation --rounds 4",

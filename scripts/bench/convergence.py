@@ -1,116 +1,128 @@
-"""Time to a fixed validation loss on web text: python -m scripts.bench.convergence DATA_DIR
+"""Time to a validation loss: python -m scripts.bench.convergence DATA_DIR --nanochat CHECKOUT
 
-The target is the best that compiled transformers reaches with AdamW in STEPS steps, over a sweep of
-rates. Muon's rate is swept on the shortest budget, which then grows until it reaches the target.
-Every run decays its rate to its own end. The first step, which compiles, is not timed.
+A peer trains for STEPS steps, and the loss that it ends at is the target. All of its settings are
+swept on the first size and corpus, where ours were tuned, and its rate again on each of the others.
++experiment=fast_lm runs as it is, in ever longer runs, until one reaches the target.
 """
 
 import argparse
+import json
 import statistics
 import sys
 import tempfile
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cache
+from itertools import product
 from pathlib import Path
-from typing import Any, NamedTuple
 
-import torch
-import torch.nn.functional as F
-
-import bytelatent as bl
-from bytelatent.data.tokenizers import load_tokenizer
-from bytelatent.models.head import VocabularyHead
-from scripts.bench.contest import OURS, in_own_process
-from scripts.bench.peer import llama_with_our_start, our_batches
-from scripts.bench.steps import TUNED, plain_step, tune_allocator_for
-from scripts.bench.web_text import write_texts
-
-STEPS, LENGTH, PEER = 300, 256, "transformers, compiled" + TUNED
-BUDGETS, ROUNDS = (150, 180, 210, 240, 300), 3
-SETTINGS = (
-    "model={dim:192,n_layers:4,n_heads:3,n_kv_heads:3,ffn_dim:512,weight_tying:false} eval=none "
-    f"data.seq_len={LENGTH} data.batch_size=8 distributed=compiled_fp32 logging.freq=100 "
-    "optim={scheduler:wsd,warmup:20,decay_fraction:0.5,lr_min_ratio:0}"
+from bytelatent.system.compilers import allow_many_graphs
+from bytelatent.system.host import keep_freed_memory
+from scripts.bench.learners import (
+    Factors,
+    Outcome,
+    Task,
+    train_nanochat,
+    train_ours,
+    train_transformers,
+    write_corpus,
 )
 
+Peer = Callable[[Task, int, int, Factors], Outcome]
 
-class Outcome(NamedTuple):
-    loss: float
-    seconds: float
-    rate: float
-    steps: int
-
-
-def train(name: str, rate: float, steps: int, folder: Path, held_out: list[str]) -> Outcome:
-    own = f"optim.lr={rate} steps={steps + 1} dump_dir={tempfile.mkdtemp(dir=folder)}"
-    own += f" data.root_dir={folder} data.sources={{web.jsonl:1}}"
-    own += f" data.tokenizer.path={folder}/bpe.tiktoken"
-    config = bl.load_config(
-        [*SETTINGS.split(), *own.split(), *["optim.name=muon"] * (name == OURS)]
-    )
-    tokenizer = load_tokenizer("tiktoken", str(folder / "bpe.tiktoken"))
-    ids = [token for text in held_out for token in tokenizer.encode_document(text, True, True)]
-    rows = torch.tensor(ids).unfold(0, LENGTH + 1, LENGTH)
-
-    def outcome(step: Callable[[], Any], logits_of: Callable[[Any], Any]) -> Outcome:
-        step()  # at a rate of 0
-        start = time.perf_counter()
-        for _ in range(steps):
-            step()
-        seconds = time.perf_counter() - start
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            loss = F.cross_entropy(logits_of(rows[:, :-1]).flatten(0, 1), rows[:, 1:].flatten())
-        return Outcome(loss.item(), seconds, rate, steps)
-
-    if name == OURS:
-        trainer, positions = bl.Trainer(config), torch.arange(LENGTH).expand(len(rows), -1)
-        return outcome(trainer.step, lambda x: trainer.model(x, positions, VocabularyHead.logits))
-    tune_allocator_for(name)
-    model = llama_with_our_start(config, torch.device("cpu"))
-    step = plain_step(torch.compile(model), config, our_batches(config, steps + 1))
-    return outcome(step, lambda x: model(x).logits)
+STEPS, SEEDS = 160, (1, 2, 3)
+SIZES = {"3x128": (3, 128), "4x256": (4, 256)}
+CORPORA = ("web", "wiki")
+BUDGETS = (20, 25, 30, 36, 43, 50, 60, 70, 80, 90, 100, 110, 120, 130, 145, 160, 180, 200, 240)
+# A peer -> how it trains, the factors from which its sweep starts, and the first of our budgets.
+PEERS: dict[str, tuple[Peer, Factors, int]] = {
+    "nanochat": (
+        train_nanochat,
+        {"rate": 8, "unembedding_lr": 1, "embedding_lr": 1, "matrix_lr": 1, "warmup": 0.25}
+        | {"scalar_lr": 1, "decay": 1},
+        120,
+    ),
+    "transformers": (train_transformers, {"rate": 1}, 43),
+}
 
 
-def best_of_sweep(run: Callable[[float], Outcome], first: float) -> Outcome:
-    """Doubles and halves the rate until the best has a worse one on either side."""
-    tried = {first: run(first)}
-    while untried := [r for r in _beside(min(tried.values()).rate) if r not in tried]:
-        tried[untried[0]] = run(untried[0])
-    return min(tried.values())
+def swept(loss_of: Callable[[Factors], float], start: Factors, names: Sequence[str]) -> Factors:
+    """Doubles or halves one factor after another, for as long as the loss falls."""
+    best = dict(start)
+    for name, change in product(names, (2, 0.5)):
+        while loss_of(tried := best | {name: best[name] * change}) < loss_of(best):
+            best = tried
+    return best
 
 
-def _beside(rate: float) -> tuple[float, float]:
-    return rate * 2, rate / 2
+def soonest(task: Task, seed: int, target: float, guess: int) -> tuple[int, Outcome]:
+    """Our shortest budget that reaches the target, or the longest. Each run has its own decay."""
+    outcome_of = cache(lambda place: train_ours(task, BUDGETS[place], seed))
+    place = BUDGETS.index(guess)
+    while outcome_of(place).loss > target and place + 1 < len(BUDGETS):
+        place += 1
+    while place > 0 and outcome_of(place - 1).loss <= target:
+        place -= 1
+    return BUDGETS[place], outcome_of(place)
+
+
+def race(name: str, tasks: dict[str, Task], given: Factors) -> None:
+    train, factors, guess = PEERS[name]
+    factors, names = {**factors, **given}, ["rate"] if given else list(factors)
+    for label, task in tasks.items():
+
+        @cache
+        def run(seed: int, task: Task = task, **factors: float) -> Outcome:
+            outcome = train(task, STEPS, seed, factors)
+            print(f"{name}, seed {seed}, {factors}: {outcome}", file=sys.stderr)
+            return outcome
+
+        best = swept(lambda tried: run(SEEDS[0], **tried).loss, factors, names)
+        if len(names) > 1:
+            factors, names = dict(best), ["rate"]
+        ratios = []
+        for seed in SEEDS:
+            theirs = run(seed, **best)
+            guess, ours = soonest(task, seed, theirs.loss, guess)
+            ratios.append(theirs.seconds / ours.seconds if ours.loss <= theirs.loss else 0)
+            print(
+                f"| {name} | {label} | {seed} | {theirs.loss:.3f} | {theirs.seconds:.1f} | {guess} "
+                f"| {ours.loss:.3f} | {ours.seconds:.1f} | {ratios[-1]:.2f}x |",
+                flush=True,
+            )
+        print(f"{label}: {statistics.median(ratios):.2f}x sooner, with {best}", file=sys.stderr)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="the folder that holds megatron/")
-    data = parser.parse_args().data
-    with tempfile.TemporaryDirectory() as name:
-        held_out = write_texts(data, folder := Path(name))
-
-        def run(name: str, rate: float, steps: int) -> Outcome:
-            found = in_own_process(train, name, rate, steps, folder, held_out)
-            print(f"| {name} | {rate:g} | {steps} | {found.loss:.4f} | {found.seconds:.1f} |")
-            return found
-
-        print(
-            "| contender | rate | steps | validation loss | seconds |", "| --- " * 5 + "|", sep="\n"
-        )
-        target = best_of_sweep(lambda rate: run(PEER, rate, STEPS), 4e-3)
-        ours = best_of_sweep(lambda rate: run(OURS, rate, BUDGETS[0]), 8e-3)
-        for steps in BUDGETS[1:]:
-            ours = ours if ours.loss <= target.loss else run(OURS, ours.rate, steps)
-        if ours.loss > target.loss:
-            sys.exit(f"bytelatent does not reach a loss of {target.loss:.4f}.")
-        turns = [(target, ours)]
-        turns += [(run(PEER, *target[2:]), run(OURS, *ours[2:])) for _ in range(ROUNDS - 1)]
-    ratios = sorted(theirs.seconds / own.seconds for theirs, own in turns)
-    print(
-        f"\nbytelatent reaches a loss of {target.loss:.4f} {statistics.median(ratios):.2f}x sooner "
-        f"({ratios[0]:.2f}-{ratios[-1]:.2f})."
+    parser.add_argument("data", type=Path, help="the folder that holds megatron/ and wikitext2/")
+    parser.add_argument("--nanochat", type=Path, help="a checkout of its commit 92d63d4")
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--corpora", nargs="+", choices=CORPORA, default=CORPORA)
+    parser.add_argument(
+        "--factors", type=json.loads, default={}, help="as JSON: those of an earlier full sweep"
     )
+    arguments = parser.parse_args()
+    peers = arguments.peers
+    if arguments.nanochat:
+        sys.path.append(str(arguments.nanochat))
+    elif "nanochat" in peers:
+        print("nanochat is left out. To add it, give --nanochat CHECKOUT.", file=sys.stderr)
+        peers.remove("nanochat")
+    keep_freed_memory()  # The peers get our settings for the allocator too.
+    allow_many_graphs()
+
+    columns = ["peer", "task", "seed", "its loss", "seconds", "our steps", "loss", "seconds"]
+    print(f"| {' | '.join(columns)} | sooner |", "| --- " * 9 + "|", sep="\n")
+    with tempfile.TemporaryDirectory() as folder:
+        for corpus in arguments.corpora:
+            write_corpus(corpus, arguments.data, Path(folder, corpus))
+        tasks = {
+            f"{size}, {corpus}": Task(Path(folder, corpus), *SIZES[size])
+            for size, corpus in product(arguments.sizes, arguments.corpora)
+        }
+        for name in peers:
+            race(name, tasks, arguments.factors)
 
 
 if __name__ == "__main__":

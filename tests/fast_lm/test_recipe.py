@@ -70,7 +70,7 @@ def test_a_run_resumes_exactly_and_on_another_layout(tmp_path):
         assert column(tmp_path / name) == pytest.approx(expected, abs=1e-4), name
 
     model = bl.load(tmp_path / "whole")
-    assert model.generate("def", max_new_tokens=5)
+    assert model.generate(["def"], max_new_tokens=5)
     with pytest.raises(bl.UserError, match=r"cannot have .*model\.smear=True.*apps\.eval"):
         write_settings(model.config)
     with pytest.raises(bl.UserError, match=r"optim\.roles"):

@@ -12,6 +12,7 @@ from bytelatent.generation.decoding import decode
 from bytelatent.generation.sampling import choose
 from bytelatent.generation.scoring import Request, score
 from bytelatent.generation.text_model import TextModel
+from tests.generation.models import SHORTCUTS
 from tests.helpers import logits_of, random_decoder
 
 LONG_ROPE = {"rope_type": "longrope", "factor": 8, "original_max_position_embeddings": 8}
@@ -20,6 +21,7 @@ MODELS = [
     {"sliding_window": 4, "window_pattern": "SF", "attention_softcap": 1.0},
     {"positions": "alibi", "kv_share_factor": 2},
     {"positions": "learned"},
+    SHORTCUTS | {"positions": "learned"},
     {"mla": {"kv_rank": 10, "rope_dim": 4, "value_dim": 6}, "n_kv_heads": None, "moe": {}},
     {"rope_scaling": LONG_ROPE | {"short_factor": [1, 1, 2, 2], "long_factor": [3, 5, 7, 9]}},
 ]

@@ -61,7 +61,7 @@ def users_files(tmp_path_factory):
     for name, settings in [("hub", "+experiment=sft"), ("runs/quickstart", "")]:
         overrides = [*settings.split(), *SHRINKING, f"dump_dir={home / name}"]
         bl.Trainer(bl.load_config(overrides)).fit()
-    for name in ("big", "large_lm", "a", "b"):
+    for name in ("first_model", "big", "large_lm", "a", "b"):
         shutil.copytree(home / "runs/quickstart", home / "runs" / name)
     return home
 
