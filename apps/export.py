@@ -1,6 +1,6 @@
 """Writes a folder that transformers' AutoModelForCausalLM and AutoTokenizer load.
 
-python -m apps.export model_path=runs/quickstart out=exported
+python -m apps.export model_path=runs/mine out=exported
 """
 
 from apps._cli import parser_for, run

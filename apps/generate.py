@@ -1,6 +1,6 @@
 """Continues a text, or chats.
 
-python -m apps.generate model_path=runs/quickstart 'prompt=def f(x, y):' temperature=0.8
+python -m apps.generate model_path=runs/first_model 'prompt=def f(x, y):' temperature=0.8
 python -m apps.generate model_path=HuggingFaceTB/SmolLM2-135M-Instruct chat=true
 """
 

@@ -1,6 +1,6 @@
 """Writes one HTML page for a run, a sweep, or any runs that you name, also while they train.
 
-python -m apps.report runs/quickstart
+python -m apps.report runs/first_model
 python -m apps.report runs/a runs/b out=comparison.html metric=piqa/acc
 """
 

@@ -52,6 +52,8 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         )
     _check_model(origin, stored.model, asked, given)
     settings = {key: asked.get(key) for key in NOT_ARCHITECTURE if key != "family"}
+    for key in ("init_zero_outputs", "init_head_std"):  # They may not suit it, and it has weights.
+        del settings[key]
     if stored.model.ties_head:  # whose logits it scales
         del settings["mup_base_dim"]
     if stored.model.positions != "learned":

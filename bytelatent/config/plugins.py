@@ -46,6 +46,8 @@ def check_registered(config: RunConfig) -> None:
     OPTIMIZERS.check(config.optim.name, "optim.name")
     for group in config.optim.groups:
         OPTIMIZERS.check(group.optimizer or config.optim.name, "optim.groups")
+    for role, name in config.optim.optimizers_by_role.items():
+        OPTIMIZERS.check(name, f"optim.roles.{role}.optimizer")
     OBJECTIVES.check(config.objective.name, "objective.name")
     for name, _ in config.named_callbacks:
         CALLBACKS.check(name, "callbacks")

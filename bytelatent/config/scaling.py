@@ -1,7 +1,7 @@
 """The laws by which `+experiment=fast_lm` follows from the depth.
 
 A key whose value is the word `derived` gets it from here. Any other value stands, and the laws
-that depend on that key then read it. docs/fast-lm.md says where each law comes from.
+that depend on that key then read it. docs/fast-lm.md lists them.
 """
 
 import math
@@ -17,6 +17,10 @@ DERIVED = "derived"
 _TOKENS_PER_WEIGHT = 15  # of the blocks' matrices
 _FEWEST_STEPS = 2000
 _ROWS_IN_A_PASS = 8
+# In tokens. nanochat found the first best for the second, and lets it grow as this power of it.
+_NANOCHATS_BATCH, _NANOCHATS_BUDGET, _BATCH_EXPONENT = 2**19, 1.3e9, 0.383
+# The run on which the rates were tuned, and the best of them.
+_TUNED_DIM, _TUNED_BATCH, _TUNED_STEPS, _TUNED_LR = 128, 1024, 160, 0.007
 
 
 def with_derived_values(values: Values) -> Values:
@@ -34,6 +38,9 @@ class _Laws:
     def _value(self, key: str) -> Any:
         value = look_up(self._values, key.split("."))
         return _LAWS[key](self) if value == DERIVED and key in _LAWS else value
+
+    def _is_given(self, key: str) -> bool:
+        return look_up(self._values, key.split(".")) != DERIVED
 
     def _count(self, key: str) -> int:
         value = self._value(key)
@@ -85,15 +92,14 @@ class _Laws:
         return min(2048, max(256, _nearest_power_of_two(112 * self._count("model.n_layers"))))
 
     def batch_size(self) -> int:
-        if not self._value("data.global_batch_size"):
-            return _ROWS_IN_A_PASS
         return math.gcd(_ROWS_IN_A_PASS, self._count("data.global_batch_size"))
 
-    def global_batch_size(self) -> int | None:
-        if look_up(self._values, ["data", "batch_size"]) != DERIVED:
-            return None  # As in any other run, the batch is then that many rows for each rank.
+    def global_batch_size(self) -> int:
+        if self._is_given("steps") and self._is_given("data.batch_size"):
+            return self._count("data.batch_size")  # These two describe a run of the user's own.
         budget = self._token_budget()
-        tokens = min(2**19 * (budget / 1.3e9) ** 0.383, budget / _FEWEST_STEPS)
+        by_nanochat = _NANOCHATS_BATCH * (budget / _NANOCHATS_BUDGET) ** _BATCH_EXPONENT
+        tokens = min(by_nanochat, budget / _FEWEST_STEPS)
         return _nearest_power_of_two(max(1, tokens / self._count("data.seq_len")))
 
     def steps(self) -> int:
@@ -104,22 +110,17 @@ class _Laws:
         return _TOKENS_PER_WEIGHT * weights
 
     def _batch_tokens(self) -> int:
-        if self._value("data.global_batch_size"):
-            return self._count("data.global_batch_size") * self._count("data.seq_len")
-        # Only the config may decide the run, so ranks that its launcher does not list are left out.
-        sizes = (self._value(f"launcher.{key}") for key in ("nodes", "gpus_per_node"))
-        splits = (self._count(f"distributed.{axis}_size") for axis in ("tp", "pp", "cp"))
-        ranks = math.prod(size for size in sizes if isinstance(size, int))
-        data_ranks = max(1, ranks // math.prod(splits))
-        return data_ranks * self._count("data.batch_size") * self._count("data.seq_len")
+        return self._count("data.global_batch_size") * self._count("data.seq_len")
 
     # The optimizer
 
     def lr(self) -> float:
         """The head's. It rises with the batch, and falls with the width and the length."""
-        for_width = math.sqrt(128 / self._count("model.dim"))
-        for_run = (self._batch_tokens() / 1024 * 160 / self._count("steps")) ** 0.25
-        return float(f"{min(0.02, 0.007 * for_width * for_run):.3g}")
+        for_width = (_TUNED_DIM / self._count("model.dim")) ** 0.5
+        for_batch = (self._batch_tokens() / _TUNED_BATCH) ** 0.25
+        for_length = (_TUNED_STEPS / self._count("steps")) ** 0.25
+        lr = min(3 * _TUNED_LR, _TUNED_LR * for_width * for_batch * for_length)
+        return float(f"{lr:.3g}")
 
     def beta1(self) -> float:
         """In a short run, the gradient of ten steps ago is already stale."""
@@ -153,7 +154,7 @@ _LAWS: dict[str, Callable[[_Laws], Any]] = {
     "optim.lr": _Laws.lr,
     "optim.beta1": _Laws.beta1,
     "optim.roles.embedding.epsilon": _Laws.table_epsilon,
-    "optim.roles.hidden.weight_decay": _Laws.weight_decay,
+    "optim.weight_decay": _Laws.weight_decay,
     "optim.muon.iterations": _Laws.iterations,
 }
 

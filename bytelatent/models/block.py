@@ -72,10 +72,7 @@ class Block(nn.Module):
         Returns the new stream, any keys and values to lend on, and any statistics that the
         feed-forward has gathered.
         """
-        if self.scalars is not None:
-            assert shortcuts is not None
-            x = self.scalars(x, shortcuts.embeddings)
-
+        x = self.scaled_stream(x, shortcuts)
         x, normed = self._add_and_norm(x, None, self.attention_norm)
         normed = self.split.enter(normed)
         if self.value_embedding is not None:
@@ -91,6 +88,13 @@ class Block(nn.Module):
         fed, statistics = self.feed_forward(self.split.enter(normed), token_info)
         fed = self.feed_forward_post_norm(self.split.leave(fed))
         return x + self._as_branch(fed), keys if self.lends_keys else None, statistics
+
+    def scaled_stream(self, x: Tensor, shortcuts: ShortcutInputs | None = None) -> Tensor:
+        """The block's input, as its branches see it."""
+        if self.scalars is None:
+            return x
+        assert shortcuts is not None
+        return self.scalars(x, shortcuts.embeddings)
 
     def _as_branch(self, output: Tensor) -> Tensor:
         if self.training and self.dropout:

@@ -61,9 +61,9 @@ class RoleConfig(Section):
     weight_decay: NonNegativeFloat | None = None
     """Unset, as optim.weight_decay and optim.decay_vectors say."""
     beta2: Beta | None = None
-    """In place of optim.beta2."""
+    """In place of optim.beta2, for adamw and sparse_adagrad."""
     epsilon: PositiveFloat | None = None
-    """In place of optim.epsilon."""
+    """In place of optim.epsilon, for the same two."""
     optimizer: str | None = None
     """In place of optim.name, such as sparse_adagrad for the embeddings."""
 
@@ -141,7 +141,7 @@ class OptimConfig(Section):
     lr: NonNegativeFloat = 3e-4
     """Peak learning rate."""
     weight_decay: NonNegativeFloat = 0.1
-    """Applies to every parameter, embeddings too."""
+    """Applies to every parameter, embeddings too, unless its role or its group has another."""
     decay_vectors: bool = True
     """false spares norms and biases the weight decay, as Megatron does."""
     beta1: Beta = 0.9
@@ -196,6 +196,11 @@ class OptimConfig(Section):
                 "such as optim.beta1 or optim.muon.momentum."
             )
         for group in self.groups:
+            if group.options and self.optimizers_by_role and not group.optimizer:
+                raise ValueError(
+                    f"optim.groups: {group.match} has options, and optim.roles chooses optimizers. "
+                    "Have the group name its optimizer too."
+                )
             name = group.optimizer or self.name
             if name not in _GROUP_OPTIONS:
                 continue
@@ -211,8 +216,27 @@ class OptimConfig(Section):
 
     @model_validator(mode="after")
     def _check_use(self) -> Self:
-        if "muon" not in self.optimizer_names and self.muon != MuonConfig():
-            raise ValueError("The keys of optim.muon need optim.name=muon.")
+        of_hidden = [self.roles.hidden.optimizer or self.name, *(g.optimizer for g in self.groups)]
+        if "muon" not in of_hidden and self.muon != MuonConfig():
+            raise ValueError(
+                "The keys of optim.muon need optim.name=muon. To drop those of an experiment, "
+                "choose another option of the group, such as optim=wsd."
+            )
         if self.scheduler == "constant" and self.decay_steps:
             raise ValueError("A constant rate has no use for optim.decay_steps. Set it to null.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_roles(self) -> Self:
+        for kind, role in self.roles:
+            if role.optimizer == "muon" and kind != "hidden":
+                raise ValueError(
+                    f"Muon is for the role hidden. Unset optim.roles.{kind}.optimizer."
+                )
+            name = role.optimizer or (self.name if kind == "hidden" else "adamw")
+            idle = role.changed_keys({"beta2", "epsilon"})
+            if idle and name not in ("adamw", "sparse_adagrad"):
+                raise ValueError(
+                    f"optim.roles.{kind}.{idle[0]} does nothing under {name}. Unset it."
+                )
         return self

@@ -5,7 +5,7 @@ lr: derived
 beta1: derived
 beta2: 0.995
 epsilon: 1e-10
-weight_decay: 0
+weight_decay: derived  # of the blocks' matrices alone
 clip: null
 
 scheduler: wsd
@@ -14,12 +14,12 @@ decay_fraction: 0.65
 lr_min_ratio: 0.05
 
 roles:
-  embedding: {optimizer: sparse_adagrad, lr_ratio: 80, epsilon: derived}
-  hidden: {weight_decay: derived}
+  embedding: {optimizer: sparse_adagrad, lr_ratio: 80, epsilon: derived, weight_decay: 0}
+  readout: {weight_decay: 0}
   # At first the norms cancel the residual scalars. Without this epsilon, AdamW would take the
   # rounding errors in their gradients for a signal, and the run would depend on its layout.
-  vector: {lr_ratio: 4, epsilon: 1e-4}
-  other: {lr_ratio: 4}
+  vector: {lr_ratio: 4, epsilon: 1e-4, weight_decay: 0}
+  other: {lr_ratio: 4, weight_decay: 0}
 muon:
   lr_ratio: 0.5
   coefficients: polar_express

@@ -1,6 +1,6 @@
 """Time to a validation loss: python -m scripts.bench.convergence DATA_DIR --nanochat CHECKOUT
 
-A peer trains for STEPS steps, and the loss that it ends at is the target. All of its settings are
+A peer trains for STEPS steps, and the loss that it ends at is the target. Its factors in PEERS are
 swept on the first size and corpus, where ours were tuned, and its rate again on each of the others.
 +experiment=fast_lm runs as it is, in ever longer runs, until one reaches the target.
 """
@@ -38,10 +38,10 @@ PEERS: dict[str, tuple[Peer, Factors, int]] = {
     "nanochat": (
         train_nanochat,
         {"rate": 8, "unembedding_lr": 1, "embedding_lr": 1, "matrix_lr": 1, "warmup": 0.25}
-        | {"scalar_lr": 1, "decay": 1},
+        | {"scalar_lr": 1, "decay": 1, "beta1": 0.5},
         120,
     ),
-    "transformers": (train_transformers, {"rate": 1}, 43),
+    "transformers": (train_transformers, {"rate": 1, "warmup": 1, "beta1": 1}, 43),
 }
 
 

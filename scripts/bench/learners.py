@@ -110,7 +110,9 @@ def train_ours(task: Task, steps: int, seed: int, overrides: Sequence[str] = ())
 def train_transformers(task: Task, steps: int, seed: int, factors: Factors) -> Outcome:
     """A compiled Llama with as many weights in its blocks, and fused AdamW."""
     settings = (
-        f"model.weight_tying=false optim.lr={4e-3 * factors.get('rate', 1)} optim.warmup=20 "
+        f"model.weight_tying=false optim.lr={4e-3 * factors.get('rate', 1)} "
+        f"optim.warmup={round(20 * factors.get('warmup', 1))} "
+        f"optim.beta1={0.9 * min(1, factors.get('beta1', 1))} "
         "optim.decay_fraction=0.5 optim.lr_min_ratio=0"
     )
     with task.config(steps, seed, settings.split()) as config:
@@ -153,7 +155,8 @@ def _nanochat(task: Task, seed: int, factors: Factors) -> tuple[Any, Any, float]
     gpt = importlib.import_module("nanochat.gpt")
     torch.manual_seed(seed)
     heads = task.dim // 64
-    model = gpt.GPT(gpt.GPTConfig(LENGTH, VOCABULARY, task.layers, heads, heads, task.dim))
+    # "L" is full attention in all layers, as in its own recipe for a CPU.
+    model = gpt.GPT(gpt.GPTConfig(LENGTH, VOCABULARY, task.layers, heads, heads, task.dim, "L"))
     model.init_weights()
 
     for_batch = math.sqrt(task.rows * LENGTH / 2**19)
@@ -162,4 +165,8 @@ def _nanochat(task: Task, seed: int, factors: Factors) -> tuple[Any, Any, float]
     usual = {"unembedding_lr": 0.008, "embedding_lr": 0.3, "matrix_lr": 0.02, "scalar_lr": 0.5}
     scale = for_batch * factors.get("rate", 1)
     rates = {name: rate * scale * factors.get(name, 1) for name, rate in usual.items()}
-    return model, model.setup_optimizer(weight_decay=decay, **rates), decay
+    optimizer = model.setup_optimizer(weight_decay=decay, **rates)
+    for group in (each for each in optimizer.param_groups if each["kind"] == "adamw"):
+        beta1, beta2 = group["betas"]
+        group["betas"] = (beta1 * min(1, factors.get("beta1", 1)), beta2)
+    return model, optimizer, decay

@@ -9,6 +9,7 @@ from apps import quickstart
 from bytelatent.commands.planning import size_up
 from bytelatent.planning.config import PlanConfig
 from bytelatent.pretrained.hf.settings import write_settings
+from bytelatent.pretrained.locate import locate
 from tests.helpers import column, fit, on_ranks
 
 SMALL = (
@@ -36,7 +37,8 @@ def test_the_rest_follows_from_the_depth(depth, dim, heads, tokens_per_step):
 
 def test_what_is_given_stands_and_the_rest_follows_it():
     config = fast_lm("model.dim=160 steps=160 data.batch_size=4 data.seq_len=256")
-    assert (config.model.n_heads, config.data.global_batch_size) == (2, None)
+    assert (config.model.n_heads, config.data.global_batch_size) == (2, 4)
+    assert fast_lm("data.batch_size=2").data.global_batch_size == fast_lm().data.global_batch_size
     assert config.optim.lr == pytest.approx(0.007 * (128 / 160) ** 0.5, rel=0.01)
     assert fast_lm("optim.lr=0.5 name=derived").optim.lr == 0.5
     with pytest.raises(bl.UserError, match=r"model\.n_layers=deep must be a whole number"):
@@ -72,7 +74,7 @@ def test_a_run_resumes_exactly_and_on_another_layout(tmp_path):
     model = bl.load(tmp_path / "whole")
     assert model.generate(["def"], max_new_tokens=5)
     with pytest.raises(bl.UserError, match=r"cannot have .*model\.smear=True.*apps\.eval"):
-        write_settings(model.config)
+        write_settings(locate(str(tmp_path / "whole")).model)
     with pytest.raises(bl.UserError, match=r"optim\.roles"):
         fit(config("same", "optim.roles.embedding.optimizer=null resume.accept_changes=true"))
 
@@ -94,7 +96,7 @@ def chosen(monkeypatch, tmp_path):
 def test_the_quickstart_takes_the_recipe_unless_another_is_meant(chosen):
     assert chosen() == chosen("--cfg", "steps=5") == ["first_model"]
     assert chosen("+experiment=debug") == ["debug"]
-    assert chosen("optim.name=adamw") == []
+    assert chosen("optim.name=adamw") == chosen("--multirun", "seed=1,2") == []
 
 
 def test_the_quickstart_goes_on_with_the_run_that_it_finds(chosen):
@@ -105,3 +107,35 @@ def test_the_quickstart_goes_on_with_the_run_that_it_finds(chosen):
     fit(bl.load_config(["+experiment=first_model", *short]))
     assert chosen() == chosen("dump_dir=runs/first_model") == ["first_model"]
     assert chosen("dump_dir=runs/quickstart") == []
+
+
+def test_the_quickstart_keeps_to_its_own_run_under_another_optimizer(chosen):
+    short = [*SMALL.split(), "steps=1", "optim=muon"]
+    fit(bl.load_config(["+experiment=first_model", *short]))
+    assert chosen("optim=muon") == chosen("dump_dir=runs/first_model") == ["first_model"]
+
+
+def test_no_derived_value_depends_on_the_ranks():
+    alone, together = (fast_lm(f"data.batch_size=4 launcher.gpus_per_node={n}") for n in (1, 8))
+    assert (alone.steps, alone.optim, alone.data) == (together.steps, together.optim, together.data)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        ("optim.roles.readout.optimizer=muon", "Muon is for the role hidden"),
+        ("optim.roles.other.optimizer=lino", r"optim\.roles\.other\.optimizer: no"),
+        ("optim.roles.hidden.beta2=0.9", r"optim\.roles\.hidden\.beta2 does nothing"),
+        ("optim.roles.hidden.optimizer=adamw", r"keys of optim\.muon need"),
+        ("optim.groups=[{match:embedding.*,options:{beta2:0.9}}]", "name its optimizer"),
+        ("data.global_batch_size=null", "other keys follow it"),
+    ],
+)
+def test_a_key_that_would_do_nothing_is_refused(overrides, message):
+    with pytest.raises(bl.UserError, match=message):
+        fast_lm(overrides)
+
+
+def test_the_recipes_optimizers_can_go_on_with_a_tied_model(tmp_path):
+    fit(bl.load_config([*SMALL.split(), "steps=1", f"dump_dir={tmp_path}/tied"]))
+    assert fast_lm(f"init_from={tmp_path}/tied").model.weight_tying

@@ -87,3 +87,14 @@ def test_only_the_chosen_rank_is_profiled_and_its_time_is_accounted_for(tmp_path
     )
     assert held["weights_bytes"] == held["gradients_bytes"] == 4 * parameters / 2
     assert "Where the time goes" in (tmp_path / "report.html").read_text()
+
+
+def test_the_entropy_is_of_the_stream_that_the_residual_scalars_make(tmp_path):
+    with bl.Trainer(debug_config(tmp_path, "probe_freq=1", "model.residual_scalars=true")) as run:
+        for block in run.model.blocks.values():
+            for scalar in block.scalars.parameters():
+                scalar.data.zero_()
+        run.step()
+    # Every query is then 0, so attention is even, and alike in all layers.
+    found = bl.Run(tmp_path).probes.query("kind == 'attention_entropy'")["mean"].tolist()
+    assert found == pytest.approx([found[0]] * len(found), abs=1e-6)

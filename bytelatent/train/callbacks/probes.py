@@ -76,7 +76,9 @@ class Probes(Callback):
         self._see("activation", name, outputs[0])
         if block.is_recurrent:
             return
-        x, rotation, attend, borrowed, _ = inputs
+        x, rotation, attend, borrowed, _, *shortcuts = inputs
+        with torch.no_grad():
+            x = block.scaled_stream(x, *shortcuts)
         entropies = attention_entropy(block, x, rotation, attend, borrowed, model.context)
         # Dropout scales the weights that it keeps, which lowers the mean by a known amount.
         kept = 1 - (model.config.attention_dropout or 0)
