@@ -66,6 +66,7 @@ def test_all_ranks_can_train_the_entropy_model(tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_compiled_it_trains_the_same_and_compiles_only_once(tmp_path, entropy_model):
     [expected] = outcomes([blt_run(tmp_path / "eager", entropy_model)])
     config = blt_run(tmp_path / "compiled", entropy_model, "global", "distributed.compile=true")

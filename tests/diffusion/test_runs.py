@@ -54,6 +54,7 @@ def test_fsdp_with_split_experts_trains_and_validates_as_one_process(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["", "model.diffusion={corruption:masked,canvas_marker:offset}"])
+@pytest.mark.exhaustive
 def test_other_layouts_do_too(tmp_path, model):
     plain = "distributed.full_activation_checkpointing=false"
     layouts = [plain, "distributed.tp_size=2 eval.generator.tp_size=2", "distributed.ep_size=2"]

@@ -59,13 +59,18 @@ def test_a_pipeline_stage_may_have_no_experts(tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_experts_cut_three_ways(tmp_path):
     assert_all_match_one_process(8, [("deepseek", f"{EP} tp_size=2")], tmp_path)
 
 
 @slow
 @pytest.mark.parametrize(
-    ("model", "layout"), [("deepseek", SELECTIVE), ("minimax", f"{EP} {FULL}")]
+    ("model", "layout"),
+    [
+        pytest.param("deepseek", SELECTIVE, marks=pytest.mark.exhaustive),
+        ("minimax", f"{EP} {FULL}"),
+    ],
 )
 def test_compiled(model, layout, tmp_path):
     assert_all_match_one_process(2, [(model, f"{layout} compile=true")], tmp_path)

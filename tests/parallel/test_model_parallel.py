@@ -58,6 +58,7 @@ def test_each_pair_of_axes(tmp_path):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_longer_axes_and_every_schedule_under_fsdp(tmp_path):
     cases = [("bloom", f"{PP} pp_schedule={name} {ONE_ROW}") for name in LOOPED]
     cases += [
@@ -94,9 +95,9 @@ def test_recomputation_and_offloading_under_each_axis(tmp_path):
 @pytest.mark.parametrize(
     ("ranks", "model", "layout"),
     [
-        (4, "bloom", TP),
+        pytest.param(4, "bloom", TP, marks=pytest.mark.exhaustive),
         (4, "tied_llama", f"{PP} pp_schedule=dual_pipe_v {ONE_ROW} offload_activations=true"),
-        (4, "llama", f"cp_size=4 ulysses_size=2 {FULL}"),
+        pytest.param(4, "llama", f"cp_size=4 ulysses_size=2 {FULL}", marks=pytest.mark.exhaustive),
         (4, "tied_llama", f"{TP} {ULYSSES} {SELECTIVE}"),
     ],
 )

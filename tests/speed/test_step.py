@@ -72,6 +72,7 @@ def test_a_compiled_block_keeps_what_the_planner_counts(moe, tmp_path, monkeypat
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_start_on_another_node_finds_the_compiled_blocks(tmp_path):
     settings = ["distributed.compile=true", "steps=2", "stop.every_steps=1", "eval=none"]
     logs = []
