@@ -17,6 +17,7 @@ DERIVED = "derived"
 _TOKENS_PER_WEIGHT = 15  # of the blocks' matrices
 _FEWEST_STEPS = 2000
 _ROWS_IN_A_PASS = 8
+_LARGE_DIM = 768  # From this width on, a model has heads of 128 and a cap on its logits.
 # In tokens. nanochat found the first best for the second, and lets it grow as this power of it.
 _NANOCHATS_BATCH, _NANOCHATS_BUDGET, _BATCH_EXPONENT = 2**19, 1.3e9, 0.383
 # The run on which the rates were tuned, and the best of them.
@@ -52,13 +53,13 @@ class _Laws:
 
     def dim(self) -> int:
         dim = 64 * self._count("model.n_layers")
-        return dim if dim < 768 else -(-dim // 128) * 128
+        return dim if dim < _LARGE_DIM else -(-dim // 128) * 128
 
     def n_heads(self) -> int:
         """Heads of about 64, or 128 in a large model. RoPE needs their width to be even."""
         dim = self._count("model.dim")
         wanted = self._value("model.head_dim") and self._count("model.head_dim")
-        wanted = wanted or (64 if dim < 768 else 128)
+        wanted = wanted or (64 if dim < _LARGE_DIM else 128)
         fitting = [heads for heads in range(1, dim) if dim % (2 * heads) == 0] or [1]
         return min(fitting, key=lambda heads: abs(math.log(dim / heads / wanted)))
 
@@ -84,7 +85,7 @@ class _Laws:
 
     def logit_softcap(self) -> float | None:
         """In a small model the cap takes more time than it gains."""
-        return 15.0 if self._count("model.dim") >= 768 else None
+        return 15.0 if self._count("model.dim") >= _LARGE_DIM else None
 
     # The batch, and the length of the run
 
@@ -119,8 +120,7 @@ class _Laws:
         for_width = (_TUNED_DIM / self._count("model.dim")) ** 0.5
         for_batch = (self._batch_tokens() / _TUNED_BATCH) ** 0.25
         for_length = (_TUNED_STEPS / self._count("steps")) ** 0.25
-        lr = min(3 * _TUNED_LR, _TUNED_LR * for_width * for_batch * for_length)
-        return float(f"{lr:.3g}")
+        return _rounded(min(3 * _TUNED_LR, _TUNED_LR * for_width * for_batch * for_length))
 
     def beta1(self) -> float:
         """In a short run, the gradient of ten steps ago is already stale."""
@@ -128,11 +128,11 @@ class _Laws:
 
     def table_epsilon(self) -> float:
         """About the gradient that one token leaves in a row. Weaker evidence moves the row less."""
-        return float(f"{0.1 / self._batch_tokens():.3g}")
+        return _rounded(0.1 / self._batch_tokens())
 
     def weight_decay(self) -> float:
         """In a long run, the weights' memory stays the same share of it."""
-        return float(f"{min(1, 2500 / self._count('steps')):.3g}")
+        return _rounded(min(1, 2500 / self._count("steps")))
 
     def iterations(self) -> int:
         """Their cost grows with the width and not with the batch, so a small batch gets fewer."""
@@ -161,3 +161,8 @@ _LAWS: dict[str, Callable[[_Laws], Any]] = {
 
 def _nearest_power_of_two(number: float) -> int:
     return 2 ** round(math.log2(number))
+
+
+def _rounded(number: float) -> float:
+    """To three digits, since people read these in a run's config."""
+    return float(f"{number:.3g}")

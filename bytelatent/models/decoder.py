@@ -112,7 +112,8 @@ class Decoder(nn.Module):
 
         if stage.is_first:
             x = self._first_stream(tokens, mask, cache)
-            embeddings, lent_keys = x if self.config.residual_scalars else None, None
+            embeddings = x if self.config.residual_scalars else None
+            lent_keys = None
         else:
             x, *others = received
             embeddings = others.pop(0) if self.config.residual_scalars else None

@@ -53,7 +53,7 @@ class NetworkConfig(Section):
 
     def trained_stacks(self, model: "ModelConfig") -> list["ModelConfig"]:
         """Those of them that the parallel passes split."""
-        return list(self.other_stacks(model).values())
+        return []
 
 
 def require(model: "ModelConfig", part: str, **needed: object) -> None:

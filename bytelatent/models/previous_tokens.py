@@ -75,11 +75,10 @@ class BigramEmbedding(Embedding):
 
     def __init__(self, config: ModelConfig, entries: int) -> None:
         super().__init__(config, entries, is_sharded=True)
-        self.entries = entries
         self.initial["weight"] = Constant(0.0)
 
     def hashes(self, tokens: Tensor, previous: PreviousTokens) -> Tensor:
         """[rows, length]. Checkpoints rely on this function."""
         first = torch.where(previous.exist, previous.ids + 1, 0)
         mixed = (first * _HASH_FACTORS[0] + tokens * _HASH_FACTORS[1]) % _HASH_PRIME
-        return mixed % self.entries
+        return mixed % len(self.weight)

@@ -38,9 +38,8 @@ class Tiles:
         table, biases = [], [torch.zeros(2)]  # a size of 0 or 1 would be compiled as a constant
         are_alike = spec.is_plain_causal and slopes is None
         for row in [_ALL_ROWS] if are_alike else range(len(spec.positions)):
-            for first_key, start, stop, is_causal in (
-                _causal_cut(spec) if are_alike else _cut(spec, row)
-            ):
+            cuts = _causal_cut(spec) if are_alike else _cut(spec, row)
+            for first_key, start, stop, is_causal in cuts:
                 heads = 0
                 if not is_causal or slopes is not None:
                     bias = _bias(spec, row, torch.arange(first_key, stop), stop - start, slopes)
