@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 import torch
@@ -25,6 +25,8 @@ _POLAR_EXPRESS: list[Quintic] = [
 ]
 # Near 1, this one converges fastest.
 _CONVERGING: Quintic = (15 / 8, -10 / 8, 3 / 8)
+# Each iteration magnifies the Gram matrix's rounding errors, and fp32 bears only so many.
+_MOST_ITERATIONS_ON_THE_GRAM = 3
 
 
 def orthogonalized(matrices: Tensor, iterations: int, coefficients: str = "jordan") -> Tensor:
@@ -37,12 +39,31 @@ def orthogonalized(matrices: Tensor, iterations: int, coefficients: str = "jorda
     if coefficients == "polar_express":
         quintics, largest = _polar_express(iterations)
         norms = norms / largest
+    is_wide = x.shape[2] >= 2 * x.shape[1]
+    if is_wide and x.dtype == torch.float32 and iterations <= _MOST_ITERATIONS_ON_THE_GRAM:
+        return (_product_of_polynomials(x @ x.mT / norms**2, quintics) / norms @ x).view(
+            matrices.shape
+        )
     x = x / norms
     for a, b, c in quintics:
         gram = x @ x.mT
         polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)
         x = torch.baddbmm(x, polynomial, x, beta=a)
     return x.view(matrices.shape)
+
+
+def _product_of_polynomials(gram: Tensor, quintics: Sequence[Quintic]) -> Tensor:
+    """The square matrix by which all iterations together multiply x, from x @ x.T alone.
+
+    A wide matrix then takes part in two products, rather than in two for each iteration.
+    """
+    polynomials: list[Tensor] = []
+    for a, b, c in quintics:
+        if polynomials:
+            gram = polynomials[-1] @ gram @ polynomials[-1]
+        polynomials.append(torch.baddbmm(gram, gram, gram, beta=b, alpha=c))
+        polynomials[-1].diagonal(dim1=1, dim2=2).add_(a)
+    return reduce(torch.matmul, reversed(polynomials))
 
 
 @cache

@@ -93,3 +93,15 @@ def test_a_skipped_update_changes_nothing(tmp_path):
         trainer.model.norm.weight.register_hook(lambda gradient: gradient * torch.nan)
         assert trainer.step()["skipped"] == 1
         assert all(torch.equal(trainer._loop.tensors()[name], t) for name, t in before.items())
+
+
+@pytest.mark.parametrize("coefficients", ["jordan", "polar_express"])
+@pytest.mark.parametrize("shape", [(3, 32, 128), (128, 32)])
+def test_iterating_on_the_gram_matrix_gives_the_same_for_a_low_rank_too(coefficients, shape):
+    generator = torch.Generator().manual_seed(0)
+    left = torch.randn(*shape[:-1], 8, generator=generator) * torch.logspace(0, -3, 8)
+    matrices = left @ torch.randn(8, shape[-1], generator=generator)
+    expected = orthogonalized(matrices.double(), 3, coefficients).float()
+    torch.testing.assert_close(
+        orthogonalized(matrices, 3, coefficients), expected, atol=1e-5, rtol=0
+    )
