@@ -54,6 +54,7 @@ setup(
     ],
     extras_require={
         "xformers": ["xformers>=0.0.35,<0.0.36"],
+        "optuna": ["hydra-optuna-sweeper>=1.2,<1.4"],
         "wandb": ["wandb>=0.20"],
         "qlora": ["torchao>=0.18"],
         "float8": ["torchao>=0.18"],
@@ -61,6 +62,7 @@ setup(
             "accelerate",
             "azure-ai-ml",
             "build",
+            "hydra-optuna-sweeper>=1.2,<1.4",
             "hypothesis",
             "import-linter",
             "ipykernel",

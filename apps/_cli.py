@@ -4,7 +4,7 @@ import argparse
 import io
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from bytelatent.config.keys import describe_keys
 from bytelatent.core.errors import UserError, explaining_file_errors
@@ -22,6 +22,12 @@ def parser_for(
     )
     parser.add_argument("overrides", nargs="*", metavar=arguments)
     return parser
+
+
+def folders_and_keys(arguments: Sequence[str]) -> tuple[list[str], list[str]]:
+    """The folders of a sweep's runs have an equals sign too."""
+    folders = [each for each in arguments if os.path.isdir(each) or "=" not in each.split("/")[0]]
+    return folders, [each for each in arguments if each not in folders]
 
 
 def run(main: Callable[[], None]) -> None:

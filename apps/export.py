@@ -1,6 +1,7 @@
 """Writes a folder that transformers' AutoModelForCausalLM and AutoTokenizer load.
 
 python -m apps.export model_path=runs/mine out=exported
+python -m apps.export 'model_path=[runs/a,runs/b]' out=their_mean
 """
 
 from apps._cli import parser_for, run

@@ -2,6 +2,7 @@
 
 python -m apps.generate model_path=runs/first_model 'prompt=def f(x, y):' temperature=0.8
 python -m apps.generate model_path=HuggingFaceTB/SmolLM2-135M-Instruct chat=true
+python -m apps.generate model_path=runs/first_model prompts_file=prompts.txt out=completions.jsonl
 """
 
 from apps._cli import parser_for, run

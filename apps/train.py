@@ -4,49 +4,78 @@
   python -m apps.train +experiment=large_lm +scale=tiny  any experiment, shrunk to seconds
   python -m apps.train +experiment=my_run.yaml           your own file, or a run's config.yaml
   python -m apps.train --multirun optim.lr=1e-3,3e-3     a sweep
+  python -m apps.train branch_from=runs/a anneal=true steps=1200   an anneal of another run
   python -m apps.train +experiment=large_lm launcher=slurm launcher.nodes=8 launcher.gpus_per_node=8
   torchrun --nproc-per-node 8 -m apps.train +experiment=large_lm
 
 The defaults below are the schema's. An experiment changes them: --cfg shows the result.
 """
 
-import os
-import re
+import argparse
+from collections.abc import Sequence
 
 from apps._cli import parser_for, run
-from bytelatent.api.launching import train
-from bytelatent.config.compose import load_config, to_yaml
-from bytelatent.config.overrides import quoted
+from bytelatent.commands.completion import shell_completion
+from bytelatent.commands.training import (
+    CONFIG_PARTS,
+    INFO_TOPICS,
+    TrainCommand,
+    overrides_for_files,
+)
 from bytelatent.config.schema import RunConfig
-from bytelatent.config.sweeps import load_sweep
 from bytelatent.core.errors import UserError
 from bytelatent.run.posttrain.preview import preview
 
 
 def main() -> None:
-    parser = parser_for("train", __doc__, RunConfig)
-    parser.add_argument("-m", "--multirun", action="store_true", help="sweep over a,b,c values")
-    parser.add_argument("-c", "--cfg", action="store_true", help="print the config, and stop")
-    parser.add_argument("-cd", "--config-dir", help="a folder with more groups and experiments")
-    parser.add_argument("--preview", action="store_true", help="print some examples, and stop")
-    arguments = parser.parse_intermixed_args()
-    # Hydra's own spelling is `--cfg job`.
-    overrides = [each for each in arguments.overrides if not (arguments.cfg and each == "job")]
-    for_hydra = [each for each in overrides if re.match(r"[+~]*hydra[./](?!searchpath)", each)]
-    if for_hydra and not arguments.multirun:
-        raise UserError(f"{for_hydra[0]} is for Hydra's launchers, which need --multirun.")
-    overrides = [each for each in overrides if each not in for_hydra]
-    if arguments.config_dir:
-        overrides.append(
-            f"hydra.searchpath=[{quoted(f'file://{os.path.abspath(arguments.config_dir)}')}]"
-        )
-    configs = load_sweep(overrides) if arguments.multirun else [load_config(overrides)]
-    if arguments.cfg:
-        print("---\n".join(map(to_yaml, configs)), end="")
+    arguments = _parser().parse_intermixed_args()
+    overrides = arguments.overrides
+    if arguments.shell_completion:
+        shell_completion(overrides)
+        return
+    if (arguments.resolve or arguments.package) and not arguments.cfg:
+        raise UserError("--resolve and --package say how the config is printed. Add --cfg job.")
+    part = _take_word(overrides, CONFIG_PARTS) if arguments.cfg else None
+    topic = _take_word(overrides, INFO_TOPICS) if arguments.info else None
+    files = overrides_for_files(arguments.config_name, arguments.config_path, arguments.config_dir)
+
+    command = TrainCommand([*overrides, *files], arguments.multirun)
+    if part:
+        command.print_config(part, arguments.package, arguments.resolve)
+    elif topic:
+        command.print_info(topic)
     elif arguments.preview:
-        preview(configs[0], count=3)
+        preview(command.configs()[0], count=3)
     else:
-        train(configs, for_hydra)
+        command.run()
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = parser_for("train", __doc__, RunConfig)
+    switches = {
+        ("-m", "--multirun"): "sweep over a,b,c values, or search an interval(a,b)",
+        ("-c", "--cfg"): f"print the config, and stop; one of {', '.join(CONFIG_PARTS)} may follow",
+        ("--resolve",): "with --cfg, resolve Hydra's own keys too",
+        ("-i", "--info"): f"print what Hydra composes; one of {', '.join(INFO_TOPICS)} may follow",
+        ("-sc", "--shell-completion"): "with install=bash, print a script for the shell to eval",
+        ("--preview",): "print some examples, and stop",
+    }
+    for flags, meaning in switches.items():
+        parser.add_argument(*flags, action="store_true", help=meaning)
+    parser.add_argument("-p", "--package", help="with --cfg, print only this section or key")
+    parser.add_argument("-cd", "--config-dir", help="a folder with more groups and experiments")
+    parser.add_argument("-cn", "--config-name", help="a top-level config of your own")
+    parser.add_argument("-cp", "--config-path", help="the folder of that config")
+    return parser
+
+
+def _take_word(overrides: list[str], words: Sequence[str]) -> str:
+    """A flag's optional word, which argparse could not tell from an override. The first is the
+    default."""
+    word = next((each for each in overrides if each in words), None)
+    if word:
+        overrides.remove(word)
+    return word or words[0]
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ _COMMANDS: dict[str, tuple[type[Section], tuple[str, ...]]] = {
     "plan": (PlanConfig, ()),
     "prepare": (commands.PrepareCommand, ("launcher",)),
     "convert": (ConvertCommand, ()),
+    "data": (commands.DataCommand, ()),
     "report": (commands.ReportCommand, ()),
 }
 

@@ -1,4 +1,5 @@
 import hashlib
+import importlib
 import json
 import multiprocessing
 import os
@@ -11,6 +12,7 @@ import traceback
 from contextlib import suppress
 from datetime import timedelta
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 import torch
@@ -191,3 +193,9 @@ def assert_same_training(actual, expected):
     torch.testing.assert_close(actual[0], expected[0], rtol=0, atol=1e-4)
     assert all(gradient.abs().max() > 1e-4 for gradient in expected[1].values())
     torch.testing.assert_close(actual[1], expected[1], rtol=0, atol=1e-6)
+
+
+def run_here(app, *arguments):
+    """As `python -m` would, without importing torch again. A user's mistake is raised."""
+    with patch.object(sys, "argv", [app, *map(str, arguments)]):
+        importlib.import_module(f"apps.{app}").main()

@@ -4,13 +4,14 @@ import random
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, get_args
 
 import torch
 from torch import Tensor
 
 from bytelatent.config.keys import validate
 from bytelatent.core.errors import UserError
+from bytelatent.core.schema import Weights
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.evaluation.config import EvalConfig, TaskSpec
@@ -152,6 +153,7 @@ def load(
     *,
     tokenizer: Mapping[str, Any] | None = None,
     plugins: Sequence[str | Path] = (),
+    weights: Weights = "last",
     **generator: Any,
 ) -> LanguageModel:
     """Loads a run folder's newest checkpoint, one checkpoint, a Hugging Face folder or hub name,
@@ -160,11 +162,14 @@ def load(
     Takes `dtype` and `max_tokens`. `tokenizer`, with `name` and `path`, replaces the model's own.
     With `tp_size`, `ep_size` or `fsdp_type="full_shard"`, all ranks call this, and share a model.
     `plugins` are the files that register the model's own parts. No other file is ever run.
+    `weights="average"` takes the running average of a run that kept one.
     """
     if isinstance(plugins, str | Path):
         raise UserError(f"plugins takes a list of files, as in plugins=[{str(plugins)!r}].")
+    if weights not in get_args(Weights):
+        raise UserError(f'weights is "last" or "average", not {weights!r}.')
     load_plugins(plugins)
-    stored = locate(path, validate(TokenizerConfig, tokenizer) if tokenizer else None)
+    stored = locate(path, validate(TokenizerConfig, tokenizer) if tokenizer else None, weights)
     config = validate(GeneratorConfig, generator)
     is_shared = config.tp_size * config.ep_size > 1 or config.fsdp_type == "full_shard"
     return LanguageModel(stored, config, World.join() if is_shared else World.alone())

@@ -10,7 +10,9 @@ from typing import overload
 from rich.console import Console
 
 from bytelatent.api.job import Handle, Job, Unlaunched
-from bytelatent.config.compose import config_errors, to_yaml
+from bytelatent.config.branches import find_branch_point
+from bytelatent.config.compose import to_yaml
+from bytelatent.config.hydra_session import config_errors
 from bytelatent.config.layouts import arrange
 from bytelatent.config.plugins import keep_plugins, load_run_plugins
 from bytelatent.config.schema import RunConfig
@@ -19,6 +21,7 @@ from bytelatent.launchers.azureml import write_job
 from bytelatent.launchers.config import AzureLauncher, SlurmLauncher
 from bytelatent.launchers.hydra_launchers import HydraLauncher
 from bytelatent.launchers.local import BackgroundProcess
+from bytelatent.launchers.restarts import forget_restarts, restart_command
 from bytelatent.launchers.side_jobs import side_request
 from bytelatent.launchers.slurm import Request, check_log_folder
 from bytelatent.launchers.snapshot import snapshot
@@ -75,6 +78,8 @@ def train(configs: Sequence[RunConfig], hydra_overrides: Sequence[str] = ()) -> 
             local = _going_to("local", left)
             # A sweep's later runs wait for the earlier ones, and its files may change meanwhile.
             copies = [None if is_one_local_run else keep_plugins(config) for config in local]
+            for config in [] if is_one_local_run else local:
+                _keep_branch_point(config)
             for config, plugins in zip(local, copies, strict=True):
                 train_locally(config, plugins)
             swept = [RunFolder.at(config.dump_dir).path for config in _going_to("local", configs)]
@@ -160,7 +165,8 @@ def _submit(configs: Sequence[RunConfig]) -> dict[str, Handle]:
     home = _home_of(folders)
     functions = [partial(run_task, _training_of(config)) for config in configs]
     code = str(snapshot(home / "code"))
-    jobs = Request(launcher, configs[0].name).submit(home / "logs/slurm", functions, code)
+    request = Request(launcher, configs[0].name, after_a_crash=restart_command(launcher, folders))
+    jobs = request.submit(home / "logs/slurm", functions, code)
     for job, folder in zip(jobs, folders, strict=True):
         job.record(folder.logs)
         logger.info("Submitted job %s for %s\n  log: %s", job.id, folder.path, job.log)
@@ -183,6 +189,8 @@ def _start_in_background(configs: Sequence[RunConfig]) -> dict[str, Handle]:
 def _hand_to_hydra(configs: Sequence[RunConfig], launcher: HydraLauncher) -> None:
     if others := [config.launcher.name for config in configs if config.launcher.name != "local"]:
         raise UserError(f"launcher={others[0]} and hydra/launcher both launch. Keep one of them.")
+    if any(config.launcher.max_restarts for config in configs):
+        raise UserError("Hydra's launchers do not restart a crashed run. Use launcher=slurm.")
     with config_errors():
         ranks = launcher.count_ranks()
     _check(configs, ranks)
@@ -200,11 +208,19 @@ def _training_of(config: RunConfig) -> Callable[[], None]:
 
 def _prepare_folders(configs: Sequence[RunConfig]) -> list[RunFolder]:
     folders = [RunFolder.at(config.dump_dir) for config in configs]
-    for folder in folders:
+    for config, folder in zip(configs, folders, strict=True):
         folder.create()
         folder.logs.mkdir(exist_ok=True)
         folder.forget_last_end()
+        forget_restarts(folder)
+        _keep_branch_point(config)
     return folders
+
+
+def _keep_branch_point(config: RunConfig) -> None:
+    """While a branch waits for its turn, its parent may prune that checkpoint."""
+    if point := find_branch_point(config.branch_from, config.dump_dir):
+        point.keep_in(RunFolder.at(config.dump_dir))
 
 
 def _home_of(folders: Sequence[RunFolder]) -> Path:

@@ -22,6 +22,8 @@ def find_damage(folder: Path, share: slice) -> str | None:
         unread = [name for name, _ in listed if name.endswith(".distcp")]
         del unread[share]
         for name, (size, digest) in listed:
+            if Path(name).is_absolute() or ".." in Path(name).parts:
+                return f"{FILE} lists {name}, which lies outside the checkpoint"
             if (actual := (folder / name).stat().st_size) != size:
                 return f"{name} has {actual} bytes instead of {size}"
             if name not in unread and _hash(folder / name) != digest:

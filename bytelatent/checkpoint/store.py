@@ -2,7 +2,7 @@
 
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import count
@@ -14,6 +14,7 @@ from pydantic import BaseModel, ValidationError
 from bytelatent.checkpoint import checksums
 from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.core.errors import UserError
+from bytelatent.core.nested import look_up
 from bytelatent.data.config import TokenizerName
 from bytelatent.data.tokenizers import TEMPLATE_FILE, Tokenizer, load_tokenizer
 from bytelatent.models.config import ModelConfig
@@ -21,6 +22,7 @@ from bytelatent.system.files import read_json, write_file, write_json
 from bytelatent.system.plugins import PluginRecord
 
 FORMAT_VERSION = 1
+RUNNING_AVERAGE = "optim.average"  # Its tensors are stored as those of a callback of this name.
 _STEP = "[0-9]" * 10
 _UNFINISHED = ".unfinished"
 
@@ -49,6 +51,10 @@ class Manifest(BaseModel):
     """Of a checkpoint that has only what LoRA trains."""
     reference: Origin | None = None
     plugins: list[PluginRecord] = []
+
+    @property
+    def has_running_average(self) -> bool:
+        return bool(look_up(self.config, ["optim", "average", "decay"]))
 
 
 @dataclass(frozen=True)
@@ -116,13 +122,14 @@ class Checkpoint:
         tokenizer: Tokenizer,
         data: dict[str, Any],
         shards: checksums.Checksums,
+        left_out: Collection[str] = (),
     ) -> None:
+        """`left_out` names files in its folder that are no part of it."""
         tokenizer.save(self.path / "tokenizer")
         write_json(self.path / "data.json", data)
         write_file(self.manifest_file, manifest.model_dump_json(indent=2))
-        others = [
-            file for file in self.path.rglob("*") if file.is_file() and file.name not in shards
-        ]
+        files = filter(Path.is_file, self.path.rglob("*"))
+        others = [file for file in files if file.name not in (*shards, *left_out)]
         write_json(self.path / checksums.FILE, shards | checksums.measure(self.path, others))
 
     @property

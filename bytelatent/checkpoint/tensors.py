@@ -14,7 +14,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import Metadata, TensorStorageMetadata
 
-from bytelatent.checkpoint.store import Checkpoint
+from bytelatent.checkpoint.store import RUNNING_AVERAGE, Checkpoint
 from bytelatent.core.errors import UserError
 
 _METADATA_GLOBALS = {
@@ -100,6 +100,14 @@ def read_tensors(tensors: dict[str, Tensor], checkpoint: Checkpoint) -> None:
 def read_weights(tensors: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
     """The same for tensors that bear the names of parameters."""
     read_tensors({f"model.{name}": tensor for name, tensor in tensors.items()}, checkpoint)
+
+
+def read_averaged_weights(tensors: Mapping[str, Tensor], checkpoint: Checkpoint) -> None:
+    """What was not trained, such as a frozen matrix, has no average and is read as it is."""
+    averages = CheckpointTensors(checkpoint).under("callbacks").under(RUNNING_AVERAGE)
+    averages.fill({name: tensor for name, tensor in tensors.items() if name in averages})
+    others = {name: tensor for name, tensor in tensors.items() if name not in averages}
+    CheckpointTensors(checkpoint).under("model").fill(others)
 
 
 def _first_cause(error: dcp.CheckpointException) -> str:

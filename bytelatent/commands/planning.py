@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from bytelatent.config.budgets import position_of, with_steps_for_tokens
 from bytelatent.config.keys import flatten
 from bytelatent.config.layouts import (
     Changes,
@@ -48,10 +49,11 @@ def plan(config: RunConfig, settings: PlanConfig) -> None:
 def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
     ranks, gpu = settings.world_size or config.launcher.ranks, settings.device
     arrangement = arrange(_with_vocabulary(config), ranks)
-    config, setting = arrangement.config, setting_of(arrangement)
+    config = with_steps_for_tokens(arrangement.config, ranks, position_of(arrangement.config))
+    setting = setting_of(arrangement)
     setting = spend_headroom(setting, gpu.memory_gib * _GIB)
     parts, data = setting.anatomy, config.data
-    tokens = sum(map(data.rows_after, range(config.steps))) * data.seq_len
+    tokens = data.rows_in(config.steps) * data.seq_len
     memory = [peak_memory(setting, rank) for rank in range(setting.layout.pipeline)]
     peak, flops = max(map(_total_gib, memory)), tokens * parts.flops_per_token
     figures = {
@@ -75,7 +77,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
         "memory_by_stage": [{kind: n / _GIB for kind, n in each.items()} for each in memory],
         "fits": peak <= _USABLE * gpu.memory_gib,
         "hours": flops / (ranks * gpu.teraflops * 1e12 * settings.mfu) / 3600,
-        "checkpoint_gib": parts.total * (4 + setting.moment_bytes) / _GIB,
+        "checkpoint_gib": parts.total * (setting.weight_bytes + setting.moment_bytes) / _GIB,
         "layouts": _ranked(config, ranks, settings) if settings.layouts else None,
         "estimates": _ESTIMATES,
     }

@@ -3,11 +3,11 @@
 import difflib
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import Field, NonNegativeInt, PositiveFloat
+from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt
 
-from bytelatent.config.compose import compose, load_config
+from bytelatent.config.compose import compose, load_config, rewrite_for_run
 from bytelatent.config.file_names import with_names_restored
 from bytelatent.config.keys import all_keys, validate
 from bytelatent.config.overrides import (
@@ -17,11 +17,12 @@ from bytelatent.config.overrides import (
     parse,
     rewrite,
     rewrite_value,
+    text_given,
 )
 from bytelatent.config.schema import Name, RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.nested import look_up, merged_at, replaced_at
-from bytelatent.core.schema import Precision, Section
+from bytelatent.core.schema import Precision, Section, Weights
 from bytelatent.data.config import SourcesConfig, TokenizerConfig
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.generation.config import GeneratorConfig, Sampling
@@ -47,6 +48,8 @@ class ModelCommand(Section):
     """A run folder, one checkpoint, a Hugging Face folder, a hub name or a Lingua checkpoint."""
     plugins: list[Name] = []
     """Python files that register the model's own parts. No other file is ever run."""
+    weights: Weights = "last"
+    """average takes the running average of a run that had optim.average.decay."""
     data: TextConfig = TextConfig()
 
 
@@ -56,7 +59,9 @@ class HeldOutConfig(TextConfig, SourcesConfig):
 
 class EvalCommand(ModelCommand):
     dump_dir: Name
-    """The folder whose evals.jsonl gets the results."""
+    """The folder whose evals.jsonl gets the results. With checkpoints=all, by default the run."""
+    checkpoints: Literal["newest", "all"] = "newest"
+    """all scores each kept checkpoint of a run, on the tasks that dump_dir lacks for its step."""
     data: HeldOutConfig = HeldOutConfig()
     eval: EvalConfig = EvalConfig()
 
@@ -64,6 +69,10 @@ class EvalCommand(ModelCommand):
 class GenerateCommand(Sampling, GeneratorConfig, ModelCommand):
     prompt: str | None = None
     """Taken verbatim. Unset, standard input is read: as one prompt, or in a chat, line by line."""
+    prompts_file: Name | None = None
+    """A .txt with a prompt on each line, or JSONL, CSV or Parquet with prompt or messages."""
+    out: Name | None = None
+    """A new JSONL file for those records, each with its completion. Unset, standard output."""
     seed: int | None = None
     """Repeats a sample."""
     chat: bool = False
@@ -79,8 +88,12 @@ class GenerateCommand(Sampling, GeneratorConfig, ModelCommand):
 
 
 class ExportCommand(ModelCommand):
+    model_path: Name | Annotated[list[Name], Field(min_length=1)]  # type: ignore[assignment]
+    """A run, checkpoint, Hugging Face folder or hub name. A list of them gives their mean."""
     out: Name
     """The new folder."""
+    format: Literal["transformers", "checkpoint"] = "transformers"
+    """checkpoint writes the weights alone in our own format, which holds any model."""
     dtype: Precision = "fp32"
     """Of the stored weights."""
     shard_gb: PositiveFloat = 5.0
@@ -96,6 +109,23 @@ class ReportCommand(Section):
     """The page. Unset, report.html in the folder, or for several folders in the current one."""
     metric: Name | None = None
     """Ranks the runs: a metric, or an evaluation such as piqa/acc. Unset, validation's."""
+    baseline: Name | None = None
+    """The run, or the swept values, from which the others' differences count. Unset, the first."""
+    steps: Name | None = None
+    """Draws only these steps, with every logged row, as in 4000:4200."""
+    predict: Name | tuple[Name, Name] | None = None
+    """What the scaling law is to predict: a run, or [parameters,tokens], as in [1.2B,24B]."""
+
+
+class DataCommand(Section):
+    step: PositiveInt
+    """The update whose batch is shown, as metrics.jsonl counts it."""
+    rows: list[NonNegativeInt] | None = None
+    """Only these rows of the batch, counted from 0. Fewer rows take less time."""
+    as_json: bool = Field(False, alias="json")
+    """Print one JSON object, with the token ids too."""
+    root_dir: Name | None = None
+    """Where the sources are now, if not at the run's data.root_dir."""
 
 
 class PrepareCommand(PreparationConfig):
@@ -142,6 +172,12 @@ def load_generate_command(arguments: Sequence[str]) -> GenerateCommand:
     if command.chat and command.patches_out:
         raise UserError("patches_out draws one prompt and its continuation. Leave out chat=true.")
 
+    if command.out and not command.prompts_file:
+        raise UserError("out is for the completions of a prompts_file. Give one, or leave out out.")
+    for key in ("prompt", "patches_out", "show_canvas", "history_turns"):
+        if command.prompts_file and key in command.changed_keys():
+            raise UserError(f"{key} is for one text or one chat. Leave it or prompts_file out.")
+
     def unescaped(token: int | str) -> int | str:
         return token if isinstance(token, int) else token.replace(r"\n", "\n").replace(r"\t", "\t")
 
@@ -158,12 +194,12 @@ def load_plan_command(arguments: Sequence[str]) -> tuple[RunConfig, PlanConfig]:
     own = [each for each in arguments if is_the_planners(*given_values([each]))]
     settings = load_command(PlanConfig, own)
     overrides = [each for each in arguments if each not in own]
-    values = compose(rewrite(overrides))
+    values = compose(rewrite_for_run(overrides))
     # An experiment with a preset of its pretrained model is planned without the network.
     is_preset = isinstance(values.get("model"), dict) and values["model"].get("family")
     preset = _PRESETS.get(str(values.get("init_from")))
     given = given_values(overrides)
-    if (is_preset or preset) and "init_from" not in given:
+    if (is_preset or preset) and not given.keys() & {"init_from", "branch_from"}:
         overrides.append("init_from=null")
         if preset and "model" not in given:
             overrides.append(f"model={preset}")
@@ -176,6 +212,8 @@ def load_prepare_command(arguments: Sequence[str]) -> PrepareCommand:
     command = load_command(
         PrepareCommand, [each for each in arguments if each not in choices], base
     )
+    if command.launcher.max_restarts:
+        raise UserError("launcher.max_restarts is for training. Run apps.prepare again to go on.")
     if command.launcher.name == "local" and command.launcher.nodes > 1:
         raise UserError("The local launcher has one node. For more, use launcher=slurm.")
     return command
@@ -190,6 +228,9 @@ def load_eval_command(arguments: Sequence[str]) -> EvalCommand:
 
     choices = [argument for argument in arguments if is_choice(argument)]
     others = _as_in_training([each for each in arguments if not is_choice(each)], "eval.generator.")
+    given = given_values(others)
+    if text_given(given, "checkpoints") == "all" and "model_path" in given:
+        others.insert(0, f"dump_dir={given['model_path']}")
     asked = load_command(EvalCommand, others)
     manifest = locate(asked.model_path).manifest
     run = manifest.config if manifest else {"eval": {}, "data": {}}

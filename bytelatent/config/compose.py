@@ -1,31 +1,27 @@
 """Hydra composes; the schema validates."""
 
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
-import hydra
-import yaml
-from hydra.core.config_store import ConfigStore
-from hydra.core.global_hydra import GlobalHydra
-from hydra.errors import HydraException, MissingConfigException
-from omegaconf import OmegaConf
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf import DictConfig, OmegaConf
 
+from bytelatent.config.branches import register_parents_config
+from bytelatent.config.budgets import position_of, with_steps_for_tokens
 from bytelatent.config.experiment_files import escaped
 from bytelatent.config.file_names import with_names_restored
-from bytelatent.config.keys import defaults, validate
+from bytelatent.config.hydra_block import SweepJob, apply_hydra_block, job_variables
+from bytelatent.config.hydra_session import compose_with_hydra_block, hydra_session
+from bytelatent.config.keys import validate
 from bytelatent.config.overrides import given_values, rewrite
 from bytelatent.config.own_objective import Replaced
 from bytelatent.config.plugins import check_registered
 from bytelatent.config.resolve import resolve
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import OBJECTIVES
-from bytelatent.core.errors import UserError, did_you_mean
-from bytelatent.system.host import HYDRA_VERSION, conf_dir
+from bytelatent.core.errors import UserError
+from bytelatent.system.ranks import own_place
 from bytelatent.system.yaml_limits import check_interpolations
 
 
@@ -36,23 +32,63 @@ def load_config(overrides: Sequence[str] = ()) -> RunConfig:
     return load_run(overrides)
 
 
-def load_run(overrides: Sequence[str], subfolder: str | None = None) -> RunConfig:
+def load_run(overrides: Sequence[str], job: SweepJob | None = None) -> RunConfig:
     """Composes, resolves and validates."""
-    arguments = rewrite(overrides)
-    values = compose(arguments)
-    if subfolder and isinstance(values.get("dump_dir"), str):
-        values["dump_dir"] = str(Path(values["dump_dir"], subfolder))
-    find_replaced = partial(_replaced_objective, arguments)
-    config = validate(RunConfig, resolve(values, given_values(arguments), find_replaced))
+    arguments = rewrite_for_run(overrides, job)
+    values = resolve(
+        compose(arguments, overrides, job),
+        given_values(arguments),
+        partial(_replaced_objective, arguments),
+        partial(_experiments_own_values, arguments),
+    )
+    config = validate(RunConfig, values)
     check_registered(config)
-    return config
+    ranks = place.ranks if (place := own_place()) else config.launcher.ranks
+    return with_steps_for_tokens(config, ranks, position_of(config))
+
+
+def rewrite_for_run(overrides: Sequence[str], job: SweepJob | None = None) -> list[str]:
+    """Without an experiment, a branch has its parent's config, and any other run the quickstart."""
+    subfolder = job.label if job else None
+    return rewrite(
+        overrides, lambda given: register_parents_config(given, subfolder) or "quickstart"
+    )
+
+
+def compose(
+    arguments: Sequence[str], typed: Sequence[str] = (), job: SweepJob | None = None
+) -> dict[str, Any]:
+    """The values that rewritten arguments give, not yet validated."""
+    with hydra_session():
+        composed = compose_with_hydra_block(arguments)
+        raw: Any = OmegaConf.to_container(composed)
+        check_interpolations(raw, "The config")
+        given = given_values(arguments)
+        if "scale" in given and "name" not in given:  # keep out of the real run's folder
+            composed.name = f"{raw['name']}_{given['scale']}"
+
+        folder = apply_hydra_block(composed, typed, given, job)
+        values = {str(key): _resolved(composed, key) for key in raw if key != "hydra"}
+        if isinstance(values.get("dump_dir"), str) and values["dump_dir"]:
+            values["dump_dir"] = folder
+        if (variables := job_variables(composed.hydra)) and isinstance(values["launcher"], dict):
+            values["launcher"]["env"] = variables | values["launcher"]["env"]
+        if job:
+            job.resolver_cache.update(OmegaConf.get_cache(composed))
+        return with_names_restored(values)
+
+
+def _resolved(composed: DictConfig, key: str) -> Any:
+    if OmegaConf.is_config(value := composed[key]):
+        return OmegaConf.to_container(value, resolve=True, throw_on_missing=True)
+    return value
 
 
 def _replaced_objective(arguments: Sequence[str]) -> Replaced:
     """The one that the run would have without the command line's keys of `objective`."""
     others = [each for each in arguments if not re.match(r"\++objective[.=]", each)]
-    with _hydra():
-        composed = hydra.compose("config", others, return_hydra_config=True)
+    with hydra_session():
+        composed = compose_with_hydra_block(others)
         name = str(composed.objective.name)
     if OBJECTIVES.is_built_in(name):
         return Replaced(name, by_command_line=True)
@@ -60,53 +96,14 @@ def _replaced_objective(arguments: Sequence[str]) -> Replaced:
     return Replaced(str(composed.hydra.runtime.choices["objective"]), by_command_line=False)
 
 
-def compose(arguments: Sequence[str]) -> dict[str, Any]:
-    """The values that rewritten arguments give, not yet validated."""
-    with _hydra():
-        composed = hydra.compose("config", list(arguments))
-        raw: Any = OmegaConf.to_container(composed)
-        check_interpolations(raw, "The config")
-        given = given_values(arguments)
-        if "scale" in given and "name" not in given:  # keep out of the real run's folder
-            composed.name = f"{raw['name']}_{given['scale']}"
-        values: Any = OmegaConf.to_container(composed, resolve=True, throw_on_missing=True)
-        return with_names_restored(values)
-
-
-@contextmanager
-def _hydra() -> Iterator[None]:
-    base = defaults(RunConfig)
-    del base["data"]["add_bos"]  # where nothing sets it, init_from may
-    base["objective"] = {"name": base["objective"]["name"]}  # The others lack this one's keys.
-    ConfigStore.instance().store("bytelatent_defaults", base)
-    # The caller may be a Hydra app itself.
-    callers, GlobalHydra.instance().hydra = GlobalHydra.instance().hydra, None
-    try:
-        with (
-            config_errors(),
-            hydra.initialize_config_dir(str(conf_dir()), version_base=HYDRA_VERSION),
-        ):
-            yield
-    finally:
-        GlobalHydra.instance().hydra = callers
-
-
-@contextmanager
-def config_errors() -> Iterator[None]:
-    try:
-        yield
-    except MissingConfigException as error:
-        group, _, name = (error.missing_cfg_file or "").rpartition("/")
-        options = sorted(error.options or [])
-        if not options:
-            raise UserError(str(error).partition("\n")[0]) from None
-        raise UserError(
-            f"There is no {group} {name}.{did_you_mean(name, options)} "
-            f"The choices are: {', '.join(options)}."
-        ) from None
-    except (HydraException, OmegaConfBaseException, yaml.YAMLError, ValueError) as error:
-        causes = (str(each).strip() for each in (error, error.__cause__) if each is not None)
-        raise UserError("\n".join(dict.fromkeys(causes))) from None
+def _experiments_own_values(arguments: Sequence[str]) -> dict[str, Any]:
+    """Unresolved. Of `model`, it has neither the defaults nor the preset's keys."""
+    files = [
+        each for each in arguments if re.match(r"\+(experiment|primary)=|hydra.searchpath", each)
+    ]
+    with hydra_session(without_defaults_of="model"):
+        values: Any = OmegaConf.to_container(compose_with_hydra_block([*files, "~model"]))
+    return values
 
 
 def to_yaml(config: RunConfig) -> str:

@@ -17,26 +17,77 @@ from bytelatent.system.ownership import is_our_environment
 from bytelatent.system.run_folder import RunFolder
 from bytelatent.system.yaml_limits import MOST_BYTES, check_interpolations, check_yaml
 
+# Entries of a primary config's defaults list that conf/config.yaml stands for already.
+_OURS = ("config", "/config", "bytelatent_defaults", {"experiment": None}, {"scale": None})
+
 
 def register_experiment(file: str, given: Mapping[str, str], is_scaled: bool) -> str:
     """Returns the option's name. `given` holds the command line's other keys and groups."""
-    path = Path(file)
+    return _register("experiment", Path(file), _values_of(Path(file), given, is_scaled))
+
+
+def register_primary(file: str, given: Mapping[str, str], is_scaled: bool) -> tuple[str, list[str]]:
+    """For the file of --config-name. Returns its option's name, and the folders to search too.
+
+    Our own conf/config.yaml stays Hydra's primary config, so the file's choices become overrides
+    of that one's.
+    """
+    path = Path(file).expanduser().absolute()
+    values = _values_of(path, given, is_scaled)
+    folders = [f"file://{path.parent}"]
+    if isinstance(values.get("hydra"), dict):
+        folders += values["hydra"].pop("searchpath", [])
+    if "defaults" in values:
+        entries = [_as_absolute(each, path) for each in values["defaults"] if each not in _OURS]
+        # Hydra wants the overrides last.
+        values["defaults"] = sorted(entries, key=lambda each: "override " in str(each))
+    return _register("primary", path, values), folders
+
+
+def _as_absolute(entry: Any, file: Path) -> Any:
+    """An entry of a defaults list, as it reads the same from within any group."""
+    if isinstance(entry, str):
+        if entry == "_self_" or entry.startswith("/"):
+            return entry
+        is_in_a_group = file.parent.name == "experiment"
+        return f"/experiment/{entry}" if is_in_a_group else f"/{entry}"
+    if not (isinstance(entry, dict) and len(entry) == 1):
+        return entry  # which Hydra refuses
+    [(key, choice)] = entry.items()
+    *keywords, group = str(key).split()
+    group = group.removeprefix("/")
+    if group in ("experiment", "scale"):  # The command line may add another on top.
+        return f"/{group}/{choice}"
+    return {" ".join([*(["override"] if group in GROUPS else keywords), f"/{group}"]): choice}
+
+
+def _register(group: str, path: Path, values: dict[Any, Any]) -> str:
+    check_interpolations(values, path)
+    name = re.sub(r"[^A-Za-z0-9]", "_", path.name)
+    ConfigStore.instance().store(name, values, group, "_global_")
+    return name
+
+
+def _values_of(path: Path, given: Mapping[str, str], is_scaled: bool) -> dict[Any, Any]:
     values: dict[Any, Any] = {"name": path.stem} | _read(path.expanduser())
     if not given.keys() & {"name", "dump_dir"} and not is_scaled:
         values |= _folder_of_a_moved_run(path.expanduser(), values)
     is_renamed = given.get("name", str(values["name"])).strip("'\"") != str(values["name"])
     if (is_renamed or is_scaled) and "${name}" not in str(values.get("dump_dir", "${name}")):
         values["dump_dir"] = str(Path(str(values["dump_dir"])).parent / "${name}")
-    if "defaults" not in values:  # a whole config, whose section would hide a group's choice
-        for group in [key for key, choice in given.items() if not choice.startswith("{")]:
-            if group in GROUPS:
-                values.pop(group, None)
+    return making_room_for(given, values, is_scaled)
+
+
+def making_room_for(
+    given: Mapping[str, str], values: dict[Any, Any], is_scaled: bool = False
+) -> dict[Any, Any]:
+    """Without the settings that would hide the command line's choice of a group."""
+    if "defaults" not in values:  # It is a whole config.
+        chosen = {key for key in GROUPS if not given.get(key, "{").startswith("{")}
+        values = {key: value for key, value in values.items() if key not in chosen}
     if ("launcher" in given or is_scaled) and isinstance(values.get("launcher"), dict):
-        values["launcher"].pop("name", None)
-    check_interpolations(values, path)
-    name = re.sub(r"[^A-Za-z0-9]", "_", path.name)
-    ConfigStore.instance().store(name, values, "experiment", "_global_")
-    return name
+        values = values | {"launcher": {k: v for k, v in values["launcher"].items() if k != "name"}}
+    return values
 
 
 def _folder_of_a_moved_run(file: Path, values: Mapping[Any, Any]) -> dict[str, str]:

@@ -1,16 +1,19 @@
 """Puts the architecture and the tokenizer of `init_from` in the place of the config's."""
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
+from bytelatent.checkpoint.branching import BranchPoint
 from bytelatent.checkpoint.store import CheckpointStore, Manifest
 from bytelatent.config.keys import validate
 from bytelatent.config.overrides import keys_given
 from bytelatent.config.schema import RunConfig
+from bytelatent.config.surgery import ROPE_KEYS, rope_keys_given, with_longer_context, with_rope
 from bytelatent.core.errors import UserError
-from bytelatent.core.nested import look_up, merged, replaced_at
-from bytelatent.data.config import TokenizerConfig
-from bytelatent.data.corpus import config_tokenizer
+from bytelatent.core.nested import has_path, look_up, merged, replaced_at
+from bytelatent.data.config import DataConfig, TokenizerConfig
+from bytelatent.data.corpus import config_tokenizer, with_tokens_of
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.models.config import (
     NETWORK_SECTIONS,
@@ -24,16 +27,28 @@ from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import from_checkpoint, locate
 from bytelatent.system.run_folder import RunFolder
 
+logger = logging.getLogger(__name__)
+
 Values = dict[str, Any]
 
 
-def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
-    """`given` is the command line, whose keys must agree with the pretrained model."""
+def adopt_pretrained(
+    values: Values,
+    given: Mapping[str, str],
+    experiment: Values,
+    branch_point: BranchPoint | None = None,
+) -> Values:
+    """`given` is the command line, whose keys must be surgery or agree with the pretrained model.
+
+    `experiment` holds what the experiment's own files set, without the model's preset.
+    """
     if not all(isinstance(values.get(section), dict) for section in ("model", "data")):
         return values  # which validation refuses
     origin, data = str(values["init_from"]), dict(values["data"])
     # A resume needs nothing of the origin, which may be gone.
     own, _ = CheckpointStore(RunFolder.at(str(values["dump_dir"])).checkpoints).newest_sound()
+    if branch_point:
+        own = own or branch_point.checkpoint
     resumed = own if own and _may_go_on(own.manifest, origin) else None
     stored = from_checkpoint(resumed) if resumed else locate(origin)
 
@@ -50,10 +65,14 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
         raise UserError(
             f"init_from={origin} is a reward model, so it can start only objective=orm."
         )
-    _check_model(origin, stored.model, asked, given)
+    is_new = resumed is None or bool(branch_point and resumed.manifest == branch_point.manifest)
+    rope = _rope_changes(stored.model, values, given, experiment, is_new)
+    model = with_rope(model, rope)
+    model["vocab_size"] = _vocab_size(stored, asked, data, given)
+    _check_model(origin, stored.model, model["vocab_size"], asked, given)
     settings = {key: asked.get(key) for key in NOT_ARCHITECTURE if key != "family"}
-    for key in ("init_zero_outputs", "init_head_std"):  # They may not suit it, and it has weights.
-        del settings[key]
+    for key in {"init_zero_outputs", "init_head_std"} - keys_given("model", given):
+        del settings[key]  # A preset's may not suit it, and it has weights.
     if stored.model.ties_head:  # whose logits it scales
         del settings["mup_base_dim"]
     if stored.model.positions != "learned":
@@ -64,7 +83,58 @@ def adopt_pretrained(values: Values, given: Mapping[str, str]) -> Values:
     for key in NETWORK_SECTIONS:
         settings[key] = _network_section(key, model[key], asked.get(key), given)
     model |= {key: value for key, value in settings.items() if value is not None}
+    if rope or branch_point:
+        model = with_longer_context(model, stored.model, data, given)
     return values | {"model": model, "data": data}
+
+
+def _rope_changes(
+    stored: ModelConfig, values: Values, given: Mapping[str, str], experiment: Values, is_new: bool
+) -> dict[str, Any]:
+    """By `ROPE_KEYS`: those on the command line, and those that the experiment sets itself."""
+    keys, own, theirs = rope_keys_given(given), experiment.get("model"), stored.model_dump()
+    asked = {key: look_up(values["model"], key.split(".")) for key in ROPE_KEYS}
+    if isinstance(own, dict) and not _is_another_model(experiment, stored, values["init_from"]):
+        written = [key for key in ROPE_KEYS if key not in keys and has_path(own, key.split("."))]
+        if is_new:
+            keys += written
+        elif idle := [key for key in written if with_rope(theirs, {key: asked[key]}) != theirs]:
+            logger.warning(
+                "The run began without the experiment's model.%s, and goes on so. "
+                "For that change, start another run or a branch.",
+                idle[0],
+            )
+    return {key: asked[key] for key in keys}
+
+
+def _is_another_model(experiment: Values, stored: ModelConfig, origin: str) -> bool:
+    """An experiment that spells out a whole architecture is a preset, which init_from replaces."""
+    own = experiment["model"]
+    is_a_runs_config = {"family", "heads"} <= own.keys()
+    if is_a_runs_config and experiment.get("init_from") != origin:
+        return True
+    return any(key in own and own[key] != getattr(stored, key) for key in ("dim", "n_layers"))
+
+
+def _vocab_size(
+    stored: Pretrained, asked: Values, data: Values, given: Mapping[str, str]
+) -> int | None:
+    """Added tokens take the rows that only padded the vocabulary, and then new ones."""
+    size, keys = stored.model.vocab_size, keys_given("model", given)
+    lists = {key: data.get(key) or [] for key in ("added_tokens", "added_special_tokens")}
+    padding = {key: asked[key] for key in keys & {"vocab_multiple_of", "vocab_size"}}
+    padded = validate(ModelConfig, padding)
+    if size is None or not any(lists.values()):
+        if size and size % padded.vocab_multiple_of:
+            raise UserError(
+                f"init_from={stored.origin} has a vocabulary of {size}, which "
+                "model.vocab_multiple_of cannot pad without added tokens. Take the override away."
+            )
+        return size
+    config = validate(DataConfig, lists | {"sources": {"any": 1}, "tokenizer": data["tokenizer"]})
+    tokenizer = stored.tokenizer if stored.tokenizer_config else config_tokenizer(config.tokenizer)
+    needed = max(size, with_tokens_of(config, tokenizer).vocab_size, padded.vocab_size or 0)
+    return padded.padded_vocabulary(needed)
 
 
 def starting_tokenizer(config: RunConfig) -> Tokenizer | None:
@@ -102,12 +172,22 @@ def _network_section(key: str, stored: Values | None, asked: Any, given: Mapping
     return stored
 
 
-def _check_model(origin: str, stored: ModelConfig, asked: Values, given: Mapping[str, str]) -> None:
-    keys = keys_given("model", given)
+def _check_model(
+    origin: str,
+    stored: ModelConfig,
+    vocab_size: int | None,
+    asked: Values,
+    given: Mapping[str, str],
+) -> None:
+    stored = stored.model_copy(update={"vocab_size": vocab_size})
+    keys, surgery = keys_given("model", given), rope_keys_given(given)
     if not given.get("model", "{").startswith("{"):  # a preset, which may leave these two open
         keys |= {key for key in asked if asked[key] or key not in ("vocab_size", "max_seqlen")}
     addable = {key for key, network in NETWORK_SECTIONS.items() if network.may_be_added}
-    changes = {key: asked[key] for key in keys - {"heads", *addable}}
+    changes = {key: asked.get(key) for key in keys - {"heads", *addable, *surgery}}
+    if isinstance(full := changes.get("full_layers"), dict):
+        others = {key: new for key, new in full.items() if f"full_layers.{key}" not in surgery}
+        changes["full_layers"] = others or stored.model_dump()["full_layers"]
     if changes.get("ffn_dim_multiplier") or "multiple_of" in changes:
         changes.setdefault("ffn_dim", None)
     whole, theirs = stored.model_dump(), dotted(stored.architecture())

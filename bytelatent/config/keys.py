@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterator, Mapping
 from functools import cache
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
@@ -45,6 +45,18 @@ def holds_text(schema: type[Section], key: str) -> bool:
     kinds = () if field is None else get_args(field.annotation) or (field.annotation,)
     is_plain = field is not None and get_origin(field.annotation) not in (list, dict)
     return is_plain and any(kind is str or get_args(kind)[:1] == (str,) for kind in kinds)
+
+
+def takes_a_list(schema: type[Section], key: str) -> bool:
+    """In place of one value."""
+    return any(
+        get_origin(_bare(kind)) in (list, tuple)
+        for kind in get_args(all_keys(schema)[key].annotation)
+    )
+
+
+def _bare(kind: Any) -> Any:
+    return get_args(kind)[0] if get_origin(kind) is Annotated else kind
 
 
 def defaults(schema: type[Section]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,15 +11,20 @@ from hydra.core.override_parser.overrides_parser import OverridesParser
 from hydra.core.override_parser.types import Override, Quote, QuotedString
 from hydra.errors import HydraException
 
-from bytelatent.config.experiment_files import check_config_folder, register_experiment
+from bytelatent.config.experiment_files import (
+    check_config_folder,
+    register_experiment,
+    register_primary,
+)
 from bytelatent.config.file_names import as_dotted_entry, restored_text, with_names_disguised
-from bytelatent.config.keys import all_keys, free_mapping_of, holds_text, unknown_key
+from bytelatent.config.keys import all_keys, free_mapping_of, holds_text, takes_a_list, unknown_key
 from bytelatent.config.schema import GROUPS, RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.schema import Section
 
 # Each is merged over what comes before it, in whichever order the user names them.
-LAYERS = ("experiment", "scale")
+# The first is the file that --config-name names.
+LAYERS = ("primary", "experiment", "scale")
 _MIXES = ("data.sources", "data.sources_after")
 
 
@@ -60,6 +65,8 @@ def keeping_text(schema: type[Section], argument: str) -> str:
         override = parse(argument)
         if override.is_sweep_override() or isinstance(override.value(), str | None):
             return argument
+    if value.startswith("[") and takes_a_list(schema, key.lstrip("+")):
+        return argument
     return f"{key}={quoted(value)}"
 
 
@@ -74,6 +81,12 @@ def given_values(arguments: Sequence[str]) -> dict[str, str]:
     return dict(argument.lstrip("+~").partition("=")[::2] for argument in arguments)
 
 
+def text_given(given: Mapping[str, str], key: str) -> str | None:
+    """The value of a name or a path, without its quotes."""
+    value = parse(f"key={given[key]}").value() if given.get(key) else None
+    return None if value is None else str(value)
+
+
 def keys_given(section: str, given: Mapping[str, str]) -> set[str]:
     """The keys directly in `section` that the command line sets."""
     inside = (key.removeprefix(f"{section}.") for key in given if key.startswith(f"{section}."))
@@ -84,8 +97,18 @@ def keys_given(section: str, given: Mapping[str, str]) -> set[str]:
     return keys
 
 
-def rewrite(arguments: Sequence[str], experiment: str | None = "quickstart") -> list[str]:
-    layers, others = {"experiment": experiment}, []
+def is_for_hydra(argument: str) -> bool:
+    return re.match(r"[+~]*hydra[./]", argument) is not None
+
+
+def rewrite(
+    arguments: Sequence[str],
+    experiment: str | Callable[[Mapping[str, str]], str] | None = "quickstart",
+) -> list[str]:
+    """`experiment` counts where they name none. A function chooses it from the other keys."""
+    layers: dict[str, str] = {}
+    others: list[str] = []
+    folders: list[str] = []
     for argument in arguments:
         key, _, value = argument.lstrip("+").partition("=")
         if key in (*LAYERS, *GROUPS) and not value.startswith("{") and not _is_a_name(value):
@@ -93,19 +116,29 @@ def rewrite(arguments: Sequence[str], experiment: str | None = "quickstart") -> 
         if key in LAYERS:
             layers[key] = value
         elif key == "hydra.searchpath":
+            folders += map(str, _as_list(parse(argument).value()))
+        elif is_for_hydra(argument):
             others.append(argument)
-            for place in _as_list(parse(argument).value()):
-                check_config_folder(Path(str(place).removeprefix("file://")))
         elif key in GROUPS and not value.startswith("{"):
             others.append(f"{key}={value}")
-        elif layer := difflib.get_close_matches(key, LAYERS, cutoff=0.75):
+        elif layer := difflib.get_close_matches(key, LAYERS[1:], cutoff=0.75):
             raise UserError(f"There is no key {key}. Did you mean +{layer[0]}?")
         else:
             others += rewrite_value(RunConfig, keeping_text(RunConfig, argument))
-    if (file := layers["experiment"] or "").lower().endswith((".yaml", ".yml")):
-        given = given_values(others)
-        layers["experiment"] = register_experiment(file, given, is_scaled="scale" in layers)
-    return [f"+{key}={layers[key]}" for key in LAYERS if layers.get(key)] + others
+
+    given, is_scaled = given_values(others), "scale" in layers
+    if "primary" in layers:
+        layers["primary"], own_folders = register_primary(layers["primary"], given, is_scaled)
+        folders += own_folders
+    elif "experiment" not in layers and experiment:
+        layers["experiment"] = experiment if isinstance(experiment, str) else experiment(given)
+    if (file := layers.get("experiment", "")).lower().endswith((".yaml", ".yml")):
+        layers["experiment"] = register_experiment(file, given, is_scaled)
+    for folder in folders:
+        check_config_folder(Path(folder.removeprefix("file://")))
+    if folders:
+        others.append(f"hydra.searchpath=[{','.join(map(quoted, dict.fromkeys(folders)))}]")
+    return [f"+{key}={layers[key]}" for key in LAYERS if key in layers] + others
 
 
 def _as_list(value: object) -> list[object]:

@@ -46,6 +46,31 @@ REFUSED = (
         "data.sources_after, n_views, text_field and text_unit are for objective=next_token.",
     ),
     Rule(
+        lambda c: c.objective.reads != "text" and bool(c.tokens or c.flops),
+        "tokens and flops are for objective=next_token. Give epochs or steps instead.",
+    ),
+    Rule(
+        lambda c: c.optim.schedule_start >= c.steps and not (c.epochs or c.tokens),
+        "optim.schedule_start must lie before the last step. Raise steps.",
+    ),
+    Rule(
+        lambda c: bool(c.branch_from) and c.launcher.name == "azureml",
+        "A branch links its parent's checkpoint, so it needs launcher=local or launcher=slurm.",
+    ),
+    Rule(
+        lambda c: c.data.adds_tokens and c.model.network.reads_bytes,
+        "A model that reads bytes can have no added tokens. Empty both lists of them.",
+    ),
+    Rule(
+        lambda c: c.data.adds_tokens and bool(c.lora.rank or c.objective.may_have_reference),
+        "LoRA's base and a reference model lack the rows of added tokens. Add the tokens in a run "
+        "of their own, and start from that.",
+    ),
+    Rule(
+        lambda c: bool(c.optim.average.decay and c.lora.rank),
+        "The mean of LoRA's factors is not the mean of the weights. Set optim.average.decay=null.",
+    ),
+    Rule(
         lambda c: c.objective.reads == "prompts" and c.data.packing,
         "Rollouts are not packed. Set data.packing=false.",
     ),
@@ -151,6 +176,10 @@ REFUSED = (
         ),
         "Preferences and RL compare scores, which capacity, router noise and forced balance "
         "would bias. Turn those off in model.routing.",
+    ),
+    Rule(
+        lambda c: c.launcher.name == "azureml" and c.launcher.max_restarts > 0,
+        "launcher.max_restarts is for launcher=local and launcher=slurm. Set it to 0.",
     ),
     Rule(
         lambda c: c.launcher.name == "local" and c.launcher.nodes > 1,

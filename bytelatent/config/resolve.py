@@ -3,6 +3,8 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from bytelatent.config.branches import find_branch_point, with_anneal, with_branch_settings
+from bytelatent.config.budgets import with_counted_tokens, with_one_length
 from bytelatent.config.cases import apply_cases
 from bytelatent.config.init_from import adopt_pretrained
 from bytelatent.config.overrides import keys_given
@@ -17,7 +19,10 @@ Values = dict[str, Any]
 
 
 def resolve(
-    values: Values, given: Mapping[str, str], find_replaced: Callable[[], Replaced]
+    values: Values,
+    given: Mapping[str, str],
+    find_replaced: Callable[[], Replaced],
+    find_experiment: Callable[[], Values],
 ) -> Values:
     """`given` is the command line, whose keys no stage overrules.
 
@@ -28,10 +33,18 @@ def resolve(
         own_keys = keys_given("objective", given)
         values["objective"] = with_needs_of_own_objective(objective, own_keys, find_replaced)
     values = apply_cases(values, given)
-    values = _with_one_length(values, given)
+    values = with_one_length(values, given)
+
+    parent, branch_point = values.get("branch_from"), None
+    if parent and (branch_point := find_branch_point(str(parent), str(values.get("dump_dir")))):
+        values = with_branch_settings(values, given, branch_point)
     if values.get("init_from"):
-        values = adopt_pretrained(values, given)
-    values = with_derived_values(values)
+        values = adopt_pretrained(values, given, find_experiment(), branch_point)
+
+    # A budget may follow from the model, and the batch and the rates may follow from the budget.
+    values = with_derived_values(values, only=("model.", "data.seq_len"))
+    values = with_derived_values(with_counted_tokens(values))
+    values = with_anneal(values, given, branch_point)
     if isinstance(values.get("launcher"), dict):
         values["launcher"] = _for_chosen_launcher(values["launcher"], given)
     return _with_the_objectives_parts(values, given)
@@ -42,15 +55,6 @@ def _load_plugins(values: Mapping[str, Any]) -> None:
     if not isinstance(files, list):
         raise UserError(f"plugins is a list of files, as in 'plugins=[{files}]'.")
     load_run_plugins([str(file) for file in files], str(values.get("dump_dir")))
-
-
-def _with_one_length(values: Values, given: Mapping[str, str]) -> Values:
-    """`steps` on the command line replaces an experiment's `epochs`."""
-    if "steps" not in given:
-        return values
-    if "epochs" in given and values["epochs"] is not None:
-        raise UserError("epochs decides the number of steps. Give one of the two.")
-    return values | {"epochs": None}
 
 
 def _with_the_objectives_parts(values: Values, given: Mapping[str, str]) -> Values:

@@ -1,4 +1,4 @@
-"""What may change when a run goes on."""
+"""What may change when a run goes on, in its own folder or as a branch."""
 
 from collections.abc import Mapping
 from fnmatch import fnmatchcase
@@ -7,14 +7,18 @@ from typing import Any, NamedTuple
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.config.keys import flatten, validate
 from bytelatent.config.schema import RunConfig
+from bytelatent.config.surgery import ROPE_KEYS
 from bytelatent.core.errors import UserError
+from bytelatent.core.nested import look_up
 from bytelatent.data.config import ReadingConfig
 from bytelatent.models.config import DROPOUTS, INITIAL_VALUES, ModelConfig, dotted
+from bytelatent.optim.config import GroupConfig
 
 # Keys, and whole sections, that leave what is learned alone. The contents of the data, the
 # tokenizer and the plugins are compared instead of their paths. Sections name further keys.
 _FREE = (
     *("name", "dump_dir", "init_from", "probe_freq", "async_eval_gpus", "plugins", "callbacks"),
+    *("branch_from", "metric", "flops"),
     *("checkpoint", "eval", "logging", "profiling", "stop", "resume", "distributed", "launcher"),
     *("data.root_dir", "data.batch_size", "data.load_async", "data.num_workers"),
     *("data.prefetch_size", "data.tokenizer", "model", "data.pad_to_multiple"),
@@ -60,14 +64,7 @@ def check_resume(
         raise UserError(
             _listing(f"{where} with another model:", reshaped, f"Undo that, or {start_anew}.")
         )
-    old_keys, new_keys = flatten(earlier), flatten(config)
-    changes = _changes(old_keys, new_keys)
-    changes = [change for change in changes if not _is_free(change.key, earlier, config)]
-    if {each.sha256 for each in saved.plugins} != {each.sha256 for each in new.plugins}:
-        old_files, new_files = (
-            ", ".join(map(str, each.plugins)) or "none" for each in (saved, new)
-        )
-        changes.append(Change("plugins", old_files, new_files))
+    changes = _changes_to_learning(saved, new, earlier, config)
     decisive = [change for change in changes if not _only_renames(change, renamed or {})]
     if decisive and not config.resume.accept_changes:
         remedy = (
@@ -82,6 +79,62 @@ def check_resume(
         raise UserError(f"{where} with another objective.reference. Undo that, or {start_anew}.")
     if config.steps < saved.step:
         raise UserError(f"{where}, past steps={config.steps}. Raise steps, or {start_anew}.")
+    return changes
+
+
+def check_branch(parent: Manifest, new: Manifest, config: RunConfig) -> list[Change]:
+    """A branch may change all that leaves its parent's weights and optimizer state of use."""
+    where = f"branch_from={config.branch_from} is at step {parent.step}"
+    remedy = "Undo that, or take its weights alone with init_from."
+    if parent.tokenizer_fingerprint != new.tokenizer_fingerprint:
+        raise UserError(f"{where} with another tokenizer, or other added tokens. {remedy}")
+    earlier = validate(RunConfig, parent.config)
+    old_shape = _architecture(_without_rope(parent.model), earlier)
+    new_shape = _architecture(_without_rope(new.model), config)
+    # Freezing leaves state unread, but thawing would need some that was never saved.
+    groups = [
+        each for each in config.optim.groups if not each.frozen or each in earlier.optim.groups
+    ]
+    new_shape["optim.groups"] = _groups_with_other_state(groups)
+
+    changes = _changes_to_learning(parent, new, earlier, config)
+    surgery = _changes(_rope_of(parent.model), _rope_of(new.model))
+    refused = _changes(old_shape, new_shape)
+    refused += [change for change in changes if change.key == "objective.reference"]
+    if refused:
+        raise UserError(_listing(f"{where}, and a branch cannot change these:", refused, remedy))
+    if config.steps <= parent.step:
+        raise UserError(
+            f"{where}, and this run would end at step {config.steps}. steps and tokens count "
+            "from the parent's start: raise one of them."
+        )
+    return changes + surgery
+
+
+def _rope_of(model: ModelConfig) -> dict[str, Any]:
+    values = model.model_dump()
+    return {f"model.{key}": look_up(values, key.split(".")) for key in ROPE_KEYS}
+
+
+def _without_rope(model: ModelConfig) -> ModelConfig:
+    """With the defaults in place of the keys that surgery may change."""
+    plain = {"rope_theta": ModelConfig.model_fields["rope_theta"].default, "rope_scaling": None}
+    full = model.full_layers and model.full_layers.model_copy(update=dict.fromkeys(plain))
+    return model.model_copy(
+        update=plain | {"full_layers": full if full and full.replacements else None}
+    )
+
+
+def _changes_to_learning(
+    saved: Manifest, new: Manifest, earlier: RunConfig, config: RunConfig
+) -> list[Change]:
+    changes = _changes(flatten(earlier), flatten(config))
+    changes = [change for change in changes if not _is_free(change.key, earlier, config)]
+    if {each.sha256 for each in saved.plugins} != {each.sha256 for each in new.plugins}:
+        old_files, new_files = (
+            ", ".join(map(str, each.plugins)) or "none" for each in (saved, new)
+        )
+        changes.append(Change("plugins", old_files, new_files))
     return changes
 
 
@@ -109,7 +162,7 @@ def _architecture(model: ModelConfig, run: RunConfig) -> dict[str, Any]:
         "optim": {
             "name": run.optim.name,
             "roles": run.optim.optimizers_by_role,
-            "groups": _groups_with_other_state(run),
+            "groups": _groups_with_other_state(run.optim.groups),
         },
     }
     return {
@@ -117,10 +170,10 @@ def _architecture(model: ModelConfig, run: RunConfig) -> dict[str, Any]:
     }
 
 
-def _groups_with_other_state(run: RunConfig) -> list[dict[str, Any]]:
+def _groups_with_other_state(all_groups: list[GroupConfig]) -> list[dict[str, Any]]:
     """The groups that decide which parameters have which optimizer's state."""
     keys = {"match", "frozen", "optimizer"}
-    groups = [group.model_dump(include=keys, exclude_defaults=True) for group in run.optim.groups]
+    groups = [group.model_dump(include=keys, exclude_defaults=True) for group in all_groups]
     while groups and groups[-1].keys() == {"match"}:
         groups.pop()
     return groups

@@ -24,10 +24,11 @@ _NANOCHATS_BATCH, _NANOCHATS_BUDGET, _BATCH_EXPONENT = 2**19, 1.3e9, 0.383
 _TUNED_DIM, _TUNED_BATCH, _TUNED_STEPS, _TUNED_LR = 128, 1024, 160, 0.007
 
 
-def with_derived_values(values: Values) -> Values:
+def with_derived_values(values: Values, only: tuple[str, ...] = ("",)) -> Values:
+    """For the keys that begin with any of `only`."""
     laws = _Laws(values)
     for key, value in leaves(values).items():
-        if value == DERIVED and key in _LAWS:
+        if value == DERIVED and key in _LAWS and key.startswith(only):
             values = replaced_at(values, key.split("."), _LAWS[key](laws))
     return values
 
@@ -38,6 +39,8 @@ class _Laws:
 
     def _value(self, key: str) -> Any:
         value = look_up(self._values, key.split("."))
+        if key == "steps" and self._values.get("tokens"):  # which outranks an experiment's steps
+            return self.steps()
         return _LAWS[key](self) if value == DERIVED and key in _LAWS else value
 
     def _is_given(self, key: str) -> bool:
@@ -96,7 +99,8 @@ class _Laws:
         return math.gcd(_ROWS_IN_A_PASS, self._count("data.global_batch_size"))
 
     def global_batch_size(self) -> int:
-        if self._is_given("steps") and self._is_given("data.batch_size"):
+        has_length = self._is_given("steps") or self._value("tokens")
+        if has_length and self._is_given("data.batch_size"):
             return self._count("data.batch_size")  # These two describe a run of the user's own.
         budget = self._token_budget()
         by_nanochat = _NANOCHATS_BATCH * (budget / _NANOCHATS_BUDGET) ** _BATCH_EXPONENT
@@ -104,9 +108,13 @@ class _Laws:
         return _nearest_power_of_two(max(1, tokens / self._count("data.seq_len")))
 
     def steps(self) -> int:
+        if tokens := self._value("tokens"):
+            return -(-tokens // self._batch_tokens())
         return max(1, self._token_budget() // self._batch_tokens())
 
     def _token_budget(self) -> int:
+        if tokens := self._value("tokens"):
+            return tokens
         weights = 12 * self._count("model.n_layers") * self._count("model.dim") ** 2
         return _TOKENS_PER_WEIGHT * weights
 

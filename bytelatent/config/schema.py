@@ -32,10 +32,20 @@ class RunConfig(Section):
     """Updates in the whole run."""
     epochs: PositiveFloat | None = None
     """Post-training: passes over the examples, from which steps is then derived."""
+    tokens: PositiveInt | None = None
+    """Pretraining: the run's length in place of steps, as in 20B, or 20x the parameters."""
+    flops: PositiveFloat | None = None
+    """Pretraining: the same as a budget of compute, as in 1e18, from which tokens follows."""
     seed: int = 42
     """Decides the initial weights and the order of the data."""
     init_from: str | None = None
     """A run, checkpoint, Hugging Face folder or hub name: its model and tokenizer start the run."""
+    branch_from: Name | None = None
+    """A run or checkpoint, whose step, weights, optimizer and data position this run takes over."""
+    anneal: bool = False
+    """In a branch, sets optim's keys so that the rate falls linearly from the parent's to 0."""
+    metric: Name | None = None
+    """What a search optimizes and a report ranks by, such as piqa/acc. Unset, validation's."""
     probe_freq: PositiveInt | None = None
     """Steps between statistics of activations, attention, weights and gradients in probes.jsonl."""
     async_eval_gpus: PositiveInt | None = None

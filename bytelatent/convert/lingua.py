@@ -6,6 +6,7 @@ from bytelatent.convert.tables import DASHBOARDS, Table
 from bytelatent.convert.translation import Request, Translation, as_number
 from bytelatent.core.errors import UserError
 from bytelatent.core.nested import leaves
+from bytelatent.optim.config import SCHEDULES_OF_KEY
 
 _SAME = {
     "": "name dump_dir steps seed probe_freq async_eval_gpus",
@@ -29,7 +30,8 @@ TABLE = Table(
         "data.tokenizer.name": "data.tokenizer.name",
         "data.batch_size": "grad_acc_steps",
         "model.vocab_size": "model.vocab_size",
-        "optim.scheduler": "optim.scheduler",
+        "optim.scheduler": """optim.scheduler optim.cycle_length optim.cosine_theta optim.exp_factor
+            optim.decay_fraction""",
         "distributed.model_dtype": "distributed.model_dtype",
         "distributed.float8": "distributed.float8_recipe",
     },
@@ -49,12 +51,10 @@ TABLE = Table(
             eval.generator.max_prompt_len eval.generator.until""",
         "Each source is validated on its own held-out files.": """eval.validation.root_dir
             eval.validation.sources eval.validation.use_val_from_train_src""",
-        "It shapes a schedule that is not supported.": """optim.exp_factor optim.decay_fraction
-            optim.annealing_step""",
+        "It does nothing in Lingua either.": "optim.annealing_step",
     },
     unsupported={
         "Initial weights scale with depth only as in Megatron.": "model.init_std_factor=disabled",
-        "The cosine has one cycle, at an even pace.": "optim.cycle_length=1 optim.cosine_theta=1",
         "init_from starts the optimizer afresh.": "checkpoint.continue_training_from_init=false",
     },
 )
@@ -72,10 +72,7 @@ def translate(recipe: dict[Any, Any], request: Request) -> Translation:
     t = Translation("a Lingua recipe", TABLE, theirs, request)
     _data(t)
     _model(t)
-    schedules = {name: name for name in ("cosine", "linear", "constant")}
-    if t.choose("optim.scheduler", "optim.scheduler", schedules) == "constant":
-        t.put("optim.warmup", 0, "optim.scheduler")
-        t.skip("Lingua's constant schedule has no warm-up.", "optim.warmup")
+    _schedule(t)
     t.copy("distributed.fsdp_type", "distributed.fsdp_type", "no_shard")
     if t.ours["distributed.fsdp_type"] == "no_shard":
         t.ours.pop("distributed.dp_replicate", None)
@@ -88,6 +85,19 @@ def translate(recipe: dict[Any, Any], request: Request) -> Translation:
     elif theirs.get("eval.validation", "") is None:
         t.put("eval.validation", None)
     return t
+
+
+def _schedule(t: Translation) -> None:
+    schedules = {name: name for name in ("cosine", "linear", "constant", "inv_sqrt")}
+    name = t.choose("optim.scheduler", "optim.scheduler", schedules | {"wsd": "lingua_wsd"})
+    if name == "constant":
+        t.put("optim.warmup", 0, "optim.scheduler")
+        t.skip("Lingua's constant schedule has no warm-up.", "optim.warmup")
+    for key, users in (SCHEDULES_OF_KEY | {"decay_fraction": ("lingua_wsd",)}).items():
+        if (name or "cosine") in users:
+            t.copy(f"optim.{key}", f"optim.{key}")
+        else:
+            t.skip("It shapes another schedule than the recipe's.", f"optim.{key}")
 
 
 def _data(t: Translation) -> None:

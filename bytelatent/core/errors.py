@@ -20,6 +20,9 @@ _REMEDIES = {
     errno.ELOOP: "Mend the link, which leads back to itself.",
 }
 
+# It opens the message of a run that has diverged, by which others know such a run.
+DIVERGED = "Training has diverged"
+
 
 class UserError(Exception):
     """A mistake in a config, a file or a command. The message names the cause and the remedy."""

@@ -23,6 +23,12 @@ def look_up(values: Any, path: Sequence[str]) -> Any:
     return values
 
 
+def has_path(values: Any, path: Sequence[str]) -> bool:
+    """Even if its value is None."""
+    section = look_up(values, path[:-1])
+    return isinstance(section, dict) and path[-1] in section
+
+
 def merged(old: Any, new: Any) -> Any:
     if not (isinstance(old, dict) and isinstance(new, dict)):
         return new

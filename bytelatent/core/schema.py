@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 Precision = Literal["bf16", "fp32"]
 Heads = Literal["vocabulary", "value", "both"]
+# Of a checkpoint: its weights after its last step, or their running average.
+Weights = Literal["last", "average"]
 # Where an outcome reward model is read: at a text's last token, or at its reply's terminator.
 RewardToken = Literal["last", "terminator"]
 # What an objective takes from a record.

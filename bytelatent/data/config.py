@@ -125,11 +125,19 @@ class DataConfig(ExamplesConfig, SourcesConfig):
     prefetch_size: PositiveInt = 64
     """With load_async, batches that they may run ahead. It never changes the order."""
     tokenizer: TokenizerConfig = TokenizerConfig()
+    added_tokens: list[Annotated[str, Field(min_length=1)]] = []
+    """Texts that each become one new token. With init_from, a row starts as its pieces' mean."""
+    added_special_tokens: list[Annotated[str, Field(min_length=1)]] = []
+    """The same for markers, which a chat template can write and users' text cannot."""
 
     @field_validator("sources_after", mode="before")
     @classmethod
     def _take_a_reset(cls, schedule: Any) -> Any:
         return {} if schedule is None else schedule
+
+    @property
+    def adds_tokens(self) -> bool:
+        return bool(self.added_tokens or self.added_special_tokens)
 
     @property
     def source_names(self) -> list[str]:
@@ -166,6 +174,12 @@ class DataConfig(ExamplesConfig, SourcesConfig):
         if ramp is None or batches >= ramp.steps:
             return full
         return ramp.rows * (1 + (-(-full // ramp.rows) - 1) * batches // ramp.steps)
+
+    def rows_in(self, batches: int) -> int:
+        """Of the first so many updates together."""
+        ramping = min(batches, self.ramp_up.steps) if self.ramp_up else 0
+        early = sum(map(self.rows_after, range(ramping)))
+        return early + (batches - ramping) * self.rows_per_update
 
     def lanes_after(self, batches: int, first: int) -> list[int]:
         """That update's. They take turns, from the `first` on."""

@@ -18,6 +18,15 @@ def config_tokenizer(config: TokenizerConfig) -> Tokenizer:
     return load_tokenizer(config.name, embedded.tokenizer_path(config.path))
 
 
+def with_tokens_of(config: DataConfig, tokenizer: Tokenizer) -> Tokenizer:
+    """With those that the config adds."""
+    if not config.adds_tokens:
+        return tokenizer
+    from bytelatent.data.tokenizer_json import with_added_tokens  # Few runs need its library.
+
+    return with_added_tokens(tokenizer, config.added_tokens, config.added_special_tokens)
+
+
 @dataclass(frozen=True)
 class Corpus:
     sources: dict[str, Source]
@@ -34,7 +43,7 @@ class Corpus:
         except UserError as error:
             problems.append(str(error))
         try:
-            tokenizer = tokenizer or config_tokenizer(config.tokenizer)
+            tokenizer = with_tokens_of(config, tokenizer or config_tokenizer(config.tokenizer))
             if chats:
                 tokenizer = ending_with_its_turns(with_template(tokenizer, config.chat_template))
         except UserError as error:

@@ -5,7 +5,7 @@ import os
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,13 +13,13 @@ from filelock import FileLock
 
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.evaluation.config import EvalConfig
-from bytelatent.evaluation.rows import IDENTITY
+from bytelatent.evaluation.rows import AVERAGE_PREFIX, IDENTITY
 from bytelatent.evaluation.validation import Validation
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.text_model import TextModel
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.loading import lay_out, load_text_model, working_apart
-from bytelatent.pretrained.locate import from_checkpoint
+from bytelatent.pretrained.locate import from_checkpoint, running_average_of
 from bytelatent.system.files import Row
 from bytelatent.system.run_folder import RunFolder
 
@@ -35,6 +35,12 @@ class Evaluation:
     config: EvalConfig
     folder: RunFolder
     held_out: list[Validation]
+    task_prefix: str = ""
+
+    def of_the_average(self) -> "Evaluation":
+        """Its rows stand beside those of the weights themselves. It draws no samples."""
+        config = self.config.model_copy(update={"prompts": []})
+        return replace(self, config=config, task_prefix=AVERAGE_PREFIX)
 
     @property
     def has_work(self) -> bool:
@@ -67,6 +73,9 @@ class Evaluation:
                 stored = from_checkpoint(checkpoint)
             world = lay_out(stored, self.config.generator, world)
             self.run(load_text_model(stored, self.config.generator, world), step, world)
+            if checkpoint.manifest.has_running_average:
+                average = load_text_model(running_average_of(stored), self.config.generator, world)
+                self.of_the_average().run(average, step, world)
             if world.is_main:
                 checkpoint.evaluation_mark.unlink()
 
@@ -78,6 +87,8 @@ class Evaluation:
         add_rows = add or partial(self.folder.record, identity=IDENTITY)
 
         def record(table: Path, rows: list[Row]) -> None:
+            if table == self.folder.evals:
+                rows = [row | {"task": self.task_prefix + row["task"]} for row in rows]
             with world.together():
                 if world.is_main:
                     add_rows(table, [{"step": step, **row} for row in rows])

@@ -6,6 +6,8 @@ from bytelatent.system.files import Row
 
 # A new row takes the place of one that agrees with it on these keys.
 IDENTITY = ("step", "task", "metric", "filter", "prompt")
+# The tasks of a running average are named with it.
+AVERAGE_PREFIX = "average/"
 
 _SAMPLE = {"step": int, "prompt": str, "text": str}
 _SCORE = {"step": int, "task": str, "metric": str, "value": float | int | None}

@@ -59,6 +59,10 @@ class TaskLoader:
             if not can_score and settings.get("output_type") not in (None, "generate_until"):
                 raise UserError(f"eval.harness.tasks: {name_of(spec)}: {CANNOT_SCORE}")
 
+    def names_in(self, spec: TaskSpec) -> list[str]:
+        """Of the tasks that it stands for, under which their scores are recorded."""
+        return [each["task"] for each in _tasks_in(self._manager, spec)] or [name_of(spec)]
+
     def has_local_rows(self, spec: TaskSpec) -> bool:
         """For all of its tasks, so that loading it needs no network."""
         tasks = list(_tasks_in(self._manager, spec))

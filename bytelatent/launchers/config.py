@@ -27,6 +27,8 @@ class _Launcher(Section):
     """Ranks on each. Locally, they take the CPU if there is no GPU. 0 is one rank and no GPU."""
     env: dict[Variable, str] = {}
     """Environment variables of every rank."""
+    max_restarts: NonNegativeInt = 0
+    """So many times, a run that crashes starts again, unless it crashes twice at one step."""
 
     @property
     def ranks_per_node(self) -> int:

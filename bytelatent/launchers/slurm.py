@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 import shutil
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -28,6 +29,16 @@ if [ -e "${REQUEUE_REQUEST}" ]; then
   job=${{member:-$SLURM_JOB_ID}}
   scontrol requeue "$job" || {{ sleep 4; scontrol requeue "$job"; }}
 fi"""
+# It comes before that, if crashes are to be restarted. Status 2 is a user's mistake, which would
+# only repeat. A job that is no longer running was cancelled, or SLURM has requeued it already.
+_AFTER_A_CRASH = """\
+status=$?
+unset SLURM_CLUSTERS ${!SQUEUE_@}
+member=${SLURM_ARRAY_JOB_ID:+${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID}
+has_crashed() {
+  [ $status -ne 0 ] && [ $status -ne 2 ] &&
+    [ "$(squeue --noheader --format=%T --jobs="${member:-$SLURM_JOB_ID}")" = RUNNING ]
+}"""
 
 
 @dataclass(frozen=True)
@@ -38,6 +49,8 @@ class Request:
     name: str
     changes: Mapping[str, Any] = field(default_factory=dict)
     srun_options: Sequence[str] = ()
+    after_a_crash: Sequence[str] = ()
+    """Arguments of Python. If the job fails and that command succeeds, the job is requeued."""
 
     @property
     def options(self) -> dict[str, Any]:
@@ -113,8 +126,9 @@ class Request:
                 *(f"export {name}={shlex.quote(value)}" for name, value in exported.items()),
                 f"export PYTHONPATH={shlex.quote(code)}${{PYTHONPATH:+:$PYTHONPATH}}",
                 f"export {REQUEUE_REQUEST}={shlex.quote(str(folder))}/.requeue-$SLURM_JOB_ID",
+                *(["set +e"] if self.after_a_crash else []),
             ],
-            teardown=[_REQUEUE_IF_ASKED],
+            teardown=self._teardown(),
             srun_args=self.srun_arguments,
         )
         try:
@@ -125,6 +139,19 @@ class Request:
         chosen = re.search(r" on cluster (\S+)", "\n".join(replies))
         cluster = chosen[1] if chosen else None
         return [SlurmJob(job.job_id, job.paths.stdout, cluster) for job in jobs]
+
+    def _teardown(self) -> list[str]:
+        if not self.after_a_crash:
+            return [_REQUEUE_IF_ASKED]
+        # Python may exist only in the container that srun starts. The script's node is alive.
+        srun = shlex.join(["srun", *self.launcher.srun_args])
+        one_task = (
+            '--overlap --nodes=1 --ntasks=1 --ntasks-per-node=1 --nodelist="$SLURMD_NODENAME"'
+        )
+        python = self.launcher.python or shlex.quote(sys.executable)
+        question = f"{srun} {one_task} {python} {shlex.join(self.after_a_crash)}"
+        decision = f'has_crashed && {question} && touch "${REQUEUE_REQUEST}"'
+        return [_AFTER_A_CRASH, decision, _REQUEUE_IF_ASKED, "exit $status"]
 
     def _environment(self) -> AbstractContextManager[None]:
         # These variables would win over the options in the script.

@@ -1,10 +1,11 @@
 """The sections of `model` that vary its attention."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from bytelatent.core.schema import Section
+from bytelatent.models.rope_config import FixedRopeScaling
 
 Fraction = Annotated[float, Field(gt=0, le=1)]
 
@@ -16,10 +17,16 @@ class FullLayersConfig(Section):
     """See head_dim."""
     rope_theta: PositiveFloat | None = None
     """See head_dim."""
+    rope_scaling: FixedRopeScaling | None = None
+    """See head_dim. Its rope_type is linear, llama3 or yarn."""
     rope_frequency_share: Fraction | None = None
     """See head_dim."""
     values_from_keys: bool | None = None
     """See head_dim."""
+
+    @property
+    def replacements(self) -> dict[str, Any]:
+        return {key: value for key, value in self if value is not None}
 
 
 class MlaConfig(Section):

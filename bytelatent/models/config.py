@@ -331,6 +331,9 @@ class ModelConfig(Section):
             return self.rope_scaling.original_max_position_embeddings
         return None
 
+    def padded_vocabulary(self, tokens: int) -> int:
+        return -(-tokens // self.vocab_multiple_of) * self.vocab_multiple_of
+
     def mixer_of(self, layer: int) -> str:
         return self.mixers[layer % len(self.mixers)]
 
@@ -346,8 +349,7 @@ class ModelConfig(Section):
     def of_layer(self, layer: int) -> Self:
         if self.full_layers is None or self.window_of(layer):
             return self
-        changes = self.full_layers.model_dump(exclude_none=True)
-        return self.model_copy(update=changes | {"full_layers": None})
+        return self.model_copy(update=self.full_layers.replacements | {"full_layers": None})
 
     def of_stack(self, name: StackName) -> "ModelConfig":
         assert self.blt is not None
@@ -443,8 +445,8 @@ class ModelConfig(Section):
     def _full_layers_in_effect(self) -> dict[str, Any] | None:
         if self.full_layers is None:
             return None
-        full = self.model_copy(update=self.full_layers.model_dump(exclude_none=True))
-        settings = {key: getattr(full, key) for key in FullLayersConfig.model_fields}
+        full = self.model_copy(update=self.full_layers.replacements)
+        settings = full.model_dump(include=set(FullLayersConfig.model_fields))
         return settings | {"head_dim": full.head_width, "n_kv_heads": full.kv_heads}
 
     @model_validator(mode="after")

@@ -79,3 +79,7 @@ class LongRopeScaling(_FromOriginalLength):
 RopeScaling = Annotated[
     LinearScaling | Llama3Scaling | YarnScaling | LongRopeScaling, Field(discriminator="rope_type")
 ]
+# Those that rotate a row the same way, however long it is.
+FixedRopeScaling = Annotated[
+    LinearScaling | Llama3Scaling | YarnScaling, Field(discriminator="rope_type")
+]

@@ -115,7 +115,7 @@ class AdamW(Updater):
             beta1=settings.beta1,
             beta2=settings.beta2,
             lr=step.lr * settings.lr_ratio,
-            weight_decay=settings.weight_decay,
+            weight_decay=settings.weight_decay * step.decay_ratio,
             eps=settings.epsilon,
             maximize=False,
         )

@@ -55,6 +55,20 @@ class MuonConfig(Section):
         return self
 
 
+class DecayScheduleConfig(Section):
+    shape: Literal["linear", "cosine"] = "linear"
+    """How the weight decay moves from start to end, over all rows of the run, as in Megatron."""
+    start: NonNegativeFloat = 1.0
+    """Multiplies every weight decay in the first update."""
+    end: NonNegativeFloat = 1.0
+    """The same at the run's end."""
+
+
+class AverageConfig(Section):
+    decay: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Keeps a running average of the weights, over about 1 / (1 - decay) steps. 1 takes all."""
+
+
 class RoleConfig(Section):
     lr_ratio: NonNegativeFloat = 1.0
     """Multiplies the rate."""
@@ -131,7 +145,17 @@ _GROUP_OPTIONS: dict[str, type[Section]] = {
 }
 
 
+# A key that shapes only some schedules -> those.
+SCHEDULES_OF_KEY = {
+    "cycle_length": ("cosine", "lingua_wsd"),
+    "cosine_theta": ("cosine",),
+    "exp_factor": ("inv_sqrt",),
+}
+
+
 class OptimConfig(Section):
+    free_on_resume = ("average",)
+
     name: Annotated[str, Field(min_length=1)] = "adamw"
     """adamw; muon, which leaves all but the blocks' matrices to AdamW; or a registered name."""
     options: dict[str, Any] = {}
@@ -154,16 +178,27 @@ class OptimConfig(Section):
     """In which both moments are stored. bf16 halves their memory, and rounds them."""
     clip: PositiveFloat | None = 1.0
     """Largest norm of an update's whole gradient. null turns clipping off."""
-    scheduler: Literal["cosine", "linear", "constant", "wsd"] = "cosine"
+    scheduler: Literal["cosine", "linear", "constant", "wsd", "inv_sqrt", "lingua_wsd"] = "cosine"
     """The rate after the warm-up. wsd holds the peak, then decays linearly."""
     warmup: NonNegativeInt = 2000
     """Updates over which the rate rises from 0."""
     lr_min_ratio: Annotated[float, Field(ge=0, le=1)] = 0.1
     """The rate at which a decay ends, as a share of the peak."""
     decay_fraction: Annotated[float, Field(gt=0, le=1)] = 0.1
-    """Share of all steps over which wsd decays."""
+    """Share of all steps over which wsd and lingua_wsd decay."""
     decay_steps: PositiveInt | None = None
     """The step at which the rate reaches its floor, where it then stays. Unset, the last."""
+    cycle_length: PositiveFloat = 1.0
+    """cosine, lingua_wsd: a cycle's share of all steps. After each, the rate starts again."""
+    cosine_theta: PositiveFloat = 1.0
+    """cosine: the progress is raised to this power, so above 1 the rate stays high for longer."""
+    exp_factor: PositiveFloat = 0.5
+    """inv_sqrt: the rate falls as (warmup / step) to this power."""
+    schedule_start: NonNegativeInt = 0
+    """The step from which the warm-up and the decay count, such as that of a branch."""
+    weight_decay_schedule: DecayScheduleConfig | None = None
+    """Unset, the weight decay is constant."""
+    average: AverageConfig = AverageConfig()
     roles: RolesConfig = RolesConfig()
     muon: MuonConfig = MuonConfig()
     spikes: SpikesConfig = SpikesConfig()
@@ -222,8 +257,27 @@ class OptimConfig(Section):
                 "The keys of optim.muon need optim.name=muon. To drop those of an experiment, "
                 "choose another option of the group, such as optim=wsd."
             )
-        if self.scheduler == "constant" and self.decay_steps:
-            raise ValueError("A constant rate has no use for optim.decay_steps. Set it to null.")
+        return self
+
+    @model_validator(mode="after")
+    def _check_schedule(self) -> Self:
+        name = self.scheduler
+        if name in ("constant", "inv_sqrt") and self.decay_steps:
+            rate = "A constant rate" if name == "constant" else name
+            raise ValueError(f"{rate} has no use for optim.decay_steps. Set it to null.")
+        for key in self.changed_keys(SCHEDULES_OF_KEY):
+            if name not in SCHEDULES_OF_KEY[key]:
+                default = type(self).model_fields[key].default
+                raise ValueError(f"optim.{key} does nothing under {name}. Set it to {default}.")
+        if name == "inv_sqrt" and not self.warmup:
+            raise ValueError("inv_sqrt falls from the warm-up's end. Set optim.warmup above 0.")
+        if name == "lingua_wsd" and not self.lr_min_ratio:
+            raise ValueError(
+                "lingua_wsd decays as an inverse, which never reaches 0. "
+                "Raise optim.lr_min_ratio, or use wsd."
+            )
+        if self.decay_steps and self.decay_steps <= self.schedule_start:
+            raise ValueError("optim.decay_steps must lie after optim.schedule_start. Raise it.")
         return self
 
     @model_validator(mode="after")

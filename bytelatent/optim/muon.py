@@ -48,7 +48,8 @@ class Muon(Updater):
         is_refused, lr = step.is_refused.bool(), step.lr * (1 - step.is_refused)
         # What the weight decay leaves of a weight, by the product of its group's ratio and decay.
         decays = {each.lr_ratio * each.weight_decay for each in self.parameters.values()}
-        kept = {decay: 1 - lr * (decay * self._decay_share(step.number)) for decay in decays}
+        share = self._decay_share(step.number) * step.decay_ratio
+        kept = {decay: 1 - lr * (decay * share) for decay in decays}
 
         dtype = torch.bfloat16 if self.setup.device.type == "cuda" else torch.float32
         directions = self._directions(step.number, is_refused)

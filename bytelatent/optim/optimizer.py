@@ -1,6 +1,6 @@
 """One update: the gradient's norm, the schedule, the guard against spikes, and each optimizer."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import reduce
 from typing import Protocol
 
@@ -16,7 +16,7 @@ from bytelatent.core.shards import count_copies
 from bytelatent.optim.config import OptimConfig
 from bytelatent.optim.groups import TrainedParameter, assign_groups
 from bytelatent.optim.guard import Guard
-from bytelatent.optim.schedule import learning_rate
+from bytelatent.optim.schedule import learning_rate, weight_decay_ratio
 from bytelatent.optim.torch_optimizers import updater_for
 from bytelatent.optim.updater import Step, Updater, UpdaterSetup
 
@@ -47,14 +47,17 @@ class Optimizer:
         borrowed: Collection[str] = (),
         rules: Sequence[Rule] = (),
         seed: int = 0,
+        rows_in: Callable[[int], int] = lambda updates: updates,
     ) -> None:
         """Collective. `width_ratio` is muP's base width over the model's.
 
         `borrowed` names the parameters that another stage of a pipeline has too, and counts.
+        `rows_in` gives the rows of so many first updates, where these differ in size.
         """
         self._config = config
         self._steps = steps
         self._rules = rules
+        self._rows_in = rows_in
         first = next(model.parameters())
         self._setup = UpdaterSetup(
             config, first.device, isinstance(first, DTensor), offload, seed, steps
@@ -81,7 +84,7 @@ class Optimizer:
         norm = self._gradient_norm()
         lr = learning_rate(self._config, done, self._steps)
         is_refused = self.guard.refuses(norm).float()
-        step = Step(done, lr, is_refused, self._clipping_divisor(norm))
+        step = Step(done, lr, is_refused, self._clipping_divisor(norm), self._decay_ratio(done))
         for updater in self._updaters:
             updater.update(step)
 
@@ -103,6 +106,11 @@ class Optimizer:
         stored.fill(self.guard.tensors())
         for updater in self._updaters:
             updater.restore(stored)
+
+    def _decay_ratio(self, done: int) -> float:
+        if self._config.weight_decay_schedule is None:
+            return 1.0
+        return weight_decay_ratio(self._config, self._rows_in(done) / self._rows_in(self._steps))
 
     def _build_updater(self, name: str) -> Updater:
         own: dict[str, TrainedParameter] = {

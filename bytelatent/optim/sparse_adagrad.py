@@ -35,11 +35,11 @@ class SparseAdagrad(Updater):
                 weight, gradient = local_shard(parameter.tensor), parameter.local_gradient
                 # A GPU would have to tell the host how many rows were met, so it visits all.
                 if not (weight.is_cpu and weight.ndim == 2):
-                    self._move(parameter, weight, squares, gradient.where(is_applied, 0), step.lr)
+                    self._move(parameter, weight, squares, gradient.where(is_applied, 0), step)
                 elif is_applied:
                     rows = gradient.any(dim=1).nonzero()[:, 0]
                     met = [each.index_select(0, rows) for each in (weight, squares, gradient)]
-                    self._move(parameter, met[0], met[1], met[2], step.lr)
+                    self._move(parameter, met[0], met[1], met[2], step)
                     weight.index_copy_(0, rows, met[0])
                     squares.index_copy_(0, rows, met[1])
 
@@ -52,16 +52,17 @@ class SparseAdagrad(Updater):
         weight: Tensor,
         squares: Tensor,
         gradient: Tensor,
-        lr: float,
+        step: Step,
     ) -> None:
         """Changes `weight` and `squares` in place."""
         config, gradient = self.setup.config, gradient.float()
         beta2 = parameter.options.get("beta2", config.beta2_of(parameter.role.kind))
         epsilon = parameter.options.get("epsilon", config.epsilon_of(parameter.role.kind))
-        lr *= parameter.adam_lr_ratio
+        lr = step.lr * parameter.adam_lr_ratio
         is_met = gradient.sign().abs_()  # 1.0 or 0.0
 
         squares.addcmul_(squares, is_met, value=beta2 - 1).addcmul_(gradient, gradient)
         if parameter.weight_decay:
-            weight.addcmul_(weight, is_met, value=-lr * parameter.adam_weight_decay)
+            decay = parameter.adam_weight_decay * step.decay_ratio
+            weight.addcmul_(weight, is_met, value=-lr * decay)
         weight.addcdiv_(gradient, squares.sqrt().add_(epsilon), value=-lr)

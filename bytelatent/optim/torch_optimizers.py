@@ -59,7 +59,7 @@ class _TorchUpdater(Updater):
             regions = [region_of(parameter.tensor) for parameter in self.parameters.values()]
             seed = derive_seed(self.setup.seed, "optimizer", step.number, str(regions))
             with seeded(seed, self.setup.device):
-                self._optimizer.step(step.lr)
+                self._optimizer.step(step.lr, step.decay_ratio)
         self._take_back()
         for tensor, _ in self._handed.values():
             tensor.grad = None
@@ -205,10 +205,17 @@ class _Running:
         self._first_groups = [_copy_of_settings(each) for each in optimizer.param_groups]
         self._first_attributes = _copy_of_settings(self._attributes())
 
-    def step(self, lr: float) -> None:
-        for group, ratio in zip(self._optimizer.param_groups, self._lr_ratios, strict=True):
+    def step(self, lr: float, decay_ratio: float = 1.0) -> None:
+        groups = self._optimizer.param_groups
+        for group, ratio in zip(groups, self._lr_ratios, strict=True):
             group["lr"] = lr * ratio
+        # The schedule's decay holds for this step alone, or it would be stored as state.
+        decays = [(group, group["weight_decay"]) for group in groups if decay_ratio != 1]
+        for group, decay in decays:
+            group["weight_decay"] = decay * decay_ratio
         self._optimizer.step()
+        for group, decay in decays:
+            group["weight_decay"] = decay
 
     def states(self) -> dict[str, Any]:
         """By the handed tensors' keys. Each has all that its optimizer and its group share, since

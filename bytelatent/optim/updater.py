@@ -44,6 +44,8 @@ class Step(NamedTuple):
     """1.0 if the update is to be skipped, and otherwise 0.0."""
     clipping_divisor: Tensor | None
     """The gradients are yet to be divided by it."""
+    decay_ratio: float = 1.0
+    """Multiplies every weight decay."""
 
 
 class Updater(ABC):

@@ -18,7 +18,7 @@ def peak_memory(setting: Setting, rank: int) -> Memory:
     held, largest = sum(blocks) + rest, max(blocks, default=0)
     shard, gradient = setting.shard_of(rank), BYTES[config.gradient_dtype]
     moments = 0 if config.offload_optimizer else setting.moment_bytes
-    state = {"weights": 4 * shard, "optimizer": moments * shard}
+    state = {"weights": setting.weight_bytes * shard, "optimizer": moments * shard}
     if others := sum(estimate.resident(setting, rank) for estimate in setting.estimates):
         state["other models"] = others
 

@@ -125,6 +125,11 @@ class Setting:
         return BYTES[self.distributed.precision_on("cuda" if self.on_gpu else "cpu")]
 
     @property
+    def weight_bytes(self) -> int:
+        """Of a parameter in fp32, with its running average."""
+        return 8 if self.optim.average.decay else 4
+
+    @property
     def moment_bytes(self) -> float:
         """For the mean parameter. Muon and the sparse Adagrad have one moment, and AdamW two."""
         optim, parts = self.optim, self.anatomy

@@ -50,12 +50,12 @@ def _marked(example: Example, recipe: Recipe) -> Text:
             marks = [any(marks[place : place + width]) for place in range(len(marks))]
         text.append(_BRANCHES.get(branch, ""), "dim")
         for is_marked, run in groupby(zip(tokens, marks, strict=True), key=lambda pair: pair[1]):
-            piece = _spelt([token for token, _ in run], recipe.tokenizer)
+            piece = spelt([token for token, _ in run], recipe.tokenizer)
             text.append(f"⟦{piece}⟧" if is_marked else piece, "green" if is_marked else "")
     return text
 
 
-def _spelt(tokens: list[int], tokenizer: Tokenizer) -> str:
+def spelt(tokens: list[int], tokenizer: Tokenizer) -> str:
     """With the special ones, and without the codes that control a terminal."""
     specials = tokenizer.specials
     text = "".join(

@@ -20,7 +20,7 @@ from bytelatent.system import locks
 logger = logging.getLogger(__name__)
 
 # This file tells a draft from a user's folder. Its writer holds a lock on it while it lives.
-_MARK = ".unfinished-export"
+DRAFT_MARK = ".unfinished-export"
 
 
 @contextmanager
@@ -42,10 +42,10 @@ def drafting(out: Path) -> Iterator[Path]:
             draft = home / f".{target.name}.{uuid.uuid4().hex[:8]}"
             draft.mkdir()
             cleanup.callback(shutil.rmtree, draft, ignore_errors=True)
-            with locks.hold(draft / _MARK) or nullcontext():
+            with locks.hold(draft / DRAFT_MARK) or nullcontext():
                 yield draft
                 _publish(draft, target)
-            (target / _MARK).unlink(missing_ok=True)
+            (target / DRAFT_MARK).unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"Cannot write {out}: {error}. Choose another out=, or make room."
@@ -58,7 +58,7 @@ def _publish(draft: Path, out: Path) -> None:
         draft.rename(out)
         return
     # Readers know a model by its config, so that comes last.
-    names = {file.name for file in draft.iterdir()} - {_MARK}
+    names = {file.name for file in draft.iterdir()} - {DRAFT_MARK}
     with ExitStack() as undo:
         for name in sorted(names, key=lambda name: name in ("config.json", PEFT_SETTINGS)):
             (draft / name).rename(out / name)
@@ -76,7 +76,7 @@ def _remove_dead_drafts(folder: Path, name: str) -> None:
     for draft in folder.iterdir():
         if not draft_name.fullmatch(draft.name) or draft.is_symlink() or not draft.is_dir():
             continue
-        mark = draft / _MARK
+        mark = draft / DRAFT_MARK
         if locks.is_held(mark):
             raise UserError(
                 f"Another export is writing {name}, in {draft}. "

@@ -10,11 +10,14 @@ from typing import Any
 import torch
 from safetensors.torch import save_file
 
+from bytelatent.checkpoint.store import Checkpoint
+from bytelatent.checkpoint.tensors import write_tensors
 from bytelatent.core.errors import UserError
 from bytelatent.core.precision import DTYPES
 from bytelatent.core.schema import Precision
+from bytelatent.models.building import parameter_shapes
 from bytelatent.pretrained.base import Pretrained, Reader
-from bytelatent.pretrained.drafts import drafting
+from bytelatent.pretrained.drafts import DRAFT_MARK, drafting
 from bytelatent.pretrained.hf.families import FAMILIES
 from bytelatent.pretrained.hf.family import Family, Settings
 from bytelatent.pretrained.hf.files import INDEX, WEIGHTS
@@ -25,7 +28,7 @@ from bytelatent.pretrained.hf.tokenizer_export import QWEN2, export_tokenizer, s
 from bytelatent.pretrained.hf.weights import Stack, stacks, unpack_carried
 from bytelatent.pretrained.peft import write_peft
 from bytelatent.pretrained.verify import verify
-from bytelatent.system.files import write_json
+from bytelatent.system.files import write_file, write_json
 
 logger = logging.getLogger(__name__)
 
@@ -79,9 +82,35 @@ def export_adapters(stored: Pretrained, out: Path, dtype: Precision) -> None:
             f"{network.title} has no format in PEFT, so its adapters can only be exported merged. "
             "Leave out merge=false."
         )
+    adapters = stored.open_adapters()
+    rope = {"rope_theta", "rope_scaling", "full_layers"}
+    if adapters.base.model.model_dump(include=rope) != stored.model.model_dump(include=rope):
+        raise UserError(
+            "This run has changed its base's RoPE, which adapters cannot carry. "
+            "Leave out merge=false."
+        )
     with drafting(out) as draft:
-        write_peft(stored.open_adapters(), draft, DTYPES[dtype])
+        write_peft(adapters, draft, DTYPES[dtype])
         _write_tokenizer(stored, draft)
+
+
+def export_checkpoint(stored: Pretrained, out: Path) -> None:
+    """In our own format, which holds any model, with neither an optimizer nor a data position."""
+    if stored.manifest is None:
+        raise UserError("format=checkpoint is for our own checkpoints. Name one of those first.")
+    tokenizer, config = stored.tokenizer, stored.manifest.config
+    # Adapters and a running average are in the weights now.
+    config = config | {"lora": {}, "optim": config["optim"] | {"average": {}}}
+    changes = {"tokenizer": tokenizer.name, "tokenizer_fingerprint": tokenizer.fingerprint}
+    manifest = stored.manifest.model_copy(update=changes | {"config": config, "base": None})
+    with drafting(out) as draft:
+        shapes, read = parameter_shapes(stored.model), stored.open_weights()
+        read(weights := {name: torch.empty(shape) for name, shape in shapes.items()})
+        write_tensors({f"model.{name}": each for name, each in weights.items()}, draft, None)
+        checkpoint = Checkpoint(draft)
+        if carried := stored.carried():
+            write_file(checkpoint.carried_file, carried)
+        checkpoint.describe(manifest, tokenizer, data={}, shards={}, left_out=[DRAFT_MARK])
 
 
 def _as_llama(stored: Pretrained) -> Pretrained:

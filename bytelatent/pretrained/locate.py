@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 from bytelatent.checkpoint import checksums
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Origin
 from bytelatent.core.errors import UserError
+from bytelatent.core.schema import Weights
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.tokenizers import (
     HF_FILES,
@@ -35,9 +36,13 @@ if TYPE_CHECKING:
     from bytelatent.pretrained.adapters import Adapters
 
 
-def locate(path: str | Path, tokenizer: TokenizerConfig | None = None) -> Pretrained:
+def locate(
+    path: str | Path, tokenizer: TokenizerConfig | None = None, weights: Weights = "last"
+) -> Pretrained:
     """`tokenizer` takes the place of the model's own."""
     found = _locate(str(path))
+    if weights == "average":
+        found = running_average_of(found)
     if tokenizer is None or tokenizer == found.tokenizer_config:
         return found
     return replace(found, tokenizer_config=tokenizer, open_tokenizer=None)
@@ -162,6 +167,21 @@ def from_checkpoint(checkpoint: Checkpoint) -> Pretrained:
         open_adapters=open_adapters if lora.rank else None,
         carried=checkpoint.carried,
     )
+
+
+def running_average_of(stored: Pretrained) -> Pretrained:
+    if not (stored.manifest and stored.manifest.has_running_average):
+        raise UserError(
+            f"{stored.origin} has no running average. A run keeps one with optim.average.decay."
+        )
+
+    def open_weights() -> Reader:
+        from bytelatent.checkpoint.tensors import read_averaged_weights
+
+        stored.open_weights()  # which verifies the files
+        return partial(read_averaged_weights, checkpoint=Checkpoint(Path(stored.origin)))
+
+    return replace(stored, open_weights=open_weights)
 
 
 def _bytes_of(path: Path) -> bytes | None:

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from bytelatent.core.errors import UserError
+from bytelatent.data.tokenizer_json import SAMPLE
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
-from bytelatent.pretrained.hf.tokenizer_export import QWEN2, SAMPLE, splits_like_qwen
+from bytelatent.pretrained.hf.tokenizer_export import QWEN2, splits_like_qwen
 from bytelatent.pretrained.hf.trial_inputs import outputs_and_arguments
 from bytelatent.pretrained.loading import load_decoder
 from bytelatent.system.files import read_json

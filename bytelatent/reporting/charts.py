@@ -10,8 +10,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
-_MOST_POINTS = 300
-_PALETTE = ("#2f6fde", "#e8710a", "#1e9e62", "#d6336c", "#8256d0", "#0c9fb3", "#a9821a", "#7a8594")
+MOST_POINTS = 300
+GREY = "#a9b1bd"
+_PALETTE = ("#2f6fde", "#e8710a", "#1e9e62", "#d6336c", "#8256d0", "#0c9fb3", "#a9821a", "#6b4f2a")
 
 
 def colour(number: int) -> str:
@@ -48,15 +49,21 @@ class Series:
     name: str
     colour: str
     points: Sequence[Point]
-    style: Literal["line", "marked", "marks", "dashed"] = "line"
+    style: Literal["line", "marked", "marks", "dashed", "faint"] = "line"
+    band: Sequence[tuple[float, float, float]] = ()
+    """At each x, the lowest and the highest y of the curves whose mean this is."""
 
     @classmethod
     def of(
-        cls, name: str, colour: str, pairs: Iterable[tuple[float | None, float | None]]
+        cls,
+        name: str,
+        colour: str,
+        pairs: Iterable[tuple[float | None, float | None]],
+        most_points: int = MOST_POINTS,
     ) -> "Series":
         """A long one becomes the means of neighbouring points."""
         points = [(x, y) for x, y in pairs if x is not None and y is not None]
-        size = -(-len(points) // _MOST_POINTS) or 1
+        size = -(-len(points) // most_points) or 1
         runs = (zip(*points[at : at + size], strict=True) for at in range(0, len(points), size))
         means = [Point(*map(statistics.fmean, each)) for each in runs]
         return cls(name, colour, means, "line" if len(means) > 3 else "marked")
@@ -118,7 +125,14 @@ class Chart:
     @cached_property
     def y(self) -> Axis:
         ends = [point.y + side * point.error for point in self._points for side in (-1, 1)]
+        ends += [y for each in self.series for _, *both in each.band for y in both]
         return Axis.over(ends, "y" in self.logs, 186, 6)
 
     def path(self, series: Series) -> str:
         return " ".join(f"{self.x(point.x)},{self.y(point.y)}" for point in series.points)
+
+    def outline(self, series: Series) -> str:
+        """Of its band."""
+        corners = [(x, low) for x, low, _ in series.band]
+        corners += [(x, high) for x, _, high in reversed(series.band)]
+        return " ".join(f"{self.x(x)},{self.y(y)}" for x, y in corners)

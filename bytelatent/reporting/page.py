@@ -1,5 +1,6 @@
 """A report as one HTML page, without scripts or links to anything else."""
 
+import shlex
 import time
 from functools import cache
 from pathlib import Path
@@ -7,7 +8,8 @@ from pathlib import Path
 import jinja2
 
 from bytelatent.reporting import charts, sections
-from bytelatent.reporting.comparison import Comparison
+from bytelatent.reporting.curves import Curves
+from bytelatent.reporting.ladder import Ladder
 from bytelatent.system.display import printable
 from bytelatent.system.files import read_rows
 
@@ -21,11 +23,13 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"short": charts.short, "printable": lambda x: printable(str(x))}
-    environment.globals |= {"colour": charts.colour, "sections": sections, "read_rows": read_rows}
+    environment.filters |= {"shell": lambda path: shlex.quote(str(path))}
+    environment.globals |= {"GREY": charts.GREY, "sections": sections, "read_rows": read_rows}
     return environment.get_template("page.html")
 
 
-def render(title: str, comparison: Comparison) -> str:
+def render(title: str, ladder: Ladder) -> str:
     written = time.strftime("%F %H:%M %Z")
-    page = _template().render(title=title, written=written, comparison=comparison)
+    parts = {"comparison": ladder.comparison, "ladder": ladder, "curves": Curves(ladder.comparison)}
+    page = _template().render(title=title, written=written, **parts)
     return page.encode(errors="replace").decode()  # a folder's name may be no UTF-8

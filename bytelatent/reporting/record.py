@@ -2,10 +2,11 @@
 
 import json
 import math
+import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -15,7 +16,8 @@ from bytelatent.system.files import Row, read_json
 from bytelatent.system.long_tables import count_lines, evenly_spaced_rows, last_rows, rows_from
 from bytelatent.system.run_folder import RunFolder
 
-_MOST_ROWS = 12_000  # Each point of a chart is then the mean of 40.
+MOST_ROWS = 12_000  # Each point of a chart is then the mean of 40.
+_VALIDATION = re.compile(r"(?P<kind>(average/)?validation)/(?P<source>.+)", re.DOTALL)
 
 
 class JobState(NamedTuple):
@@ -39,18 +41,25 @@ class Record:
     """By the figure's name, in order of step."""
     recent_means: dict[str, float] = field(default_factory=dict)
     """Each metric's, over the last tenth of all rows."""
+    parent_metrics: list[Row] = field(default_factory=list)
+    """Of a branch, the curve that led up to it."""
+    compared_sources: frozenset[str] | None = None
+    """Those over which validation's mean is taken. None is all of its own."""
 
     @classmethod
-    def of(cls, name: str, folder: RunFolder, jobs: list[JobState]) -> "Record":
+    def of(
+        cls, name: str, folder: RunFolder, jobs: list[JobState], most_rows: int = MOST_ROWS
+    ) -> "Record":
         evals: dict[str, list[Row]] = {}
         for row in sorted(rows_from(folder.evals), key=lambda row: row["step"]):
             evals.setdefault(figure_name(row), []).append(row)
         environment = read_json(folder.environment) if folder.environment.exists() else {}
         keys = leaves(folder.read_config())
         count = count_lines(folder.metrics)
-        metrics = evenly_spaced_rows(folder.metrics, stride=math.ceil(count / _MOST_ROWS) or 1)
+        metrics = evenly_spaced_rows(folder.metrics, stride=math.ceil(count / most_rows) or 1)
         means = _means(last_rows(folder.metrics, max(1, count // 10)))
-        return cls(name, folder, jobs, keys, environment, metrics, evals, means)
+        of_parent = list(rows_from(folder.parent_metrics))
+        return cls(name, folder, jobs, keys, environment, metrics, evals, means, of_parent)
 
     def shown(self, key: str) -> str:
         """A launcher's variables may hold secrets, and pages get passed on."""
@@ -64,6 +73,10 @@ class Record:
         return self.jobs[0].state
 
     @property
+    def is_done(self) -> bool:
+        return all(job.state == "finished" for job in self.jobs)
+
+    @property
     def last(self) -> Row:
         return self.metrics[-1] if self.metrics else {}
 
@@ -71,22 +84,46 @@ class Record:
     def parameters(self) -> int | None:
         return self.environment.get("parameters")
 
+    @property
+    def validation_sources(self) -> set[str]:
+        tasks = (_VALIDATION.fullmatch(rows[-1]["task"]) for rows in self.evals.values())
+        return {match["source"] for match in tasks if match}
+
+    @cached_property
+    def evaluation_curves(self) -> dict[str, list[Row]]:
+        """`evals`, and validation's means over the sources, at the steps where it has all."""
+        parts: dict[str, dict[int, list[Any]]] = defaultdict(lambda: defaultdict(list))
+        for rows in self.evals.values():
+            task = _VALIDATION.fullmatch(rows[-1]["task"])
+            if task and task["source"] in (self.compared_sources or [task["source"]]):
+                for row in rows:
+                    parts[f"{task['kind']}/{row['metric']}"][row["step"]].append(row["value"])
+        means = {}
+        for name, by_step in parts.items():
+            sources = len(by_step[max(by_step)])
+            means[name] = [
+                {"step": step, "value": None if None in values else statistics.fmean(values)}
+                for step, values in sorted(by_step.items())
+                if len(values) == sources
+            ]
+        return self.evals | means
+
     @cached_property
     def figures(self) -> dict[str, float]:
         """Where it stands: each evaluation's newest value, validation's mean over the sources, and
         each metric's mean over the last tenth of the rows."""
         current = [key for key, value in self.last.items() if isinstance(value, int | float)]
-        values = {key: [self.recent_means.get(key)] for key in current}
-        for name, rows in self.evals.items():
-            values[name] = [rows[-1]["value"]]
-            if rows[-1]["task"].startswith("validation/"):
-                values.setdefault(f"validation/{rows[-1]['metric']}", []).extend(values[name])
-        values |= {key: [self.last[key]] for key in self.last.keys() & {"step", "tokens", "flops"}}
-        return {
-            name: statistics.fmean(x for x in each if x is not None)
-            for name, each in values.items()
-            if isinstance(each[-1], int | float)
-        }
+        values = {key: self.recent_means.get(key) for key in current}
+        values |= {name: rows[-1]["value"] for name, rows in self.evaluation_curves.items()}
+        values |= {key: self.last[key] for key in self.last.keys() & {"step", "tokens", "flops"}}
+        return {name: float(x) for name, x in values.items() if isinstance(x, int | float)}
+
+
+def with_common_sources(records: Sequence[Record]) -> list[Record]:
+    """A mean over other sources is another figure, so runs are compared on those that all have."""
+    owned = [sources for record in records if (sources := record.validation_sources)]
+    common = frozenset(set.intersection(*owned)) if owned else None
+    return [replace(record, compared_sources=common or None) for record in records]
 
 
 def _means(rows: Iterable[Row]) -> dict[str, float]:

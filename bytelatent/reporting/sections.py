@@ -4,14 +4,13 @@ import math
 import re
 import statistics
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import chain, cycle, groupby, islice
 from typing import NamedTuple
 
-from bytelatent.reporting.charts import Chart, Point, Series, colour, shade
-from bytelatent.reporting.comparison import Comparison
+from bytelatent.reporting.charts import Chart, Series, colour, shade
+from bytelatent.reporting.curves import Curves
 from bytelatent.reporting.record import Record
-from bytelatent.reporting.scaling import ScalingLaw
 from bytelatent.system.files import Row, read_json
 from bytelatent.system.long_tables import count_lines, rows_from, rows_of_last_step
 
@@ -46,57 +45,26 @@ class Section(NamedTuple):
     charts: list[Chart]
 
 
-def shared_sections(records: Sequence[Record]) -> list[Section]:
-    """Those in which each run is a line."""
-
-    def chart(title: str, key: str, across: str = "step") -> Chart:
-        series = [
-            Series.of(each.name, colour(n), ((r.get(across), r.get(key)) for r in each.metrics))
-            for n, each in enumerate(records)
-        ]
-        is_log = key in ("loss", "grad_norm")
-        label = "FLOPs" if across == "flops" else across
-        return Chart(title, label, series, "xy" if across == "flops" else "y" if is_log else "")
-
+def shared_sections(curves: Curves) -> list[Section]:
+    """Those in which each run, or each group of seeds, is a line."""
+    records, chart = curves.comparison.records, curves.of_metric
     logged = dict.fromkeys(k for each in records for row in each.metrics for k in row if row[k])
     named = {key for titles in _GROUPS.values() for key in titles} | {*_SHOWN_ELSEWHERE}
     others = {key: key for key in logged if not {key, key.partition("/")[0]} & named}
     groups = _GROUPS | {"Other metrics": others}
     sections = {
         "Loss": [chart("Training loss", "loss", x) for x in ("step", "tokens", "flops")],
-        "Evaluations": list(_evaluations(records))[:_MOST_EVALUATION_CHARTS],
+        "Evaluations": list(
+            map(curves.of_evaluation, figure_names(records)[:_MOST_EVALUATION_CHARTS])
+        ),
     }
     for name, titles in groups.items():
         sections[name] = [chart(title, key) for key, title in titles.items() if key in logged]
     return [Section(name, [*filter(None, each)]) for name, each in sections.items() if any(each)]
 
 
-def _evaluations(records: Sequence[Record]) -> Iterator[Chart]:
-    for name in figure_names(records):
-        yield (chart := Chart(name, "step"))
-        for number, record in enumerate(records):
-            rows = [row for row in record.evals.get(name, ()) if row["value"] is not None]
-            points = [Point(row["step"], row["value"], row.get("stderr") or 0) for row in rows]
-            chart.series.append(Series(record.name, colour(number), points, "marked"))
-
-
 def figure_names(records: Iterable[Record]) -> list[str]:
     return list(dict.fromkeys(name for record in records for name in record.evals))
-
-
-def scaling_chart(comparison: Comparison, law: ScalingLaw) -> Chart:
-    points = comparison.by_scale
-    chart = Chart(comparison.metric, "parameters", logs="xy", has_legend=True)
-    low, high = min(points)[0], max(points)[0]
-    sizes = [low * (high / low) ** (n / 40) for n in range(41)]
-    budgets = sorted({tokens for _, tokens in points}) if law.b else [0]
-    for number, budget in enumerate(budgets):
-        name = f"{budget:,} tokens" if budget else "measured"
-        measured = [Point(n, x) for (n, tokens), x in points.items() if budget in (0, tokens)]
-        fitted = [Point(size, law(size, budget)) for size in sizes]
-        chart.series.append(Series(name, colour(number), measured, "marks"))
-        chart.series.append(Series("", colour(number), fitted, "dashed"))
-    return chart
 
 
 def mix_charts(record: Record) -> list[Chart]:

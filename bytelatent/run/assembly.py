@@ -124,6 +124,7 @@ def _build_optimizer(
         borrowed=borrowed_parameters(run.pipeline, world.pipeline_rank),
         rules=rules,
         seed=config.seed,
+        rows_in=config.data.rows_in,
     )
 
 

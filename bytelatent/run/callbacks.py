@@ -3,10 +3,12 @@
 import logging
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from rich.console import Console
 
+from bytelatent.checkpoint.positions import PositionStore
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.core.seeds import derive_seed
@@ -25,9 +27,11 @@ from bytelatent.train.callbacks.checkpoints import Checkpoints
 from bytelatent.train.callbacks.compile_cache import CompileCache
 from bytelatent.train.callbacks.evaluations import AsyncEvaluations, InlineEvaluations
 from bytelatent.train.callbacks.metrics import CompleteRow, MetricsLog
+from bytelatent.train.callbacks.positions import Positions
 from bytelatent.train.callbacks.probes import Probes
 from bytelatent.train.callbacks.profiling import MemoryRecord, Trace
 from bytelatent.train.callbacks.spikes import Spikes
+from bytelatent.train.callbacks.step_mark import StepMark
 from bytelatent.train.callbacks.stopping import PlannedStop
 from bytelatent.train.loop import Callback, Loop
 
@@ -47,6 +51,8 @@ def build_callbacks(
     """
     config, folder, world = run.config, run.folder, loop.world
     yield from loop.own_callbacks.values()
+    if config.launcher.max_restarts and world.is_main:
+        yield StepMark(folder.step_under_way)
     yield PlannedStop(config.stop, run.seconds_spent)
     if config.distributed.compile:
         yield _compile_cache(run, world)
@@ -86,6 +92,10 @@ def _saving_and_evaluating(run: Preflight, world: World) -> Iterator[Callback]:
     saver = Saver(store, config.checkpoint, run.corpus.tokenizer, world.background_group, carried)
     evaluation = Evaluation(config.eval, folder, _validations(run))
     yield Spikes(config.optim.spikes, config.logging.freq, saver, folder)
+    if config.objective.reads != "prompts":  # Its batches are the model's own rollouts.
+        yield Positions(
+            PositionStore(folder.positions), config.logging.position_freq, _reading(run)
+        )
     yield Checkpoints(saver, run.manifest, evaluation.has_work)
     if not evaluation.has_work:
         return
@@ -95,6 +105,13 @@ def _saving_and_evaluating(run: Preflight, world: World) -> Iterator[Callback]:
     cluster = evaluation_cluster(config, config.async_eval_gpus) if world.is_main else None
     job = partial(evaluate_and_publish, evaluation.settle_as_job, folder)
     yield AsyncEvaluations(partial(with_plugins, run.plugin_copies, job), saver, folder, cluster)
+
+
+def _reading(run: Preflight) -> dict[str, Any]:
+    """The part of the config that decides the batches."""
+    return run.config.model_dump(include={"seed", "data", "objective"}) | {
+        "model": run.manifest.model.model_dump(exclude_defaults=True)
+    }
 
 
 def _validations(run: Preflight) -> list[Validation]:

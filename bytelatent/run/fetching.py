@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from bytelatent.checkpoint.store import CheckpointStore, Origin
+from bytelatent.config.branches import find_branch_point
 from bytelatent.config.schema import RunConfig
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.task_files import has_only_embedded_tasks
@@ -60,6 +61,8 @@ def fetch_model(path: str) -> None:
 
 def _models_of(config: RunConfig) -> Iterator[str]:
     resumed, _ = CheckpointStore(RunFolder.at(config.dump_dir).checkpoints).newest_sound()
+    if point := find_branch_point(config.branch_from, config.dump_dir):
+        resumed = resumed or point.checkpoint
     for _, section in config.named_sections():
         yield from section.models_to_read(is_resumed=resumed is not None)
     if resumed:

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from bytelatent.checkpoint.branching import BranchPoint
 from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.checkpoint.store import CheckpointStore, Manifest
 from bytelatent.config.keys import flatten
@@ -50,6 +51,8 @@ def _foreign_files(folder: RunFolder) -> Iterator[Path]:
     """Under the names that a run writes. A launch may have made some before the run starts."""
     names = [folder.config, folder.environment, folder.attention, *folder.tables]
     names += sorted(folder.logs.glob("rank*.log"))
+    if BranchPoint.kept_in(folder) is None:
+        names.append(folder.branch_point)
     if not is_our_report(folder.report):
         names.append(folder.report)
     if not is_our_failure_log(folder.failures):

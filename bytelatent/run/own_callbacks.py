@@ -1,15 +1,16 @@
-"""The callbacks that a config lists by name."""
+"""The callbacks whose state checkpoints hold: those that a config lists, and the average."""
 
 import logging
 
 from torch import Tensor
 
-from bytelatent.checkpoint.store import Checkpoint
+from bytelatent.checkpoint.store import RUNNING_AVERAGE, Checkpoint
 from bytelatent.checkpoint.tensors import CheckpointTensors
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import CALLBACKS
 from bytelatent.core.errors import UserError
 from bytelatent.core.registry import check_options
+from bytelatent.train.callbacks.average import RunningAverage
 from bytelatent.train.loop import Callback, Loop
 
 logger = logging.getLogger(__name__)
@@ -18,6 +19,8 @@ logger = logging.getLogger(__name__)
 def build_own_callbacks(config: RunConfig) -> dict[str, Callback]:
     """By the names under which their state is saved. A name that is listed again gets a number."""
     callbacks: dict[str, Callback] = {}
+    if decay := config.optim.average.decay:
+        callbacks[RUNNING_AVERAGE] = RunningAverage(decay)
     seen: list[str] = []
     for name, options in config.named_callbacks:
         construct = CALLBACKS.find(name, "callbacks")

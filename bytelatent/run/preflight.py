@@ -6,12 +6,15 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
+from bytelatent.checkpoint.branching import BranchPoint
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest
+from bytelatent.config.branches import find_branch_point
+from bytelatent.config.budgets import with_steps_for_tokens
 from bytelatent.config.init_from import starting_tokenizer
 from bytelatent.config.layouts import arrange
 from bytelatent.config.moved_origins import follow_moves
 from bytelatent.config.plugins import check_registered, load_run_plugins
-from bytelatent.config.resume import Change, check_resume
+from bytelatent.config.resume import Change, check_branch, check_resume
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import RESOLVERS
 from bytelatent.core.errors import UserError
@@ -47,6 +50,7 @@ class Preflight:
     """Of that checkpoint."""
     damaged: dict[int, str]
     """The later checkpoints, by step, which are to be set aside."""
+    branch_point: BranchPoint | None = None
     changes: Sequence[Change] = ()
     """To what is learned, since the checkpoint."""
     renamed: Mapping[str, str] = field(default_factory=dict)
@@ -65,6 +69,18 @@ class Preflight:
     @property
     def plugin_copies(self) -> list[Path]:
         return [plugin.record.copy_in(self.folder.path) for plugin in self.plugins]
+
+    @property
+    def is_branching(self) -> bool:
+        """It goes on from its parent's checkpoint, and has saved none of its own yet."""
+        return (
+            self.branch_point is not None and self.branch_point.manifest.step == self.manifest.step
+        )
+
+    def keep_branch_point(self) -> None:
+        """Gives a new branch its parent's checkpoint, which the parent may then prune."""
+        if self.branch_point:
+            self.branch_point.keep_in(self.folder)
 
     def with_manifest(self, **changes: object) -> Self:
         return replace(self, manifest=self.manifest.model_copy(update=changes))
@@ -86,14 +102,20 @@ def preflight(
 
     folder = RunFolder.at(config.dump_dir)
     checkpoint, damaged = CheckpointStore(folder.checkpoints).newest_sound(find_damage)
+    check_folder(folder, checkpoint.manifest if checkpoint else None)
+    branch_point = find_branch_point(config.branch_from, config.dump_dir)
+    if branch_point and checkpoint is None:
+        checkpoint = branch_point.checkpoint
+        branch_point.parent.check_same_kind_of_gpu()
+        if cause := find_damage(checkpoint):
+            raise checkpoint.damaged(cause)
     saved = follow_moves(checkpoint.manifest, config) if checkpoint else None
-    check_folder(folder, saved)
     _check_watchers(config, ranks)
     corpus = _find_corpus(config, checkpoint)
     _check_evaluation(config, corpus.tokenizer)
 
     arrangement = arrange(_as_the_run_began(config, saved), ranks)
-    config = arrangement.config
+    config = with_steps_for_tokens(arrangement.config, ranks, saved)
     run = Preflight(
         config,
         arrangement.layout,
@@ -105,20 +127,22 @@ def preflight(
         resumes=checkpoint,
         saved=saved,
         damaged=damaged,
+        branch_point=branch_point,
     )
     for resolver in RESOLVERS.among(config.features):
         run = resolver(run)
     run = run.with_manifest(config=run.config.model_dump())
     if saved is None:
         return run
+    if run.is_branching:
+        return replace(run, changes=check_branch(saved, run.manifest, run.config))
     changes = check_resume(saved, run.manifest, run.config, run.renamed)
     return replace(run, changes=changes + check_retention(folder, saved, run.config))
 
 
 def complete_model(config: RunConfig, tokenizer: Tokenizer) -> ModelConfig:
     """With the size of the vocabulary and the longest context filled in."""
-    multiple = config.model.vocab_multiple_of
-    vocab_size = config.model.vocab_size or -(-tokenizer.vocab_size // multiple) * multiple
+    vocab_size = config.model.vocab_size or config.model.padded_vocabulary(tokenizer.vocab_size)
     if vocab_size < tokenizer.ids_in_use:
         remedy = "Use a tokenizer that fits" if config.init_from else "Raise it, or set it to null"
         raise UserError(

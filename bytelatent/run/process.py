@@ -8,7 +8,7 @@ import signal
 import sys
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
@@ -18,11 +18,12 @@ from bytelatent.config.plugins import using_copies
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.launchers import local, slurm
+from bytelatent.launchers.restarts import forget_restarts, note_crash
 from bytelatent.launchers.tasks import exit_now, failing_hard
 from bytelatent.reporting.logs import logging_to_console
 from bytelatent.reporting.run import print_results
 from bytelatent.run.status import is_finished
-from bytelatent.system import signals
+from bytelatent.system import locks, signals
 from bytelatent.system.files import read_json, write_file, write_json
 from bytelatent.system.ranks import MEETING_FILE, is_main_process, own_place
 from bytelatent.system.run_folder import RunFolder
@@ -32,20 +33,34 @@ def train_locally(config: RunConfig, plugins: Sequence[str] | None = None) -> No
     """On as many ranks as the local launcher asks for. Returns once they have ended."""
     launcher = config.launcher
     variables = launcher.env | ({} if launcher.gpus_per_node else {"CUDA_VISIBLE_DEVICES": ""})
-    if launcher.ranks == 1 and not variables:
+    if launcher.ranks == 1 and not variables and not launcher.max_restarts:
         train_here(config, plugins)
         return
+    folder = RunFolder.at(config.dump_dir)
+    if launcher.max_restarts and not locks.is_held(folder.lock):
+        forget_restarts(folder)
+    while failure := _train_on_ranks(config, plugins, variables):
+        rank, status = failure
+        cause = f"the run failed. The first entry of {folder.failures} has the cause."
+        if status < 0:
+            cause = f"rank {rank} was killed by {signal.Signals(-status).name}."
+        if not launcher.max_restarts:
+            sys.exit(f"error: {cause}")
+        if reason := note_crash(folder, launcher.max_restarts):
+            sys.exit(f"error: {cause} {reason}")
+
+
+def _train_on_ranks(
+    config: RunConfig, plugins: Sequence[str] | None, variables: Mapping[str, str]
+) -> tuple[int, int] | None:
+    """Returns the rank that crashed, and its status. A user's mistake is raised instead."""
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         command = command_for([(config, plugins)], scratch / "configs.json")
-        if not (failure := local.run_ranks(command, launcher.ranks, variables, scratch)):
-            return
-        if (scratch / "error").exists():
+        failure = local.run_ranks(command, config.launcher.ranks, variables, scratch)
+        if failure and (scratch / "error").exists():
             raise UserError((scratch / "error").read_text())
-    (rank, status), folder = failure, RunFolder.at(config.dump_dir)
-    if status < 0:
-        sys.exit(f"error: rank {rank} was killed by {signal.Signals(-status).name}.")
-    sys.exit(f"error: the run failed. The first entry of {folder.failures} has the cause.")
+    return failure
 
 
 def command_for(runs: Sequence[tuple[RunConfig, Sequence[str] | None]], file: Path) -> list[str]:
@@ -69,6 +84,8 @@ def train_here(config: RunConfig, plugins: Sequence[str] | None = None) -> None:
         from bytelatent.parallel.world import World
         from bytelatent.run.trainer import StoppedBeforeStart, Trainer
 
+        if is_slurms and is_main_process():
+            _check_schedulers_restart(RunFolder.at(config.dump_dir))
         with suppress(StoppedBeforeStart):
             config = (trainer := Trainer(config)).config
             trainer.fit()
@@ -85,6 +102,13 @@ def train_here(config: RunConfig, plugins: Sequence[str] | None = None) -> None:
         if folder.report.exists():
             console.print(f"The report is {folder.report}", markup=False, soft_wrap=True)
     torch.compiler.reset()  # or a long sweep would reach the limit on recompilations
+
+
+def _check_schedulers_restart(folder: RunFolder) -> None:
+    """After a node has died, SLURM requeues the job by itself, and the script is never asked."""
+    was_requeued = int(os.environ.get("SLURM_RESTART_COUNT", "0")) > 0
+    if was_requeued and folder.step_under_way.exists() and (reason := note_crash(folder, None)):
+        raise UserError(reason)
 
 
 def _requeue(folder: RunFolder) -> None:

@@ -19,10 +19,12 @@ def trackers_of(folder: RunFolder) -> list[Tracker]:
     return [Tracker(name, folder, config) for name in wanted]
 
 
-def write_report(*folders: Path) -> Path | None:
+def write_report(*folders: Path, metric: str | None = None) -> Path | None:
     """Of a run, or in their parent of several. Their results stand even if this fails."""
     try:
-        return Report(*folders).save(RunFolder(Path(os.path.commonpath(folders))).report)
+        return Report(*folders, metric=metric).save(
+            RunFolder(Path(os.path.commonpath(folders))).report
+        )
     except Exception as error:
         logger.warning("The report was not written: %s", error)
         return None

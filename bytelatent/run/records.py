@@ -20,8 +20,9 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def holding(folder: RunFolder, newest_step: int) -> Iterator[None]:
+def holding(run: Preflight, newest_step: int) -> Iterator[None]:
     """Keeps other jobs out. The lock goes with the process, so a kill leaves none behind."""
+    folder = run.folder
     lock = FileLock(folder.lock, thread_local=False)
     try:
         for needed in (folder.logs, folder.checkpoints):
@@ -36,6 +37,7 @@ def holding(folder: RunFolder, newest_step: int) -> Iterator[None]:
             f"Cannot write the run folder {folder.path}: {error.strerror}. Choose another dump_dir."
         ) from None
     try:
+        run.keep_branch_point()
         if max(CheckpointStore(folder.checkpoints).steps(), default=0) != newest_step:
             raise UserError(f"Another job has moved {folder.path} on. Start again to resume there.")
         yield
@@ -67,7 +69,7 @@ def record_start(run: Preflight, step: int, environment: dict[str, Any]) -> None
     folder.note_save(step)
     folder.forget_last_end()
     folder.rewind(step)
-    if run.resumes and step == run.manifest.step:
+    if run.resumes and step == run.manifest.step and not run.is_branching:
         _warn_of_lost_rows(folder, run.resumes.manifest)
     # Under the first step that they affect, so that a rewind forgets them with that step.
     changes = [{"step": run.manifest.step + 1, **change._asdict()} for change in run.changes]

@@ -6,6 +6,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.models.decoder import Decoder
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import find_origin, locate, origin_of
+from bytelatent.pretrained.new_tokens import with_new_tokens
 from bytelatent.pretrained.starting import fill_from, load_adapters
 from bytelatent.run.preflight import Preflight
 
@@ -19,10 +20,19 @@ def find_start(run: Preflight) -> Pretrained | None:
         return None
     elif config.init_from:
         start = locate(config.init_from)
+        if config.data.adds_tokens:
+            start = _with_added_rows(start, run)
     else:
         start = find_origin(origin_of(None, config.seed), manifest.model)
     read = start.open_weights()
     return replace(start, open_weights=lambda: read)
+
+
+def _with_added_rows(start: Pretrained, run: Preflight) -> Pretrained:
+    assert run.manifest.model.vocab_size is not None
+    if start.tokenizer_config is None:
+        start = replace(start, tokenizer_config=run.config.data.tokenizer)
+    return with_new_tokens(start, run.corpus.tokenizer, run.manifest.model.vocab_size)
 
 
 def fill_start(model: Decoder, run: Preflight, start: Pretrained) -> None:

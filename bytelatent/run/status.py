@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 
 from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
+from bytelatent.core.errors import DIVERGED
 from bytelatent.launchers.slurm_jobs import SlurmJob
 from bytelatent.reporting.record import JobState
 from bytelatent.system import locks
@@ -67,7 +68,7 @@ def _training_state(folder: RunFolder) -> JobState:
     if folder.planned_end.exists():  # its checkpoints may have been deleted since
         return JobState("training", "finished" if last.get("step") == steps else "stopped", detail)
     if cause := folder.first_failure():
-        return JobState("training", "failed", cause)
+        return JobState("training", "diverged" if DIVERGED in cause else "failed", cause)
     if job := training_job(folder):
         return JobState("training", job.state.lower(), f"SLURM job {job.id}; {detail}")
     if is_being_written(folder):

@@ -203,7 +203,7 @@ class Trainer:
         with ExitStack() as taken:
             with world.together():
                 if world.is_main:
-                    taken.enter_context(holding(self._run.folder, self._newest_saved))
+                    taken.enter_context(holding(self._run, self._newest_saved))
                     facts = device_name(world.device), world.size, self._parameters
                     record_start(self._run, loop.step, describe_environment(*facts))
                     kernels = cast(Decoder, loop.model).attn_impls
@@ -262,6 +262,8 @@ class Trainer:
             logger.warning("%s", warning)
         if loop.step == config.steps:
             logger.info("This run has finished. For another, give it a new name.")
+        elif self._run.is_branching:
+            logger.info("Branching from %s after step %d.", config.branch_from, loop.step)
         elif loop.step:
             logger.info("Resuming after step %d.", loop.step)
         for step, cause in self._run.damaged.items():
@@ -271,7 +273,8 @@ class Trainer:
                 *(step, cause, loop.step),
             )
         for change in self._run.changes:
-            logger.warning("Going on with a change:%s", change)
+            level = logging.INFO if self._run.is_branching else logging.WARNING
+            logger.log(level, "Going on with a change:%s", change)
 
 
 class StoppedBeforeStart(UserError):

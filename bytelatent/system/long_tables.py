@@ -7,6 +7,7 @@ import io
 import json
 import os
 import shutil
+from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import islice, takewhile
 from pathlib import Path
@@ -48,6 +49,22 @@ def rows_from(path: Path, offset: int = 0) -> Iterator[Row]:
     for start, line in _lines(path, offset):
         if row := _parse(line, path, start):
             yield row
+
+
+def rows_within(path: Path, steps: range) -> Iterator[Row]:
+    """It finds the first by bisection, so a long table takes no longer than a short one."""
+
+    def first_step_from(offset: int) -> int:
+        rows = rows_from(path, start_of_line(offset))
+        return next((row["step"] for row in rows), steps.start)
+
+    def start_of_line(offset: int) -> int:
+        with path.open("rb") as file:
+            return _start_of_line(file, offset + 1)
+
+    size = path.stat().st_size if path.exists() else 0
+    offset = bisect_left(range(size), steps.start, key=first_step_from)
+    return takewhile(lambda row: row["step"] < steps.stop, rows_from(path, offset))
 
 
 def last_row(path: Path) -> Row:

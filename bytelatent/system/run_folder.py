@@ -70,6 +70,31 @@ class RunFolder:
         return self.path / "changes.jsonl"
 
     @property
+    def branch_point(self) -> Path:
+        """Where a branch left its parent."""
+        return self.path / "branch.json"
+
+    @property
+    def parent_metrics(self) -> Path:
+        """A branch's copy of the curve that led up to it."""
+        return self.logs / "parent_metrics.jsonl"
+
+    @property
+    def positions(self) -> Path:
+        """The folder of the data's position at some steps, from which any step can be read."""
+        return self.logs / "positions"
+
+    @property
+    def restarts(self) -> Path:
+        """A row for each crash since the run was last launched."""
+        return self.logs / "restarts.jsonl"
+
+    @property
+    def step_under_way(self) -> Path:
+        """With launcher.max_restarts, it holds that step's number. A crash leaves it behind."""
+        return self.logs / ".step"
+
+    @property
     def checkpoints(self) -> Path:
         return self.path / "checkpoints"
 

@@ -25,6 +25,8 @@ class WandbConfig(Section):
 class LoggingConfig(Section):
     freq: PositiveInt = 10
     """Steps between rows of metrics.jsonl. The first and the last step are always logged."""
+    position_freq: PositiveInt = 100
+    """Steps between records of the data's position. apps.data reads on from the one before."""
     tensorboard: bool = False
     """Copy metrics and evaluations into tensorboard/ in the run folder."""
     wandb: WandbConfig | None = None

@@ -4,7 +4,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -94,6 +94,16 @@ class Loop:
     @property
     def is_over(self) -> bool:
         return self.is_stopping or self.step >= self.steps
+
+    @property
+    def holds_batches(self) -> bool:
+        """Of a step that was interrupted."""
+        return bool(self._batches)
+
+    def data_state(self) -> dict[str, Any]:
+        """Collective. What all ranks together have consumed."""
+        shares = self.world.gather_over_data(self.source.state())
+        return {key: value for share in shares for key, value in share.items()}
 
     def tensors(self) -> dict[str, Tensor]:
         """What a checkpoint holds."""

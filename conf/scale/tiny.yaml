@@ -9,6 +9,8 @@ defaults:
 
 steps: 10
 epochs: null
+tokens: null
+flops: null
 init_from: null
 async_eval_gpus: 1
 model:

@@ -3,7 +3,7 @@ import json
 import pytest
 
 import bytelatent as bl
-from bytelatent.commands.model_commands import evaluate
+from bytelatent.commands.evaluating import evaluate
 from bytelatent.config.commands import load_eval_command, load_generate_command
 from tests.helpers import on_ranks, run_app, write_jsonl
 from tests.pretrained.families import random_model

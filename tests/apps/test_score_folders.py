@@ -9,7 +9,7 @@ import pytest
 
 import bytelatent as bl
 from bytelatent.commands import typed_input
-from bytelatent.commands.model_commands import evaluate
+from bytelatent.commands.evaluating import evaluate
 from bytelatent.config.commands import load_eval_command
 from bytelatent.run.blt import pictures
 from bytelatent.run.blt.patches import Patches

@@ -221,3 +221,13 @@ def test_only_what_the_recipe_has_can_be_ignored(script, out):
         script("--swiglu", "ignore=[swiglo]")
     assert not out.exists()
     assert script("", "ignore=[nnodes]", launcher="torchrun --nnodes 2")["launcher.nodes"] == 1
+
+
+def test_the_schedules_of_the_rate_and_the_weight_decay_carry_over(script):
+    config = script(
+        "--lr-decay-style inverse-square-root --lr-warmup-iters 10 "
+        "--weight-decay-incr-style cosine --start-weight-decay 0.05 --end-weight-decay 0.2"
+    )
+    schedule = [config[f"optim.weight_decay_schedule.{key}"] for key in ("shape", "start", "end")]
+    assert (config["optim.weight_decay"], schedule) == (0.2, ["cosine", 0.25, 1])
+    assert config["optim.scheduler"] == "inv_sqrt"

@@ -51,7 +51,7 @@ def test_lora_patterns_become_targets(converted):
     ("recipe", "message"),
     [
         (LINGUA + "distributed: {tp_sise: 2}", "Did you mean distributed.tp_size"),
-        (LINGUA.replace("lr: 1e-3", "scheduler: inv_sqrt"), "There is no inv_sqrt here"),
+        (LINGUA.replace("lr: 1e-3", "scheduler: step"), "There is no step here"),
         (LINGUA + "dump_dir: ???", "leaves it open"),
         (LINGUA + "entropy_model: {dim: 8}", "BLT's trainer"),
         (AUTOMODEL.replace("Qwen/Qwen2.5-7B", "google/gemma-3-1b"), "none of our families"),
@@ -119,3 +119,14 @@ def test_a_converted_recipe_trains(converted, out, tmp_path):
 def test_other_validation_data_gets_a_note(converted, capsys, keys, is_noted):
     converted(AUTOMODEL + f"validation_dataset: {{_target_: ChatDataset, {keys}}}")
     assert ("not the recipe's validation_dataset" in capsys.readouterr().out) == is_noted
+
+
+def test_linguas_schedules_keep_their_shapes(converted):
+    settings = "scheduler: wsd, cycle_length: 0.5, decay_fraction: 0.2, exp_factor: 1"
+    optim = converted(LINGUA.replace("lr: 1e-3", settings)).optim
+    assert (optim.scheduler, optim.cycle_length, optim.decay_fraction) == ("lingua_wsd", 0.5, 0.2)
+    assert (
+        converted(LINGUA.replace("lr: 1e-3", "scheduler: inv_sqrt, exp_factor: 1")).optim.exp_factor
+        == 1
+    )
+    assert converted(LINGUA.replace("lr: 1e-3", "cosine_theta: 2")).optim.cosine_theta == 2

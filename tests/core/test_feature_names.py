@@ -54,7 +54,10 @@ FEATURES = {
             *("objectives/preference.py", "objectives/policy_gradient.py"),
             "objectives/process_reward.py",
         ),
-        ("api/language_model.py", "system/run_folder.py", "reporting/sections.py"),
+        (
+            *("api/language_model.py", "system/run_folder.py", "reporting/sections.py"),
+            "commands/step_data.py",
+        ),
     ),
 }
 

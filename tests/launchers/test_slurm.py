@@ -16,6 +16,7 @@ import psutil
 import pytest
 
 import bytelatent as bl
+from bytelatent.system.files import read_rows
 from tests.helpers import (
     ROOT,
     column,
@@ -27,6 +28,7 @@ from tests.helpers import (
     wait_until,
 )
 from tests.plugins.files import all_examples
+from tests.studies.test_restarts import crashing
 
 pytestmark = pytest.mark.slurm
 TWO_NODES = ["launcher=slurm", "launcher.nodes=2"]
@@ -339,3 +341,54 @@ def test_hydras_own_launcher_runs_a_sweep(tmp_path, finished_run):
     assert column(tmp_path / "seed=42") == pytest.approx(column(finished_run.path), abs=1e-4)
     assert saved_steps(tmp_path / "seed=1") == [10, 20]
     assert json.loads((tmp_path / "seed=1/environment.json").read_text())["hardware"]["ranks"] == 2
+
+
+def restarts(folder):
+    return read_rows(folder / "logs/restarts.jsonl")
+
+
+def test_a_killed_rank_and_a_killed_node_leave_the_losses_as_they_were(tmp_path, unbroken):
+    settings = [*LONG, *TWO_NODES, "checkpoint.dump.every=20", "launcher.max_restarts=2"]
+    job = bl.launch(debug_config(tmp_path, *settings))
+    until(lambda: len(column(tmp_path)) > 50)
+    rank_process(job.id, 1).kill()
+    until(lambda: field(job.id, "Restarts") == "1")
+
+    until(lambda: len(column(tmp_path)) > 150)
+    rank = rank_process(job.id, 1)
+    node, lab = rank.environ()["SLURMD_NODENAME"], Path(os.environ["BYTELATENT_SLURM_LAB"])
+    daemon = psutil.Process(int((lab / f"{node}.pid").read_text()))
+    for process in [daemon, rank.parent(), *rank.children(recursive=True), rank]:
+        process.kill()
+    # The controller would find that out by itself after SlurmdTimeout, which is five minutes.
+    slurm("scontrol", "update", f"NodeName={node}", "State=DOWN", "Reason=killed")
+    subprocess.run(
+        ["slurmd", "-c", "-N", node],
+        check=True,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+    )
+    slurm("scontrol", "update", f"NodeName={node}", "State=RESUME")
+
+    job.wait(400)
+    assert column(tmp_path) == unbroken
+    first, second = restarts(tmp_path)
+    assert 50 < first["step"] < 150 < second["step"] < 400
+
+
+def test_a_fault_that_repeats_at_one_step_is_not_restarted_again(tmp_path):
+    settings = ["launcher=slurm", "launcher.max_restarts=9", "eval=none", *crashing([3])]
+    job = bl.launch(debug_config(tmp_path, *settings))
+    with pytest.raises(bl.UserError, match="crashed twice at step 3"):
+        job.wait(240)
+    assert (field(job.id, "Restarts"), job.state) == ("1", "FAILED")
+
+
+def test_a_search_of_eight_trials_finishes(tmp_path):
+    search = ["optim.lr=tag(log,interval(1e-5,1e-1))", "hydra.sweeper.n_trials=8"]
+    search += ["hydra.sweeper.n_jobs=4", "launcher=slurm", "steps=3", "data.load_async=false"]
+    output = run_app("train", "-m", *debug_arguments(tmp_path, *search)).stdout
+    report = bl.Report(tmp_path, metric="validation/loss")
+    assert report.table["state"].tolist() == ["finished"] * 8
+    assert len(list(tmp_path.glob("*/logs/job.json"))) == 8
+    assert f"Thebestrunis{report.best.path}," in "".join(output.split())

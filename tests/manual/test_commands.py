@@ -56,6 +56,7 @@ def users_files(tmp_path_factory):
     pairs = ({"prompt": text[:9], "chosen": "yes", "rejected": "no"} for text in texts)
     (home / "pairs.jsonl").write_text("\n".join(map(json.dumps, pairs)))
     shutil.copytree(ROOT / "examples", home / "examples")
+    (home / "prompts.txt").write_text("def f(\nOnce upon\n")
     (home / "my_run.yaml").write_text("defaults: [debug, _self_]\n")
     (home / "llama_7B.yaml").write_text(LINGUA)
     for name, settings in [("hub", "+experiment=sft"), ("runs/quickstart", "")]:
@@ -97,7 +98,11 @@ def run_here(app, arguments, monkeypatch):
         assert not end.code, f"apps.{app} {shlex.join(arguments)}"
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(commands_of(p))], ids=lambda p: p.name)
+# tests/studies carries out the study, whose commands depend on each other's steps.
+WITH_COMMANDS = [page for page in PAGES if any(commands_of(page)) and page.name != "study.md"]
+
+
+@pytest.mark.parametrize("page", WITH_COMMANDS, ids=lambda p: p.name)
 def test_the_commands_of_a_page_run(page, users_files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(users_files, tmp_path / "home"))
     for ranks, app, arguments in commands_of(page):

@@ -7,7 +7,8 @@ import torch
 import transformers
 
 import bytelatent as bl
-from bytelatent.commands.model_commands import evaluate, export
+from bytelatent.commands.evaluating import evaluate
+from bytelatent.commands.model_commands import export
 from bytelatent.config.commands import ExportCommand, load_eval_command
 from bytelatent.core.shards import local_shard
 from bytelatent.pretrained import loading

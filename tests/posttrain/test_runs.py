@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 import bytelatent as bl
-from bytelatent.commands.model_commands import evaluate
+from bytelatent.commands.evaluating import evaluate
 from bytelatent.config.commands import load_eval_command
 from bytelatent.data.examples.numbers import final_number
 from bytelatent.system.files import read_rows

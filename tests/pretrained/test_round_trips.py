@@ -85,7 +85,7 @@ def test_the_origin_wins_over_the_experiment_but_not_over_the_command_line(tmp_p
     assert debug_config(tmp_path, origin, "model=smollm2_135m").model.dim == 576
     for override, message in [
         ("model.dim=64", r"model.dim=576 \(not 64\)"),
-        ("model={rope_theta:5}", "model.rope_theta"),
+        ("model={rope_fraction:0.5}", "model.rope_fraction"),
         ("model=llama_1b", "decides the architecture"),
         ("data.tokenizer.name=bytes", "brings its own tokenizer"),
     ]:

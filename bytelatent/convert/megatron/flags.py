@@ -97,6 +97,7 @@ _DERIVED = {
     "optim.clip": "clip-grad",
     "optim.lr_min_ratio": "min-lr",
     "optim.warmup": "lr-warmup-iters lr-warmup-samples lr-warmup-tokens lr-warmup-fraction",
+    "optim.weight_decay_schedule": "weight-decay-incr-style start-weight-decay end-weight-decay",
     "optim.scheduler": """lr-decay-style lr-decay-iters lr-decay-samples lr-decay-tokens
         lr-wsd-decay-style lr-wsd-decay-iters lr-wsd-decay-samples""",
     "optim.moments_dtype": "o2-optimizer",
@@ -223,8 +224,7 @@ _UNSUPPORTED = {
     "The only balance loss is over experts.": """moe-device-level-aux-loss-coeff=0
         moe-comm-aux-loss-coeff=0""",
     "Only Adam is converted.": "optimizer=adam",
-    "The warm-up starts at 0, and weight decay is constant.": """lr-warmup-init=0
-        weight-decay-incr-style=constant start-weight-decay end-weight-decay""",
+    "The warm-up starts at 0.": "lr-warmup-init=0",
     "The decoder has no such part.": """squared-relu apply-residual-connection-post-layernorm
         hybrid-override-pattern is-hybrid-model init-method-xavier-uniform""",
     "Transformer Engine's fp8 rounds otherwise than distributed.float8.": "fp8-format",

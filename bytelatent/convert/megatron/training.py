@@ -54,11 +54,29 @@ def _optimizer(t: Translation) -> None:
     if "lr" not in t and "min-lr" in t:
         t.need("optim.lr_min_ratio", "It is a share of --lr here.", "min-lr")
     t.copy("optim.weight_decay", "weight-decay", 0.01)
+    _weight_decay_schedule(t)
     t.put("optim.decay_vectors", False)
     t.copy("optim.beta2", "adam-beta2", 0.999)
     t.put("optim.clip", t.number("clip-grad", 1) or None, "clip-grad")
     if t.is_on("o2-optimizer"):
         t.put("optim.moments_dtype", "bf16", "o2-optimizer")
+
+
+def _weight_decay_schedule(t: Translation) -> None:
+    style, ends = "weight-decay-incr-style", ("start-weight-decay", "end-weight-decay")
+    if t.text(style, "constant") == "constant":
+        t.skip("The weight decay is constant.", style, *ends)
+        return
+    key = "optim.weight_decay_schedule"
+    t.choose(f"{key}.shape", style, {name: name for name in ("linear", "cosine")})
+    if not all(flag in t for flag in ends):
+        t.need(key, "It needs --start-weight-decay and --end-weight-decay.", style)
+        return
+    largest = max(map(t.number, ends))
+    t.put("optim.weight_decay", largest, *ends)
+    t.skip("The schedule's two ends take its place.", "weight-decay")
+    for name, flag in zip(("start", "end"), ends, strict=True):
+        t.put(f"{key}.{name}", t.number(flag) / (largest or 1), flag)
 
 
 def _ramp(t: Translation) -> list[int]:
@@ -113,9 +131,16 @@ def _schedule(t: Translation) -> None:
         t.put("steps", min(t.count(flag), short + 1), "train-tokens")
     steps = t.size("steps")
     styles = {name: name.lower() for name in ("linear", "cosine", "constant", "WSD")}
+    styles["inverse-square-root"] = "inv_sqrt"
     style = t.choose("optim.scheduler", "lr-decay-style", styles, "linear")
     decay, flag = _in_steps(t, "lr-decay")
-    if decay and style != "constant" and decay not in (steps, t.ours.get("steps")):
+    if decay and style == "inv_sqrt" and decay < steps:
+        t.refuse("inv_sqrt does not drop to its floor before the run ends.", flag)
+    elif (
+        decay
+        and style not in ("constant", "inv_sqrt")
+        and decay not in (steps, t.ours.get("steps"))
+    ):
         t.put("optim.decay_steps", decay, flag)
     else:
         t.credit("steps", flag)

@@ -217,7 +217,7 @@ def write_settings(config: ModelConfig) -> Settings:
     )
     raise UserError(
         f"No Hugging Face architecture expresses this model: {cause}. "
-        "bl.load, apps.eval and apps.generate read it as it is."
+        "bl.load, apps.eval and apps.generate read it as it is, and format=checkpoint writes it."
     )
 
 

@@ -4,17 +4,14 @@ from pathlib import Path
 from typing import Any, TypeGuard
 
 import tokenizers
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, pre_tokenizers, processors
 
-from bytelatent.core.errors import UserError
 from bytelatent.data import tokenizers as ours
-from bytelatent.data.bpe import byte_characters, byte_level_splitter
-from bytelatent.data.sentencepiece_json import from_sentencepiece, merges_of
+from bytelatent.data.tokenizer_json import as_tokenizer_json
 from bytelatent.system.files import write_file, write_json
 
 QWEN2 = ("qwen2", "qwen2_moe")  # for which AutoTokenizer ignores tokenizer.json's splitting
 _GPT2 = "GPT2Tokenizer"
-SAMPLE = "The 12345 naïve cafés—世界!\n\n    def f(x):\n\treturn x  + 1  # it's OK 😀"
 
 
 def export_tokenizer(
@@ -26,18 +23,9 @@ def export_tokenizer(
 ) -> None:
     """`pad_id` takes the place of the tokenizer's own choice of padding."""
     settings: dict[str, Any] = {}
+    model = as_tokenizer_json(tokenizer)
     if isinstance(tokenizer, ours.HuggingFaceTokenizer):
-        model = tokenizer.build()
         settings = tokenizer.settings("special_tokens_map.json") | tokenizer.settings()
-    elif isinstance(tokenizer, ours.SentencePieceTokenizer):
-        model = from_sentencepiece(tokenizer.files[ours.MODEL_FILE])
-    else:
-        model = _from_ranks(tokenizer)
-    if model.encode(SAMPLE, add_special_tokens=False).ids != tokenizer.encode(SAMPLE):
-        raise UserError(
-            f"This {tokenizer.name} tokenizer has settings that tokenizer.json cannot express. "
-            "Convert it, and pass it as data.tokenizer.name=hf data.tokenizer.path=<folder>."
-        )
     bos = None if tokenizer.bos_id is None else model.id_to_token(tokenizer.bos_id)
     add_bos = add_bos and bos is not None
     if model.encode("").ids != [tokenizer.bos_id] * add_bos:
@@ -126,21 +114,6 @@ def _has_the_same_pieces(content: bytes | None, model: tokenizers.Tokenizer) -> 
     added = model.get_added_tokens_decoder()
     ordinary = {id_: token for token, id_ in model.get_vocab().items() if id_ not in added}
     return all(id_ < len(pieces) and pieces.id_to_piece(id_) == ordinary[id_] for id_ in ordinary)
-
-
-def _from_ranks(tokenizer: ours.Tokenizer) -> tokenizers.Tokenizer:
-    """For the tokenizers whose tokens are strings of bytes."""
-    assert isinstance(tokenizer, ours.TiktokenTokenizer | ours.ByteTokenizer)
-    characters = byte_characters()
-    ranks = {"".join(characters[b] for b in token): rank for token, rank in tokenizer.ranks.items()}
-    names = tokenizer.specials
-    special_ids = sorted(set(range(tokenizer.vocab_size)) - set(ranks.values()))
-    specials = {names.get(id_, f"<|reserved_{id_}|>"): id_ for id_ in special_ids}
-    # Like tiktoken, take a word that is a token whole, whatever the merges would make of it.
-    model = tokenizers.Tokenizer(models.BPE(ranks | specials, merges_of(ranks), ignore_merges=True))
-    model.pre_tokenizer, model.decoder = byte_level_splitter(), decoders.ByteLevel()
-    model.add_special_tokens(list(specials))
-    return model
 
 
 def splits_like_qwen(tokenizer: ours.Tokenizer) -> bool:

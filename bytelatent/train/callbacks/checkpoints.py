@@ -25,11 +25,10 @@ class Checkpoints(Callback):
             # If the weights are at fault, saving them could prune the last good ones.
             logger.warning("Step %d is not saved, since its update was skipped.", loop.step)
             return
-        shares = loop.world.gather_over_data(loop.source.state())
         self._saver.start(
             self._manifest.model_copy(update={"step": loop.step, "tokens": loop.tokens}),
             loop.tensors(),
-            {key: value for share in shares for key, value in share.items()},
+            loop.data_state(),
             evaluate=is_for_eval and self._evaluates,
         )
         if loop.is_over:

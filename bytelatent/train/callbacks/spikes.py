@@ -5,7 +5,7 @@ from functools import partial
 
 from bytelatent.checkpoint.saver import Saver
 from bytelatent.checkpoint.tensors import CheckpointTensors
-from bytelatent.core.errors import UserError
+from bytelatent.core.errors import DIVERGED, UserError
 from bytelatent.optim.config import SpikesConfig
 from bytelatent.system.run_folder import RunFolder
 from bytelatent.train.callbacks.checkpoints import find_damage
@@ -45,7 +45,7 @@ class Spikes(Callback):
         self._reported = counts["skipped"]
         if counts["most_in_a_row"] > self._config.max_skips:
             raise UserError(
-                f"Training has diverged: by step {loop.step}, more than optim.spikes.max_skips="
+                f"{DIVERGED}: by step {loop.step}, more than optim.spikes.max_skips="
                 f"{self._config.max_skips} updates in a row were skipped. {_REMEDY}."
             )
 
