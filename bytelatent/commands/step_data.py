@@ -75,7 +75,7 @@ def rows_of_step(folder: RunFolder, command: DataCommand) -> tuple[list[SeenRow]
     if config.objective.reads == "text":
         documents = corpus.training(config.model.vocab_size, keeps_marks=True)
         mixture = Mixture(config.data, documents, corpus.tokenizer, config.seed)
-        rows = replay(mixture, position.state, updates, command.rows)
+        rows = replay(mixture, position.state, updates, command.rows, bool(corpus.marker))
     else:
         rows = _examples(config, corpus, position, updates)
         rows = [row for row in rows if command.rows is None or row.number in command.rows]

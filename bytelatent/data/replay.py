@@ -43,7 +43,11 @@ class _NotingDocuments(OpenDocuments):
 
 
 def replay(
-    mixture: Mixture, saved: Mapping[str, Any], updates: int, rows: Collection[int] | None
+    mixture: Mixture,
+    saved: Mapping[str, Any],
+    updates: int,
+    rows: Collection[int] | None,
+    has_marks: bool,
 ) -> list[SeenRow]:
     """Of the update that is the `updates`-th after the `saved` position."""
     position, config = starting_position(mixture, saved), mixture.config
@@ -62,6 +66,8 @@ def replay(
         for shares, lanes in turns:
             if lane_number in lanes:
                 row = lane.next_row(shares)
+        if has_marks:
+            row[0] %= MARK
         seen.append(_cut_into_pieces(number, row, documents.opened, config.seq_len))
     return seen
 
@@ -70,7 +76,7 @@ def _cut_into_pieces(
     number: int, row: Packed, opened: list[tuple[str, int]], seq_len: int
 ) -> SeenRow:
     """The row ends in the last document that was `opened`, so its pieces are named from the end."""
-    tokens = row[0] % MARK
+    tokens = row[0]
     bounds = list(pairwise(sorted({0, *np.flatnonzero(row[1]).tolist(), len(tokens)})))
     origins = [*[(None, None)] * len(bounds), *opened][-len(bounds) :]
     pieces = [

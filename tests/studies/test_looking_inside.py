@@ -79,6 +79,13 @@ def test_a_step_after_a_rollback_is_shown_with_the_batch_that_it_got(shown, tmp_
     assert_shows(shown, tmp_path, seen, rows_in_a_step=8)
 
 
+def test_ids_beyond_the_bytes_are_shown_as_they_are(shown, tmp_path):
+    tokenizer = "data.tokenizer={name:tiktoken,path:'embedded://bpe-1792'}"
+    seen = fit_and_see(debug_config(tmp_path, *BRIEFLY, "steps=2", tokenizer))
+    assert max(seen[1][0]) > 1000
+    assert_shows(shown, tmp_path, seen)
+
+
 def test_each_piece_is_text_of_the_document_that_is_named(shown, parent, capsys):
     texts = {name: list(embedded.texts(name, "*.chunk.*")) for name in embedded.SOURCES}
     pieces = [
