@@ -8,6 +8,7 @@ import math
 import os
 import shutil
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -15,7 +16,7 @@ from bytelatent.checkpoint import checksums
 from bytelatent.checkpoint.store import Checkpoint, CheckpointStore, Manifest
 from bytelatent.core.errors import UserError
 from bytelatent.system.files import read_json, write_json, write_rows
-from bytelatent.system.long_tables import count_lines, evenly_spaced_rows
+from bytelatent.system.long_tables import count_lines, evenly_spaced_rows, rows_from
 from bytelatent.system.run_folder import RunFolder
 
 _MOST_PARENT_ROWS = 12_000
@@ -74,6 +75,16 @@ class BranchPoint:
     def is_named_by(self, branch_from: str) -> bool:
         own = (self.checkpoint.path.resolve(), self.parent.path.resolve())
         return branch_from == self.named_as or Path(branch_from).expanduser().resolve() in own
+
+    def parent_is_still_there(self, branch: RunFolder) -> bool:
+        """Another run may have taken its path. The branch's copy of its curve tells them apart."""
+        if not self.parent.config.exists():
+            return False
+        if (copied := next(iter(rows_from(branch.parent_metrics)), None)) is None:
+            return self.parent.read_config().get("seed") == self.manifest.config["seed"]
+        rows = chain(rows_from(self.parent.parent_metrics), rows_from(self.parent.metrics))
+        same_step = next((row for row in rows if row["step"] == copied["step"]), {})
+        return same_step.get("loss") == copied.get("loss")
 
     def keep_in(self, folder: RunFolder) -> None:
         """Does nothing in a folder that has a checkpoint already."""

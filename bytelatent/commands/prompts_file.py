@@ -46,9 +46,11 @@ class PromptsFile:
         if not writes:
             return
         rows = (record | {_RESULT: text} for record, text in results)
-        lines = "".join(json.dumps(row, default=str) + "\n" for row in rows)
+        text = "".join(json.dumps(row, default=str, ensure_ascii=False) + "\n" for row in rows)
+        lines = text.encode(errors="backslashreplace")  # which spells a lone surrogate as JSON does
         if self._out is None:
-            sys.stdout.write(lines)
+            sys.stdout.flush()
+            sys.stdout.buffer.write(lines)
             return
         self._out.parent.mkdir(parents=True, exist_ok=True)
         write_file(self._out, lines)

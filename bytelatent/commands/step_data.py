@@ -1,6 +1,7 @@
 """What apps.data does: it finds the batch of one step of a run."""
 
 import json
+import logging
 from pathlib import Path
 
 from rich.console import Console
@@ -25,6 +26,8 @@ from bytelatent.run.posttrain.resolving import recipe_of
 from bytelatent.system.display import printable
 from bytelatent.system.long_tables import last_row, rows_from
 from bytelatent.system.run_folder import RunFolder
+
+logger = logging.getLogger(__name__)
 
 
 def show_step(run: str | Path, command: DataCommand) -> None:
@@ -58,7 +61,7 @@ def rows_of_step(folder: RunFolder, command: DataCommand) -> tuple[list[SeenRow]
         raise UserError(f"{folder.path} is not a run folder: it has no config.yaml.")
     point = BranchPoint.kept_in(folder)
     if point and command.step <= point.manifest.step:
-        if not point.parent.config.exists():
+        if not point.parent_is_still_there(folder):
             raise UserError(
                 f"Step {command.step} is the parent's, which was at {point.parent.path}. "
                 "Name that run where it is now."
@@ -94,9 +97,12 @@ def _position_before(folder: RunFolder, step: int) -> DataPosition:
     recorded, logged = positions.steps(), last_row(folder.metrics).get("step", 0)
     values = folder.read_config()
     # A run may have crashed in any step before its next row of metrics.
-    reached = max([logged, *store.steps(), *recorded]) + values["logging"]["freq"]
-    if step > min(reached, values["steps"]):
+    known = max([logged, *store.steps(), *recorded])
+    unlogged = 0 if folder.planned_end.exists() else values["logging"]["freq"]
+    if step > min(known + unlogged, values["steps"]):
         raise UserError(f"{folder.path} has not reached step {step}: its last row is of {logged}.")
+    if step > known:
+        logger.warning("The run's records end at step %d. It may not have got to this one.", known)
     if earlier := [each for each in recorded if each < step]:
         return positions[earlier[-1]]
     return _position_without_records(folder, step)

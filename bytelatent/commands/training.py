@@ -107,6 +107,9 @@ class TrainCommand:
     def _hydra_values(self, resolves: bool) -> Any:
         composed = copy.deepcopy(self._sweep.composed)
         composed.hydra.job.num, composed.hydra.job.id = 0, "0"  # As for a sweep's first run.
+        composed.hydra.runtime.output_dir = (
+            "${hydra.sweep.dir}" if self._is_sweep else "${hydra.run.dir}"
+        )
         with hydra_session():
             HydraConfig.instance().set_config(composed)
             return OmegaConf.to_container(composed.hydra, resolve=resolves, enum_to_str=True)

@@ -47,7 +47,13 @@ def find_branch_point(branch_from: str | None, dump_dir: str) -> BranchPoint | N
             f"{dump_dir} holds a run that is no branch of {branch_from}. A branch needs a folder "
             f"of its own: {start_anew}."
         )
-    return BranchPoint.find(branch_from)
+    point = BranchPoint.find(branch_from)
+    if folder.path.resolve().is_relative_to(point.parent.path.resolve()):
+        raise UserError(
+            f"{dump_dir} lies within the parent's folder, which a branch only reads. "
+            f"To put it elsewhere, {start_anew}."
+        )
+    return point
 
 
 def register_parents_config(given: Mapping[str, str], subfolder: str | None) -> str | None:
@@ -56,7 +62,8 @@ def register_parents_config(given: Mapping[str, str], subfolder: str | None) -> 
         return None
     parent = run_of(branch_from).path
     name = text_given(given, "name") or f"{parent.name}_branch"
-    dump_dir = Path(text_given(given, "dump_dir") or parent.with_name(name), subfolder or "")
+    above = _folder_above(parent, name)
+    dump_dir = Path(text_given(given, "dump_dir") or above / name, subfolder or "")
     point = find_branch_point(branch_from, str(dump_dir))
     assert point is not None
 
@@ -65,9 +72,16 @@ def register_parents_config(given: Mapping[str, str], subfolder: str | None) -> 
         values = replaced_at(values, ["logging", "wandb", "name"], None)
     values = making_room_for(given, escaped(values))
     _check_runs_no_code(values, given, point)
-    values |= {"name": escaped(name), "dump_dir": f"{escaped(str(parent.parent))}/${{name}}"}
+    values |= {"name": escaped(name), "dump_dir": f"{escaped(str(above))}/${{name}}"}
     ConfigStore.instance().store("_of_the_parent", values, "experiment", "_global_")
     return "_of_the_parent"
+
+
+def _folder_above(parent: Path, name: str) -> Path:
+    """Beside runs/study/main, both anneal and study/anneal name runs/study/anneal."""
+    folders = Path(name).parent.parts
+    is_repeated = parent.parent.parts[-len(folders) :] == folders
+    return parent.parents[len(folders)] if is_repeated else parent.parent
 
 
 def _check_runs_no_code(values: Values, given: Mapping[str, str], point: BranchPoint) -> None:

@@ -21,6 +21,7 @@ Values = dict[str, Any]
 
 _LENGTHS = ("steps", "epochs", "tokens", "flops")
 _NUMBER = r"((?:\d+\.?\d*|\.\d+)(?:e[+-]?\d{1,2})?)"
+_MOST_TOKENS = 10**18
 _POWERS_OF_TEN = {"": 0, "k": 3, "m": 6, "b": 9, "g": 9, "t": 12}
 
 
@@ -69,6 +70,10 @@ def with_steps_for_tokens(config: RunConfig, ranks: int, saved: Manifest | None)
     """
     if config.tokens is None:
         return config
+    if config.tokens > _MOST_TOKENS:
+        raise UserError(
+            f"{config.tokens:.3g} tokens are more than a run can count. For compute, give flops."
+        )
     data, layout = config.data, config.distributed
     data_ranks = max(1, ranks // (layout.tp_size * layout.pp_size * layout.cp_size))
     began_with = saved.config["data"]["global_batch_size"] if saved else None

@@ -120,7 +120,7 @@ class ReportCommand(Section):
 class DataCommand(Section):
     step: PositiveInt
     """The update whose batch is shown, as metrics.jsonl counts it."""
-    rows: list[NonNegativeInt] | None = None
+    rows: Annotated[list[NonNegativeInt], Field(min_length=1)] | None = None
     """Only these rows of the batch, counted from 0. Fewer rows take less time."""
     as_json: bool = Field(False, alias="json")
     """Print one JSON object, with the token ids too."""

@@ -61,7 +61,8 @@ def apply_hydra_block(
         if look_up(raw["hydra"], key.split(".")) != default
     }
     follows_hydra = "runtime.output_dir" in str(raw.get("dump_dir"))
-    subdir = "${hydra.sweep.subdir}" if "sweep.subdir" in changed else job and escaped(job.label)
+    is_hydras = "sweep.subdir" in changed or ("sweep.dir" in changed and "dump_dir" not in given)
+    subdir = "${hydra.sweep.subdir}" if is_hydras else job and escaped(job.label)
     key = "sweep.dir" if job else "run.dir"
     if job is None and {"dump_dir", "hydra.run.dir"} <= given.keys() and not follows_hydra:
         raise UserError("dump_dir and hydra.run.dir both name the run's folder. Keep one of them.")

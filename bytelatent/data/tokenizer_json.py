@@ -43,7 +43,7 @@ def with_added_tokens(
         return tokenizer
     for text, is_special in wanted.items():
         if known.get(text) != is_special:
-            model.add_tokens([tokenizers.AddedToken(text, special=is_special, normalized=False)])
+            _add(model, text, is_special)
 
     files = tokenizer.files | {"tokenizer.json": model.to_str().encode()}
     if not isinstance(tokenizer, ours.HuggingFaceTokenizer):
@@ -53,6 +53,24 @@ def with_added_tokens(
     grown = ours.HuggingFaceTokenizer(files)
     grown.origins = tokenizer.origins
     return grown
+
+
+def _add(model: tokenizers.Tokenizer, text: str, is_special: bool) -> None:
+    key = "data.added_special_tokens" if is_special else "data.added_tokens"
+    taken = model.token_to_id(text)
+    model.add_tokens([tokenizers.AddedToken(text, special=is_special, normalized=False)])
+    # A byte-level vocabulary spells single bytes with letters such as é, and its decoder takes
+    # them for those bytes in an added token too.
+    decoded = model.decode(
+        model.encode(text, add_special_tokens=False).ids, skip_special_tokens=False
+    )
+    if decoded.strip() != text.strip():
+        raise UserError(
+            f"{key}: this tokenizer would decode the token {text} as {decoded}, here and in "
+            "transformers. Take it off that list."
+        )
+    if taken is not None and not is_special:
+        raise UserError(f"{key}: {text} is the token {taken} already. Take it off that list.")
 
 
 def _from_ranks(tokenizer: ours.Tokenizer) -> tokenizers.Tokenizer:

@@ -123,7 +123,9 @@ def test_a_saved_config_under_a_new_name_or_scale_keeps_out_of_the_old_folder(tm
     assert load("model=llama_1b").model.dim == 2048
 
 
-@pytest.mark.parametrize("sweep", ["model=glob(*)", "optim.lr=interval(0,1)", "seed=range(0,0)"])
+@pytest.mark.parametrize(
+    "sweep", ["model=glob(nothing*)", "optim.lr=interval(0,1)", "seed=range(0,0)"]
+)
 def test_a_sweep_needs_listed_values(sweep):
     with pytest.raises(bl.UserError, match="lists no values"):
         bl.load_sweep([sweep])

@@ -144,3 +144,13 @@ def test_a_branchs_folder_takes_no_other_parent(parent, tmp_path):
     for other in (at(parent, 4), "null"):
         with pytest.raises(bl.UserError, match="holds a branch that began with"):
             fit(debug_config(tmp_path, f"branch_from={other}"))
+
+
+def test_a_name_may_repeat_the_parents_folders_and_cannot_lead_into_the_parent(parent):
+    for name, folder in [("b", "b"), (f"{parent.parent.name}/b", "b"), ("anneals/b", "anneals/b")]:
+        config = bl.load_config([f"branch_from={parent}", f"name={name}"])
+        assert config.dump_dir == str(parent.parent / folder)
+    with pytest.raises(bl.UserError, match="within the parent's folder"):
+        branch(parent, at(parent, 4))
+    with pytest.raises(bl.UserError, match="within the parent's folder"):
+        bl.load_sweep([f"branch_from={parent}", "name=parent", "optim.lr=0.1,0.2"])

@@ -182,3 +182,16 @@ def test_a_bad_prompt_is_named(content, message, parent, tmp_path):
     Path(tmp_path, "p.jsonl").write_text(content)
     with pytest.raises(bl.UserError, match=message):
         run_here("generate", f"model_path={parent}", f"prompts_file={tmp_path}/p.jsonl")
+
+
+def test_no_step_is_shown_that_was_never_trained_or_is_another_runs(shown, tmp_path):
+    settings = [*BRIEFLY, "logging.freq=10", "stop.every_steps=2"]
+    fit_and_see(debug_config(tmp_path / "parent", *settings))
+    with pytest.raises(bl.UserError, match="has not reached step 3"):
+        shown(tmp_path / "parent", 3)
+    fit_and_see(branch(tmp_path / "parent", tmp_path / "branch", "steps=3"))
+    assert shown(tmp_path / "branch", 2)
+    shutil.rmtree(tmp_path / "parent")
+    fit_and_see(debug_config(tmp_path / "parent", *settings, "seed=7"))
+    with pytest.raises(bl.UserError, match="Name that run where it is now"):
+        shown(tmp_path / "branch", 2)

@@ -160,3 +160,8 @@ def test_a_run_in_tokens_resumes_and_a_branch_counts_on_from_its_parent(tmp_path
 def test_mistakes_are_named(overrides, message, tmp_path):
     with pytest.raises(bl.UserError, match=message):
         debug_config(tmp_path, *overrides.split())
+
+
+def test_flops_that_are_given_as_tokens_are_refused():
+    with pytest.raises(bl.UserError, match="For compute, give flops"):
+        bl.load_config(["tokens=1e21"])

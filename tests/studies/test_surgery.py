@@ -116,3 +116,12 @@ def test_yarn_on_the_full_layers_leaves_those_with_a_window_alone(tmp_path):
 def test_a_key_that_cannot_take_effect_is_refused(overrides, message, parent, tmp_path):
     with pytest.raises(bl.UserError, match=message):
         debug_config(tmp_path, f"init_from={parent}", *overrides.split())
+
+
+@pytest.mark.parametrize(
+    ("token", "message"), [("café", "would decode"), ("é", "would decode"), ("the", "already")]
+)
+def test_a_token_that_would_not_be_new_or_not_come_back_is_refused(token, message, tmp_path):
+    tokenizer = "data.tokenizer={name:tiktoken,path:'embedded://bpe-1792'}"
+    with pytest.raises(bl.UserError, match=message):
+        fit(debug_config(tmp_path, tokenizer, f"data.added_tokens=['{token}']"))
