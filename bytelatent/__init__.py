@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from bytelatent.core.batch import Batch
     from bytelatent.core.built_ins import (
         register_callback,
+        register_family,
         register_objective,
         register_optimizer,
         register_part,
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
     from bytelatent.models.attention import Attention
     from bytelatent.models.feed_forward import FeedForward
     from bytelatent.models.mixers.mixer import Mixer
+    from bytelatent.pretrained.hf.families import built_in_family
+    from bytelatent.pretrained.hf.family import Family, Link
     from bytelatent.reporting.run import Run
     from bytelatent.run.report import Report
     from bytelatent.run.trainer import Trainer
@@ -35,9 +38,11 @@ __all__ = [
     "Attention",
     "Batch",
     "Callback",
+    "Family",
     "FeedForward",
     "Job",
     "LanguageModel",
+    "Link",
     "Mixer",
     "Objective",
     "Report",
@@ -45,11 +50,13 @@ __all__ = [
     "RunConfig",
     "Trainer",
     "UserError",
+    "built_in_family",
     "launch",
     "load",
     "load_config",
     "load_sweep",
     "register_callback",
+    "register_family",
     "register_objective",
     "register_optimizer",
     "register_part",
@@ -59,9 +66,11 @@ _HOMES = {
     "Attention": "models.attention",
     "Batch": "core.batch",
     "Callback": "train.loop",
+    "Family": "pretrained.hf.family",
     "FeedForward": "models.feed_forward",
     "Job": "api.job",
     "LanguageModel": "api.language_model",
+    "Link": "pretrained.hf.family",
     "Mixer": "models.mixers.mixer",
     "Objective": "core.protocols",
     "Report": "run.report",
@@ -69,11 +78,13 @@ _HOMES = {
     "RunConfig": "config.schema",
     "Trainer": "run.trainer",
     "UserError": "core.errors",
+    "built_in_family": "pretrained.hf.families",
     "launch": "api.launching",
     "load": "api.language_model",
     "load_config": "config.compose",
     "load_sweep": "config.sweeps",
     "register_callback": "core.built_ins",
+    "register_family": "core.built_ins",
     "register_objective": "core.built_ins",
     "register_optimizer": "core.built_ins",
     "register_part": "core.built_ins",

@@ -185,7 +185,11 @@ def losses_and_gradients(config, steps=10, before=lambda model: None):
         rows = [trainer.step()]
         gradients = {name: whole(p.grad) for name, p in trainer.model.named_parameters()}
         rows += [trainer.step() for _ in range(steps - 1)]
-    names = ["loss", "grad_norm", *(name for name in rows[0] if name.startswith("experts/"))]
+    names = [
+        "loss",
+        "grad_norm",
+        *(name for name in rows[0] if name.startswith(("experts/", "mtp/"))),
+    ]
     return torch.tensor([[row[name] for name in names] for row in rows]), gradients
 
 

@@ -80,6 +80,7 @@ def adopt_pretrained(
         longest = max((n for n in lengths if isinstance(n, int)), default=None)
         settings["max_seqlen"] = asked.get("max_seqlen") or longest
     settings |= {key: asked[key] for key in keys_given("model", given) & {"family", "heads"}}
+    settings["mtp"] = asked.get("mtp") or {}  # The trunk is whole with or without it.
     for key in NETWORK_SECTIONS:
         settings[key] = _network_section(key, model[key], asked.get(key), given)
     model |= {key: value for key, value in settings.items() if value is not None}
@@ -184,14 +185,14 @@ def _check_model(
     if not given.get("model", "{").startswith("{"):  # a preset, which may leave these two open
         keys |= {key for key in asked if asked[key] or key not in ("vocab_size", "max_seqlen")}
     addable = {key for key, network in NETWORK_SECTIONS.items() if network.may_be_added}
-    changes = {key: asked.get(key) for key in keys - {"heads", *addable, *surgery}}
+    changes = {key: asked.get(key) for key in keys - {"heads", "mtp", *addable, *surgery}}
     if isinstance(full := changes.get("full_layers"), dict):
         others = {key: new for key, new in full.items() if f"full_layers.{key}" not in surgery}
         changes["full_layers"] = others or stored.model_dump()["full_layers"]
     if changes.get("ffn_dim_multiplier") or "multiple_of" in changes:
         changes.setdefault("ffn_dim", None)
     whole, theirs = stored.model_dump(), dotted(stored.architecture())
-    for section in SECTIONS:  # of which the command line may give a part
+    for section in (*SECTIONS, "part_options"):  # of which the command line may give a part
         if whole[section] and isinstance(changes.get(section), dict):
             changes[section] = merged(whole[section], changes[section])
     try:

@@ -16,6 +16,12 @@ from bytelatent.core.inference import InferenceConfig
 from bytelatent.core.schema import Section
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.split_checks import (
+    check_expert_split,
+    check_mixers_allow,
+    check_mixers_divide,
+    check_tensor_split,
+)
 from bytelatent.parallel.config import DistributedConfig
 from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.stages import Pipeline, plan_pipeline
@@ -83,9 +89,12 @@ def _lay_out(config: DistributedConfig, model: ModelConfig, ranks: int) -> Layou
             f"distributed.dp_replicate={config.dp_replicate} does not divide the {holders} "
             "rank(s) that share out the data."
         )
-    model.check_tensor_split(config.tp_size, "distributed.tp_size")
-    model.check_mixers_allow("pipeline", config.pp_size, "distributed.pp_size")
-    model.check_mixers_allow("context", config.cp_size, "distributed.cp_size")
+    check_tensor_split(model, config.tp_size, "distributed.tp_size")
+    check_mixers_allow(model, "pipeline", config.pp_size, "distributed.pp_size")
+    check_mixers_allow(model, "context", config.cp_size, "distributed.cp_size")
+    check_mixers_divide(
+        model, config.tp_size * config.cp_size, "distributed.tp_size x distributed.cp_size"
+    )
     heads, kv_heads = model.n_heads // config.tp_size, model.kv_heads // config.tp_size
     ulysses = config.ulysses_size if config.cp_size > 1 else 1
     ulysses = ulysses or math.gcd(config.cp_size, kv_heads)
@@ -95,7 +104,7 @@ def _lay_out(config: DistributedConfig, model: ModelConfig, ranks: int) -> Layou
             f"{config.cp_size} and the {heads} heads that each tensor rank has."
         )
     copies = holders if config.fsdp_type == "no_shard" else config.dp_replicate
-    model.check_expert_split(config.ep_size, holders, "distributed.ep_size")
+    check_expert_split(model, config.ep_size, holders, "distributed.ep_size")
     if max(pair := (config.ep_size, holders // copies)) % min(pair):
         raise UserError(
             f"Of distributed.ep_size={config.ep_size} and the {holders // copies} ranks that shard "

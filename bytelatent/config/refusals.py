@@ -71,6 +71,14 @@ REFUSED = (
         "The mean of LoRA's factors is not the mean of the weights. Set optim.average.decay=null.",
     ),
     Rule(
+        lambda c: bool(c.model.mtp.depth) and c.objective.reads not in ("text", "demonstrations"),
+        "Multi-token prediction trains on text or on demonstrations. Set model.mtp.depth=0.",
+    ),
+    Rule(
+        lambda c: bool(c.model.mtp.depth and c.lora.rank),
+        "LoRA does not train multi-token prediction. Set model.mtp.depth=0.",
+    ),
+    Rule(
         lambda c: c.objective.reads == "prompts" and c.data.packing,
         "Rollouts are not packed. Set data.packing=false.",
     ),
@@ -218,11 +226,8 @@ REFUSED = (
         "FlexAttention has no dropout. Set model.attention_dropout=0 or model.attn_impl=auto.",
     ),
     Rule(
-        lambda c: (
-            c.model.attn_impl == "xformers"
-            and (c.model.positions == "alibi" or c.model.attention_softcap is not None)
-        ),
-        "xformers has neither ALiBi nor soft-capping here. Set model.attn_impl=auto.",
+        lambda c: c.model.attn_impl == "xformers" and not c.model.has_plain_scores,
+        "xformers has no ALiBi, soft-capping or sinks here. Set model.attn_impl=auto.",
     ),
     Rule(
         lambda c: c.model.attn_impl == "xformers" and c.objective.reads in ("pairs", "canvases"),
@@ -257,7 +262,8 @@ def check_fits_layout(config: "RunConfig", layout: Layout) -> None:
         model, blocks = config.model, config.lora.block_size * layout.tensor
         uncut = [model.dim, *([model.mla.kv_rank, model.mla.query_rank or 0] if model.mla else [])]
         widths = [width * layout.tensor for width in uncut]
-        widths += [model.n_heads * model.of_layer(n).value_width for n in range(model.n_layers)]
+        widths += [model.n_heads * model.of_layer(n).value_width for n in model.attention_layers]
+        widths += [options.inner_width for options in model.mixer_options.values()]
         widths += model.hidden_widths
         if any(width % blocks for width in widths):
             raise UserError(

@@ -77,6 +77,7 @@ class RunConfig(Section):
             "posttrain": self.objective.reads != "text",
             "lora": self.lora.rank is not None,
             "experts": self.model.moe is not None,
+            "mtp": self.model.mtp.depth > 0,
             "diffusion": self.model.diffusion is not None,
             "blt": self.model.blt is not None,
         }

@@ -2,14 +2,15 @@
 
 import re
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from bytelatent.convert.automodel_keys import FAMILIES, PRESETS, TABLE
 from bytelatent.convert.translation import Request, Translation, as_number
 from bytelatent.core.nested import leaves
 from bytelatent.data.examples.shapes import READ
 from bytelatent.data.hub_sets import ROOT
-from bytelatent.models.config import Family
+from bytelatent.pretrained.hf.families import family_names
+from bytelatent.pretrained.hf.settings import text_settings
 from bytelatent.system.files import read_json
 from bytelatent.system.hub import is_hub_name
 
@@ -76,15 +77,15 @@ def _family(t: Translation) -> None:
     name = origin.lower().rstrip("/")
     family = next((FAMILIES[each] for each in FAMILIES if re.search(each, name)), None)
     if (file := Path(origin, "config.json")).is_file():
-        settings = read_json(file)
+        settings = text_settings(read_json(file))
         family = str(settings.get("model_type")) if isinstance(settings, dict) else None
     elif family is None and origin and ("init_from" in t.overrides or not is_hub_name(origin)):
         t.notes.append(f"The family of {origin} is checked when the run starts.")
         return
-    if family not in get_args(Family):
+    if family not in family_names():
         t.refuse(
             f"{origin or 'The model'} is of {f'the family {family}, and ' if family else ''}none "
-            f"of our families ({', '.join(get_args(Family))}). If its name only hides that it "
+            f"of our families ({', '.join(family_names())}). If its name only hides that it "
             "is, give the name as init_from=...",
             _NAME,
         )

@@ -29,7 +29,20 @@ OBJECTIVES = Registry(
 )
 CALLBACKS = Registry("callback", {})
 # The first release left every name of a part free, so a user's may be that of a built-in one.
-PARTS = Registry("part", {"attention": "bytelatent.models.attention"}, may_shadow=True)
+PARTS = Registry(
+    "part",
+    {
+        "attention": "bytelatent.models.attention",
+        "gated_deltanet": "bytelatent.models.mixers.gated_deltanet",
+        "mamba2": "bytelatent.models.mixers.mamba2",
+        "min_gru": "bytelatent.models.mixers.linear_rnns",
+        "min_lstm": "bytelatent.models.mixers.linear_rnns",
+        "hawk": "bytelatent.models.mixers.linear_rnns",
+    },
+    may_shadow=True,
+)
+# Each is a function that returns a `Family`. The built-in ones are tables in pretrained/hf/.
+OWN_FAMILIES = Registry("family", {})
 
 # The rest are for the library alone. Through them, the core reaches a feature without naming it.
 NETWORKS = Registry(
@@ -45,6 +58,8 @@ LAYERS = Registry(
     {
         "latent_attention": "bytelatent.models.latent_attention",
         "experts": "bytelatent.models.moe.experts",
+        "sequential_mtp": "bytelatent.models.mtp.modules",
+        "parallel_mtp": "bytelatent.models.mtp.modules",
     },
 )
 # Each is a function that yields a batch's tokens, step by step.
@@ -52,6 +67,7 @@ DECODINGS = Registry(
     "decoding",
     {
         "token_by_token": "bytelatent.generation.decoding",
+        "speculative": "bytelatent.generation.speculation",
         "denoising": "bytelatent.generation.denoising",
     },
 )
@@ -83,6 +99,7 @@ FEATURES = Registry(
         "posttrain": "bytelatent.run.posttrain.building",
         "lora": "bytelatent.run.lora.building",
         "experts": "bytelatent.run.experts.building",
+        "mtp": "bytelatent.run.mtp",
         "blt": "bytelatent.run.blt.building",
     },
 )
@@ -129,3 +146,11 @@ def register_part(name: str) -> Callable[[Registered], Registered]:
     `model.mixers`, `model.attention_part` or `model.feed_forward_part` may then name it.
     """
     return PARTS.register(name)
+
+
+def register_family(model_type: str) -> Callable[[Registered], Registered]:
+    """Decorates a function that returns a `Family`.
+
+    Hugging Face folders with that `model_type` can then be read, and models exported as one.
+    """
+    return OWN_FAMILIES.register(model_type)

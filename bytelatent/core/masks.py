@@ -60,6 +60,14 @@ class MaskSpec:
             allowed = allowed & (distance < self.window)
         return allowed
 
+    def reaches(self, steps: int) -> Tensor:
+        """[rows, length]: whether the place so many steps on is in the same row and document."""
+        length = self.positions.shape[1]
+        is_in_row = torch.arange(length, device=self.positions.device) < length - steps
+        if self.segment_ids is None:
+            return is_in_row.expand_as(self.positions)
+        return is_in_row & (self.segment_ids.roll(-steps, 1) == self.segment_ids)
+
     def distance(self, row: Tensor, query: Tensor, key: Tensor) -> Tensor:
         asking, asked = self._places(query, key)
         return self.positions[row, asking] - self.positions[row, asked]

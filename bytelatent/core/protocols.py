@@ -48,7 +48,8 @@ class Objective(Protocol):
     """Turns a batch into named sums. It calls neither backward nor a collective.
 
     The loop divides each sum by the count of the same name over the whole global batch, so the
-    result does not depend on how rows are split among ranks and microbatches.
+    result does not depend on how rows are split among ranks and microbatches. Terms in an optional
+    `auxiliary_weights` are minimised as those in `weights` are, but are not in the logged loss.
     """
 
     if TYPE_CHECKING:  # At run time, a property would keep a subclass from assigning to it.

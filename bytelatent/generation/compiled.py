@@ -41,7 +41,8 @@ def compiled_steps(model: Decoder) -> Iterator[None]:
         blocks = []
     earlier = [vars(block).get("forward") for block in blocks]  # training wraps it too
     for block in blocks:
-        vars(block)["forward"] = _StepForward(block, block.forward, model.in_lockstep)
+        sinks = model.config.attention_sinks
+        vars(block)["forward"] = _StepForward(block, block.forward, model.in_lockstep, sinks)
     try:
         yield
     finally:
@@ -63,6 +64,7 @@ class _StepForward:
     otherwise: Callable[..., Any]
     may_break: bool
     """A collective within the block may break its graph."""
+    sinks: bool
 
     def __call__(
         self,
@@ -84,10 +86,10 @@ class _StepForward:
         outer = _running.set(attend)
         try:
             run = _compiled_block(self.may_break)
-            y, *others = run(self.block, _as_one_row(x), rotation, borrowed, shortcuts)
+            y, *others = run(self.block, _as_one_row(x), rotation, borrowed, shortcuts, self.sinks)
         finally:
             _running.reset(outer)
-        return y.view(x.shape), *others
+        return y.view(*x.shape[:2], -1), *others
 
 
 def _as_one_row(x: Tensor) -> Tensor:
@@ -103,8 +105,10 @@ def _run_block(
     rotation: Rotation | None,
     borrowed: Any,
     shortcuts: ShortcutInputs | None,
+    wants_totals: bool,
 ) -> Any:
-    return type(block).forward(block, x, rotation, _OpaqueLayer(), borrowed, None, shortcuts)
+    attend = _OpaqueLayer(wants_totals)
+    return type(block).forward(block, x, rotation, attend, borrowed, None, shortcuts)
 
 
 @cache
@@ -115,16 +119,21 @@ def _compiled_block(may_break: bool) -> Callable[..., Any]:
 
 
 class _OpaqueLayer(Cached):
+    def __init__(self, wants_totals: bool) -> None:
+        self.wants_totals = wants_totals
+
     def __call__(self, query: Tensor, *parts: Tensor) -> Tensor:
-        return _attend_with_cache(query, torch.stack(parts))
+        return _attend_with_cache(query, torch.stack(parts), self.wants_totals)
 
 
 @torch.library.custom_op("bytelatent::attend_with_cache", mutates_args=())
-def _attend_with_cache(query: Tensor, parts: Tensor) -> Tensor:
+def _attend_with_cache(query: Tensor, parts: Tensor, wants_totals: bool) -> Tensor:
     """It writes to the cache, but no other operation of the graph reads that."""
     return _running.get().with_stacked(query, parts).contiguous()
 
 
 @_attend_with_cache.register_fake
-def _(query: Tensor, parts: Tensor) -> Tensor:
+def _(query: Tensor, parts: Tensor, wants_totals: bool) -> Tensor:
+    if wants_totals:
+        return query.new_empty(*query.shape[:3], query.shape[3] + 1, dtype=torch.float32)
     return query.new_empty(query.shape)

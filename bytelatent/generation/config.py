@@ -8,6 +8,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.inference import InferenceConfig
 from bytelatent.core.schema import Section
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.split_checks import check_expert_split, check_tensor_split
 
 CANNOT_SCORE = (
     "A block-diffusion model gives no log-likelihood of a text, only its samples. Use a task that "
@@ -16,13 +17,16 @@ CANNOT_SCORE = (
 
 
 class GeneratorConfig(InferenceConfig):
+    draft_tokens: NonNegativeInt | None = None
+    """That multi-token prediction drafts for each step. Unset, model.mtp.depth. 0 turns it off."""
+
     @staticmethod
     def among(section: InferenceConfig) -> "GeneratorConfig":
         """From a section that has these keys and others."""
         return GeneratorConfig(**section.model_dump(include=set(GeneratorConfig.model_fields)))
 
     def check_layout(self, model: ModelConfig, ranks: int, section: str = "") -> None:
-        model.check_tensor_split(self.tp_size, f"{section}tp_size")
+        check_tensor_split(model, self.tp_size, f"{section}tp_size")
         if ranks % (self.tp_size * self.ep_size):
             sizes = {"tp_size": self.tp_size, "ep_size": self.ep_size}
             asked = " x ".join(f"{section}{key}={n}" for key, n in sizes.items() if n > 1)
@@ -31,7 +35,7 @@ class GeneratorConfig(InferenceConfig):
                 "hold the model. Lower it, or start a multiple of that many: with "
                 "torchrun --nproc-per-node, or for a run's evaluations with async_eval_gpus."
             )
-        model.check_expert_split(self.ep_size, ranks // self.tp_size, f"{section}ep_size")
+        check_expert_split(model, self.ep_size, ranks // self.tp_size, f"{section}ep_size")
 
 
 class Denoising(Section):

@@ -134,7 +134,7 @@ class TextModel:
         def is_finished(row: int) -> bool:
             return rows[row].is_finished
 
-        decode = DECODINGS.find_built_in(self.decoder.config.network.decoding)
+        decode = DECODINGS.find_built_in(self.decoder.config.decoding)
         watcher = watch if on_draft else None
         steps = decode(self.decoder, prompts, bounded, seeds, is_finished, vocab_size, watcher)
         for step in steps:

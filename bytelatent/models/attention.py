@@ -1,9 +1,12 @@
 """Attention."""
 
+import torch
 from torch import Tensor, nn
 
 from bytelatent.core.built_ins import register_part
+from bytelatent.core.shards import compute_weight
 from bytelatent.models.config import ModelConfig
+from bytelatent.models.initial_values import Constant
 from bytelatent.models.layers import BareNorm, Linear, ProjectionNorm, optional_norm
 from bytelatent.models.ops.fused.fusion import Fusion
 from bytelatent.models.ops.fused.projections import can_join, joined
@@ -41,6 +44,11 @@ class Attention(nn.Module):
             value = Linear(config, dim, config.kv_heads * head, config.qkv_bias)
             self.value = None if config.values_from_keys else value
             self.value_norm = BareNorm(config) if config.value_norm else nn.Identity()
+        self._has_sinks, self._has_gate = config.attention_sinks, config.attention_gate
+        if self._has_sinks:
+            self.sinks = Sinks(config)
+        if self._has_gate:  # https://arxiv.org/abs/2505.06708
+            self.output_gate = Linear(config, dim, config.n_heads * head, config.qkv_bias)
         self.out = Linear(
             config, config.n_heads * head, dim, config.attention_out_bias, ends_branch=True
         )
@@ -63,7 +71,13 @@ class Attention(nn.Module):
             query, key = self._heads(self.query(x)), self._heads(self.key(x))
             value = key if self.value is None else self._heads(self.value(x))
             query, key, value = self._normed_and_placed(query, key, value, rotation)
-        return self.out(attend(query, key, value).flatten(2)), (key, value)
+        attended = attend(query, key, value)
+        if self._has_sinks:
+            attended = self.sinks(attended).to(value.dtype)
+        attended = attended.flatten(2)
+        if self._has_gate:
+            attended = attended * self.output_gate(x).sigmoid()
+        return self.out(attended), (key, value)
 
     def _heads(self, projected: Tensor) -> Tensor:
         return projected.unflatten(-1, (-1, self.head_width))
@@ -88,6 +102,21 @@ class Attention(nn.Module):
             return kernel(qkv, rotation.cos, rotation.sin, query_heads)
         query, key, value = self._heads(qkv).split([query_heads, kv_heads, kv_heads], dim=2)
         return self._normed_and_placed(query, key, value, rotation)
+
+
+class Sinks(nn.Module):
+    """One more score in each head's softmax, by which a query can attend to nothing
+    (https://arxiv.org/abs/2508.10925)."""
+
+    def __init__(self, config: ModelConfig) -> None:
+        super().__init__()
+        self.scores = nn.Parameter(torch.empty(config.n_heads))
+        self.initial, self.shard_dims = {"scores": Constant(0.0)}, {"scores": 0}
+
+    def forward(self, attended: Tensor) -> Tensor:
+        """[rows, length, heads, width + 1], as `with_log_totals` makes it -> without that one."""
+        output, log_totals = attended[..., :-1], attended[..., -1:]
+        return output * torch.sigmoid(log_totals - compute_weight(self.scores)[:, None])
 
 
 def _placed(heads: Tensor, rotation: Rotation | None) -> Tensor:

@@ -2,10 +2,12 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models import positions
+from bytelatent.models.block import Block
 from bytelatent.models.cache import Cache, StackCache
 from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.mixers.mixer import MixFromCache, MixWholeRows, starts_in
@@ -31,6 +33,12 @@ class AttentionContext:
     _scores: dict[int | None, kernels.Scores] = field(default_factory=dict)
     _attends: dict[int | None, kernels.Attend] = field(default_factory=dict)
 
+    def for_block(self, block: Block, layer: int) -> tuple[Rotation | None, Any]:
+        """Its arguments `rotation` and `attend`."""
+        if block.attends:
+            return self.of(layer)
+        return None, (self._for_mixer(layer) if block.is_recurrent else None)
+
     def of(self, layer: int) -> tuple[Rotation | None, kernels.Attend]:
         """RoPE's angles for this rank's tokens, and the function that attends."""
         config = self.config.of_layer(layer)
@@ -39,7 +47,8 @@ class AttentionContext:
             self._rotations[window] = self._own_rotation(config)
             scores = kernels.Scores.of(config, self.mask.positions.device, self.is_training)
             self._scores[window] = scores.of_own_heads(self.tensor_group)
-        rotation, scores = self._rotations[window], self._scores[window]
+        rotation = self._rotations[window] if config.rotates(layer) else None
+        scores = self._scores[window]
 
         if self.cache is not None:
             # A layer that borrows keys shares their place in the cache.
@@ -58,7 +67,7 @@ class AttentionContext:
             return None
         return Rotation(cos=self.context.own(angles.cos), sin=self.context.own(angles.sin))
 
-    def for_mixer(self, layer: int) -> MixWholeRows | MixFromCache:
+    def _for_mixer(self, layer: int) -> MixWholeRows | MixFromCache:
         if self.cache is None:
             starts = starts_in(self.mask)
             return MixWholeRows(starts, self.mask.branch_ids, self.tensor_group, self.context)

@@ -23,7 +23,7 @@ def attention_entropy(
     def measure(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         weights = _weights(attend, query, key, value, context).float().clamp(min=0)
         found.append(context.group.sum(torch.special.entr(weights).sum(1)).flatten())
-        return query.new_zeros(*query.shape[:3], value.shape[3])
+        return attend(query, key, value)
 
     devices = [x.device] if x.is_cuda else []
     with torch.no_grad(), torch.random.fork_rng(devices):
@@ -50,6 +50,6 @@ def _weights(
     chosen[0, (2 * channels + 1) * length // (2 * width), channels % groups, channels] = 1
     with torch.enable_grad():
         inputs = [each.detach().requires_grad_() for each in (query, key, value)]
-        output = attend(*inputs)
+        output = attend(*inputs)[..., :width]
     incoming = context.own(chosen).repeat(rows, 1, key_heads, 1).to(output.dtype)
     return torch.autograd.grad(output, inputs[2], incoming)[0]

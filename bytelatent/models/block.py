@@ -7,10 +7,10 @@ from torch import Tensor, nn
 
 from bytelatent.core.built_ins import LAYERS, PARTS
 from bytelatent.models.attention import Attention, KeysAndValues
-from bytelatent.models.config import ModelConfig
+from bytelatent.models.config import NO_MIXER, ModelConfig
 from bytelatent.models.feed_forward import FeedForward, TokenInfo
 from bytelatent.models.initial_values import Constant
-from bytelatent.models.layers import Norm, new_norm, optional_norm
+from bytelatent.models.layers import Norm, optional_norm
 from bytelatent.models.mixers.mixer import Mixer
 from bytelatent.models.ops.fused.fusion import Fusion
 from bytelatent.models.ops.fused.projections import is_unobserved
@@ -26,26 +26,23 @@ from bytelatent.models.splits import TensorSplit
 
 
 class Block(nn.Module):
-    """A pre-norm residual block. The norms around a mixer are named as those around attention."""
+    """A residual block, which may lack either of its halves.
+
+    The norms around a mixer are named as those around attention.
+    """
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         self.scalars = ResidualScalars(config, layer) if config.residual_scalars else None
-        self.attention_norm = new_norm(config, config.dim)
-        token_mixer = _token_mixer(config.of_layer(layer), layer)
-        self.is_recurrent = isinstance(token_mixer, Mixer)
-        if self.is_recurrent:
-            self.mixer = token_mixer
-        else:
-            self.attention = token_mixer
-        has_table = config.has_value_embedding(layer)
-        self.value_embedding = ValueEmbedding(config.of_layer(layer)) if has_table else None
-        self.attention_post_norm = optional_norm(config, config.dim, config.post_norms)
-
-        norm, feed_forward, post_norm = _feed_forward(config, layer)
-        self.feed_forward_norm = norm
-        self.feed_forward = feed_forward
-        self.feed_forward_post_norm = post_norm
+        self.attends = self.is_recurrent = False
+        if config.mixer_of(layer) != NO_MIXER:
+            self._add_mixer(config, layer)
+        self.has_feed_forward = config.has_feed_forward(layer)
+        if self.has_feed_forward:
+            norm, feed_forward, post_norm = _feed_forward(config, layer)
+            self.feed_forward_norm = norm
+            self.feed_forward = feed_forward
+            self.feed_forward_post_norm = post_norm
 
         self.lends_keys = config.lends_keys(layer)
         self.dropout = config.residual_dropout or 0.0
@@ -56,6 +53,17 @@ class Block(nn.Module):
         # The parallel passes replace these two. As they are, they change nothing.
         self.split = TensorSplit()
         self.fusion = Fusion()
+
+    def _add_mixer(self, config: ModelConfig, layer: int) -> None:
+        self.attention_norm = optional_norm(config, config.dim, config.pre_norms)
+        token_mixer = _token_mixer(config.of_layer(layer), layer)
+        if isinstance(token_mixer, Mixer):
+            self.mixer, self.is_recurrent = token_mixer, True
+        else:
+            self.attention, self.attends = token_mixer, True
+        has_table = config.has_value_embedding(layer)
+        self.value_embedding = ValueEmbedding(config.of_layer(layer)) if has_table else None
+        self.attention_post_norm = optional_norm(config, config.dim, config.post_norms)
 
     def forward(
         self,
@@ -73,21 +81,38 @@ class Block(nn.Module):
         feed-forward has gathered.
         """
         x = self.scaled_stream(x, shortcuts)
-        x, normed = self._add_and_norm(x, None, self.attention_norm)
-        normed = self.split.enter(normed)
-        if self.value_embedding is not None:
-            assert shortcuts is not None
-            attend = adding_to_values(attend, self.value_embedding(normed, shortcuts.tokens))
-        if self.is_recurrent:
-            mixed, keys = attend(self.mixer, normed), None
-        else:
-            mixed, keys = self.attention(normed, rotation, attend, borrowed)
-        mixed = self.attention_post_norm(self.split.leave(mixed))
+        mixed, keys = None, None
+        if self.attends or self.is_recurrent:
+            x, normed = self._add_and_norm(x, None, self.attention_norm)
+            mixed, keys = self._mix(self.split.enter(normed), rotation, attend, borrowed, shortcuts)
+            mixed = self._as_branch(self.attention_post_norm(self.split.leave(mixed)))
+        if not self.has_feed_forward:
+            assert mixed is not None
+            return x + mixed, None, None
 
-        x, normed = self._add_and_norm(x, self._as_branch(mixed), self.feed_forward_norm)
+        x, normed = self._add_and_norm(x, mixed, self.feed_forward_norm)
         fed, statistics = self.feed_forward(self.split.enter(normed), token_info)
         fed = self.feed_forward_post_norm(self.split.leave(fed))
         return x + self._as_branch(fed), keys if self.lends_keys else None, statistics
+
+    def _mix(
+        self,
+        x: Tensor,
+        rotation: Rotation | None,
+        attend: Any,
+        borrowed: KeysAndValues | None,
+        shortcuts: ShortcutInputs | None,
+    ) -> tuple[Tensor, KeysAndValues | None]:
+        if self.is_recurrent:
+            return attend(self.mixer, x), None
+        if self.value_embedding is not None:
+            assert shortcuts is not None
+            attend = adding_to_values(attend, self.value_embedding(x, shortcuts.tokens))
+        return self.attention(x, rotation, attend, borrowed)
+
+    def mixer_flops(self, of_attention: float) -> float:
+        """For a token, besides those of its matrices."""
+        return self.mixer.flops_per_token() if self.is_recurrent else self.attends * of_attention
 
     def scaled_stream(self, x: Tensor, shortcuts: ShortcutInputs | None = None) -> Tensor:
         """The block's input, as its branches see it."""
@@ -134,4 +159,4 @@ def _feed_forward(config: ModelConfig, layer: int) -> tuple[nn.Module, nn.Module
     else:
         feed_forward = FeedForward(config, config.ffn_width)
     post_norm = optional_norm(config, config.dim, config.post_norms)
-    return new_norm(config, config.dim), feed_forward, post_norm
+    return optional_norm(config, config.dim, config.pre_norms), feed_forward, post_norm

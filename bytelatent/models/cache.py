@@ -1,13 +1,13 @@
 """The key and value cache of generation: what a model asks of one, and the plain form of it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_map, tree_map_only
 
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.transfers import to_device
@@ -62,6 +62,45 @@ class StackCache(Cache):
         self._unpacked_shape = (0, 0)
         self.states: dict[int, Any] = {}
         """Layer -> what its mixer last returned: tensors that have the rows first."""
+        self._trial_length = 0
+        self._states_on_trial: dict[int, list[Any]] = {}  # layer -> the state after each token
+
+    def carry_state(self, layer: int, run: Callable[[slice, Any], tuple[Tensor, Any]]) -> Tensor:
+        """`run` takes some of the newest tokens and the state before them, and returns its output
+        for those, [rows, tokens, ...], and the state after them."""
+        state = self.states.get(layer)
+        if not self._trial_length:
+            output, self.states[layer] = run(slice(None), state)
+            return output
+        # A state cannot be wound back, so each one is kept until it is known which is needed.
+        outputs, self._states_on_trial[layer] = [], []
+        for token in range(self._trial_length):
+            output, state = run(slice(token, token + 1), state)
+            outputs.append(output)
+            self._states_on_trial[layer].append(state)
+        return torch.cat(outputs, dim=1)
+
+    def advance_on_trial(self, length: int) -> Tensor:
+        """As `advance`. After the pass, `accept` tells which of these tokens stay."""
+        self._trial_length = length
+        return self.advance(length)
+
+    def accept(self, counts: Sequence[int]) -> None:
+        """Each row keeps so many of its tokens on trial, and at least one."""
+
+        def last_accepted(*states: Tensor | None) -> Tensor | None:
+            tensors = [state for state in states if state is not None]
+            rows = [tensors[count - 1][row] for row, count in enumerate(counts) if tensors]
+            return torch.stack(rows) if rows else None
+
+        for layer, states in self._states_on_trial.items():
+            self.states[layer] = tree_map(last_accepted, *states)
+        self._take_back([self._trial_length - count for count in counts])
+        self._trial_length, self._states_on_trial = 0, {}
+
+    @abstractmethod
+    def _take_back(self, counts: Sequence[int]) -> None:
+        """So many of each row's newest tokens."""
 
     def _keep_states(self, rows: Tensor) -> None:
         self.states = tree_map_only(Tensor, lambda state: state[rows], self.states)
@@ -113,9 +152,19 @@ class KVCache(StackCache):
     def advance_some(self, counts: Sequence[int], length: int, may_pack: bool) -> Tensor:
         is_real = torch.arange(length) < torch.tensor(counts)[:, None]
         new = slice(self._stop, self._stop + length)
-        self._is_real[:, new] = to_device(is_real, self._is_real.device)
-        self._positions = (self._is_real.cumsum(1) - 1).clamp(min=0)
+        self._mark_real(new, is_real)
         return self.advance(length, may_pack)
+
+    def _take_back(self, counts: Sequence[int]) -> None:
+        """What all rows give back is written over. The rest stays as filler."""
+        self._stop -= min(counts)
+        if length := max(counts) - min(counts):
+            is_real = torch.arange(length) < max(counts) - torch.tensor(counts)[:, None]
+            self._mark_real(slice(self._stop - length, self._stop), is_real)
+
+    def _mark_real(self, slots: slice, is_real: Tensor) -> None:
+        self._is_real[:, slots] = to_device(is_real, self._is_real.device)
+        self._positions = (self._is_real.cumsum(1) - 1).clamp(min=0)
 
     def keep(self, rows: Sequence[int]) -> None:
         kept = to_device(torch.tensor(rows), self._positions.device)

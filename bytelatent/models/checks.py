@@ -8,14 +8,22 @@ from bytelatent.models.rope_config import LongRopeScaling
 if TYPE_CHECKING:
     from bytelatent.models.config import ModelConfig
 
+# Not its sizes and RoPE's keys, which every preset sets.
+_OF_ATTENTION = (
+    *("sliding_window", "full_layers", "mla", "attention_softcap", "attention_gate"),
+    *("attention_sinks", "rope_layers"),
+)
+
 
 def check_model(model: "ModelConfig") -> None:
     """Raises a `ValueError`."""
     _check_own_parts(model)
+    _check_blocks(model)
     _check_full_layers(model)
     _check_shortcuts(model)
     _check_norms_and_initial_values(model)
-    kinds = {bool(model.window_of(n)): model.of_layer(n) for n in range(model.n_layers)}
+    kinds = {bool(model.window_of(n)): model.of_layer(n) for n in model.attention_layers}
+    _check_feed_forward(model)
     for kind in kinds.values():
         _check_shapes(kind)
         _check_attention(kind)
@@ -35,19 +43,41 @@ def _check_own_parts(model: "ModelConfig") -> None:
         raise ValueError("model.attention_part replaces attention, and model.mixers has none.")
     if model.feed_forward_part and not model.dense_layers:
         raise ValueError("model.feed_forward_part replaces dense layers, and this model has none.")
-    if len(model.mixers) > model.n_layers:
-        raise ValueError(
-            f"model.mixers lists {len(model.mixers)} layers, and model.n_layers={model.n_layers}. "
-            "Shorten the one, or raise the other."
-        )
-    if model.own_mixers:
-        mixer = f"The mixer {model.own_mixers[0]}"
-        require(model, mixer, kv_share_factor=None, **dict.fromkeys(model.network_sections))
-    if idle := model.part_options.keys() - model.own_parts:
+    if idle := model.part_options.keys() - {*model.own_parts, *model.recurrent_mixers}:
         raise ValueError(
             f"model.part_options has {min(idle)}, which is no part of this model. Name it in "
             "model.mixers, model.attention_part or model.feed_forward_part."
         )
+
+
+def _check_blocks(model: "ModelConfig") -> None:
+    for key in ("mixers", "feed_forwards", "rope_layers"):
+        if (listed := len(getattr(model, key))) > model.n_layers:
+            raise ValueError(
+                f"model.{key} lists {listed} layers, and model.n_layers={model.n_layers}. "
+                "Shorten the one, or raise the other."
+            )
+    plain = {"kv_share_factor": None, **dict.fromkeys(model.network_sections)}
+    for name in set(model.mixers) - {"attention"}:
+        require(model, f"The mixer {name}", **plain)
+    for key in model.changed_keys(("feed_forwards", "rope_layers", "attention_sinks")):
+        require(model, f"model.{key}", **plain)
+    for layer in range(model.n_layers):
+        if model.mixer_of(layer) == "none" and not model.has_feed_forward(layer):
+            raise ValueError(
+                f"Layer {layer} has neither a mixer nor a feed-forward. "
+                "Change model.mixers or model.feed_forwards."
+            )
+    _ = model.mixer_options  # which checks them
+    if not model.attention_layers:
+        _refuse_idle(model, _OF_ATTENTION, "no layer attends")
+    if not model.feed_forward_layers:
+        _refuse_idle(model, ("ffn_bias",), "no layer has a feed-forward")
+
+
+def _refuse_idle(model: "ModelConfig", keys: tuple[str, ...], cause: str) -> None:
+    for key in model.changed_keys(keys):
+        raise ValueError(f"model.{key} does nothing, since {cause}. Leave it out.")
 
 
 def _check_full_layers(model: "ModelConfig") -> None:
@@ -79,11 +109,23 @@ def _check_norms_and_initial_values(model: "ModelConfig") -> None:
         require(model, "model.norm_gains=false", norm="rms", norm_offset=False)
         if model.qk_norm == "projection":
             raise ValueError("model.norm_gains=false needs model.qk_norm=head, or null.")
+    if not model.pre_norms:
+        require(model, "model.pre_norms=false", post_norms=True)
+        if model.moe and model.moe.branch_norms:
+            raise ValueError("model.moe.branch_norms needs model.pre_norms=true.")
     if model.init_zero_outputs:
         # A norm would blow the first small outputs up to full size.
         require(model, "model.init_zero_outputs", init_depth_scaled=False, post_norms=False)
     if model.init_head_std:
         require(model, "model.init_head_std", weight_tying=False, mup_base_dim=None)
+
+
+def _check_feed_forward(model: "ModelConfig") -> None:
+    if model.ffn_dim and model.ffn_dim_multiplier:
+        raise ValueError(
+            "model.ffn_dim and model.ffn_dim_multiplier both set the feed-forward width. "
+            "Set one of them to null."
+        )
 
 
 def _check_shapes(model: "ModelConfig") -> None:
@@ -100,11 +142,6 @@ def _check_shapes(model: "ModelConfig") -> None:
             f"model.n_kv_heads={model.kv_heads} does not divide model.n_heads={model.n_heads}. "
             "Use a divisor, or null for as many as query heads."
         )
-    if model.ffn_dim and model.ffn_dim_multiplier:
-        raise ValueError(
-            "model.ffn_dim and model.ffn_dim_multiplier both set the feed-forward width. "
-            "Set one of them to null."
-        )
     if model.window_pattern != "S" and not model.sliding_window:
         raise ValueError("model.window_pattern needs a window. Set model.sliding_window.")
 
@@ -116,6 +153,9 @@ def _check_attention(model: "ModelConfig") -> None:
         return
     plain = {"qk_norm": None, "kv_share_factor": None, "positions": "rope", "rope_fraction": 1}
     require(model, "Latent attention", **plain, value_norm=False, values_from_keys=False)
+    require(model, "Latent attention", attention_gate=False, attention_sinks=False)
+    if not all(model.rope_layers):
+        raise ValueError("Latent attention needs RoPE in every layer. Leave out model.rope_layers.")
     if model.kv_heads != model.n_heads:
         raise ValueError("Latent attention has a key for each head. Set model.n_kv_heads=null.")
     if model.mla.rope_dim >= model.head_width:
@@ -128,7 +168,7 @@ def _check_attention(model: "ModelConfig") -> None:
 def _check_positions(model: "ModelConfig") -> None:
     if model.positions != "rope":
         rotary = ("rope_theta", "rope_fraction", "rope_frequency_share", "rope_scaling")
-        for key in model.changed_keys(rotary):
+        for key in model.changed_keys((*rotary, "rope_layers")):
             default = type(model).model_fields[key].default
             raise ValueError(
                 f"model.{key} does nothing with model.positions={model.positions}. "

@@ -5,38 +5,25 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
 
-from bytelatent.core.built_ins import PARTS
 from bytelatent.core.errors import UserError
 from bytelatent.core.nested import leaves
 from bytelatent.core.schema import Heads, Section
+from bytelatent.models.architecture import architecture_of
 from bytelatent.models.attention_config import Fraction, FullLayersConfig, MlaConfig
 from bytelatent.models.blt.config import BltConfig, StackName
 from bytelatent.models.checks import check_model
 from bytelatent.models.diffusion.config import DiffusionConfig
+from bytelatent.models.mixers.config import MIXER_OPTIONS, MixerOptions, sized_options
 from bytelatent.models.moe.config import MoeConfig, RoutingConfig, check_experts
+from bytelatent.models.mtp.config import MtpConfig, check_mtp
 from bytelatent.models.network import NetworkConfig
 from bytelatent.models.rope_config import LongRopeScaling, RopeScaling
 
 AttentionBackend = Literal["auto", "sdpa", "cudnn", "flash", "flex_attention", "xformers"]
-Family = Literal[
-    "llama",
-    "mistral",
-    "qwen2",
-    "qwen3",
-    "gemma2",
-    "phi3",
-    "gpt2",
-    "bloom",
-    "mixtral",
-    "qwen2_moe",
-    "qwen3_moe",
-    "deepseek_v3",
-    "minimax_m2",
-    "diffusion_gemma",
-    "blt",
-]
 Dropout = Annotated[float, Field(ge=0, lt=1)]
+LayerPattern = Annotated[list[bool], Field(min_length=1)]
 
+NO_MIXER = "none"
 DROPOUTS = ("embedding_dropout", "attention_dropout", "residual_dropout")
 NETWORK_SECTIONS: dict[str, type[NetworkConfig]] = {"diffusion": DiffusionConfig, "blt": BltConfig}
 SECTIONS = ("moe", "mla", "full_layers", *NETWORK_SECTIONS)
@@ -50,8 +37,8 @@ NOT_ARCHITECTURE = ("family", "attn_impl", "routing", *INITIAL_VALUES, *DROPOUTS
 
 
 class ModelConfig(Section):
-    family: Family | None = None
-    """The Hugging Face architecture that an export tries first."""
+    family: str | None = None
+    """The model_type of the Hugging Face architecture that an export tries first."""
 
     dim: PositiveInt = 512
     """Width of the residual stream."""
@@ -73,9 +60,14 @@ class ModelConfig(Section):
     """Makes it a Byte Latent Transformer, whose local decoder the other keys then describe."""
 
     mixers: Annotated[list[str], Field(min_length=1)] = ["attention"]
-    """What mixes tokens, repeated over the layers: attention, or the name of a registered part."""
+    """What mixes tokens, repeated over the layers: attention, gated_deltanet, mamba2, min_gru,
+    min_lstm, hawk, none, or the name of a registered part."""
     part_options: dict[str, dict[str, Any]] = {}
-    """A registered part's name -> its keyword arguments."""
+    """The name of a mixer or of another part -> its options."""
+    feed_forwards: LayerPattern = [True]
+    """Whether a block has a feed-forward, repeated over the layers."""
+    mtp: MtpConfig = MtpConfig()
+    """Multi-token prediction."""
 
     n_heads: PositiveInt = 8
     """Query heads."""
@@ -97,6 +89,10 @@ class ModelConfig(Section):
     """Multiplies attention scores. Unset, one over the root of the head's width."""
     attention_softcap: PositiveFloat | None = None
     """c in c * tanh(score / c)."""
+    attention_gate: bool = False
+    """A sigmoid of the input multiplies each channel of attention's output, as in Qwen3-Next."""
+    attention_sinks: bool = False
+    """Each head's softmax has one more, learned score, which has no value, as in gpt-oss."""
     mla: MlaConfig | None = None
     """Multi-head latent attention, in place of grouped queries."""
     attention_part: str | None = None
@@ -104,8 +100,10 @@ class ModelConfig(Section):
     attn_impl: AttentionBackend = "auto"
     """Training's attention kernel. auto skips what a mask hides, and on a GPU times the others."""
 
-    positions: Literal["rope", "learned", "alibi"] = "rope"
+    positions: Literal["rope", "learned", "alibi", "none"] = "rope"
     """How the model tells the order of tokens. learned has max_seqlen entries."""
+    rope_layers: LayerPattern = [True]
+    """Whether a layer's attention has RoPE, repeated over the layers."""
     rope_theta: PositiveFloat = 10_000.0
     """Base of the rotary frequencies."""
     rope_fraction: Fraction = 1.0
@@ -142,8 +140,10 @@ class ModelConfig(Section):
     """Each norm's gain is 1 + its weight."""
     embedding_norm: bool = False
     """A norm after the embedding."""
+    pre_norms: bool = True
+    """A norm on the input of each mixer and feed-forward. OLMo 2 has only post_norms."""
     post_norms: bool = False
-    """A norm on the output of each attention and feed-forward, too."""
+    """A norm on the output of each."""
     qk_norm: Literal["head", "projection"] | None = None
     """A norm of queries and keys before RoPE: over each head, or over all heads together."""
     value_norm: bool = False
@@ -211,7 +211,12 @@ class ModelConfig(Section):
         return "latent_attention" if self.mla else None
 
     def feed_forward_kind(self, layer: int) -> str | None:
-        return "experts" if self.moe and self.moe.is_in(layer) else None
+        return "experts" if layer in self.expert_layers else None
+
+    @property
+    def decoding(self) -> str:
+        """The name of the function that generates with it."""
+        return "speculative" if self.mtp.depth else self.network.decoding
 
     @property
     def copies_of_tokens(self) -> int:
@@ -224,12 +229,34 @@ class ModelConfig(Section):
         return self.copies_of_tokens > 0
 
     @property
+    def recurrent_mixers(self) -> list[str]:
+        """Each name once. A user's own count among them."""
+        return [name for name in dict.fromkeys(self.mixers) if name not in ("attention", NO_MIXER)]
+
+    @property
     def own_mixers(self) -> list[str]:
-        return [name for name in self.mixers if name != "attention"]
+        return [name for name in self.recurrent_mixers if name not in MIXER_OPTIONS]
+
+    @property
+    def mixer_options(self) -> dict[str, MixerOptions]:
+        """Of its built-in recurrent mixers, with all their sizes."""
+        names = [name for name in self.recurrent_mixers if name in MIXER_OPTIONS]
+        return {name: sized_options(name, self.part_options.get(name, {}), self) for name in names}
+
+    @property
+    def attention_layers(self) -> list[int]:
+        """Those that may attend. A user's own mixer may be an attention."""
+        others = {NO_MIXER, *MIXER_OPTIONS}
+        return [layer for layer in range(self.n_layers) if self.mixer_of(layer) not in others]
+
+    @property
+    def has_plain_scores(self) -> bool:
+        """Whether attention is a masked softmax and no more, as the fastest kernels need."""
+        return not (self.attention_softcap or self.attention_sinks or self.positions == "alibi")
 
     @property
     def own_parts(self) -> list[str]:
-        """The names of all registered parts that it has."""
+        """The names of the users' parts that it has."""
         others = [name for name in (self.attention_part, self.feed_forward_part) if name]
         return [*self.own_mixers, *others]
 
@@ -239,7 +266,7 @@ class ModelConfig(Section):
 
         A mixer's state would need a copy for each.
         """
-        return self.network.has_branches and not self.own_mixers
+        return self.network.has_branches and not self.recurrent_mixers
 
     @property
     def width_ratio(self) -> float:
@@ -254,6 +281,11 @@ class ModelConfig(Section):
     @property
     def ties_head(self) -> bool:
         return self.weight_tying and self.heads != "value"
+
+    @property
+    def embeds_at_both_ends(self) -> bool:
+        """Whether a pipeline's last stage needs the embedding too."""
+        return self.ties_head or self.mtp.has_blocks
 
     @property
     def kv_heads(self) -> int:
@@ -286,12 +318,16 @@ class ModelConfig(Section):
         return (self.moe and self.moe.expert_dim) or self.ffn_width
 
     @property
+    def feed_forward_layers(self) -> list[int]:
+        return [layer for layer in range(self.n_layers) if self.has_feed_forward(layer)]
+
+    @property
     def expert_layers(self) -> list[int]:
-        return [layer for layer in range(self.n_layers) if self.moe and self.moe.is_in(layer)]
+        return [layer for layer in self.feed_forward_layers if self.moe and self.moe.is_in(layer)]
 
     @property
     def dense_layers(self) -> list[int]:
-        return sorted({*range(self.n_layers)} - {*self.expert_layers})
+        return sorted({*self.feed_forward_layers} - {*self.expert_layers})
 
     @property
     def shared_width(self) -> int:
@@ -337,6 +373,12 @@ class ModelConfig(Section):
     def mixer_of(self, layer: int) -> str:
         return self.mixers[layer % len(self.mixers)]
 
+    def has_feed_forward(self, layer: int) -> bool:
+        return self.feed_forwards[layer % len(self.feed_forwards)]
+
+    def rotates(self, layer: int) -> bool:
+        return self.rope_layers[layer % len(self.rope_layers)]
+
     def has_value_embedding(self, layer: int) -> bool:
         every = self.value_embedding_every
         is_due = every is not None and (self.n_layers - 1 - layer) % every == 0
@@ -372,97 +414,22 @@ class ModelConfig(Section):
         if self.heads == "value":
             raise UserError("This is a reward model, which has no logits. Use its `rewards`.")
 
-    def check_mixers_allow(self, axis: str, ranks: int, key: str) -> None:
-        """`axis` is tensor, pipeline, context or expert."""
-        for name in self.own_mixers if ranks > 1 else ():
-            if axis not in PARTS.find(name, "model.mixers").parallel_axes:
-                raise UserError(
-                    f"{key}={ranks}: the mixer {name} does not support {axis} parallelism. "
-                    f'Set it to 1, or add "{axis}" to the parallel_axes of a Mixer.'
-                )
-
-    def check_tensor_split(self, ranks: int, key: str) -> None:
-        self.check_mixers_allow("tensor", ranks, key)
-        if ranks > 1 and (self.attention_part or self.feed_forward_part):
-            raise UserError(f"{key}={ranks} cannot split a part of your own. Set it to 1.")
-        kinds = [self.of_layer(layer) for layer in range(self.n_layers)]
-        kinds += self.network.trained_stacks(self)
-        heads = math.gcd(*(kind.kv_heads for kind in kinds))
-        if heads % ranks:
-            fitting = ", ".join(str(n) for n in range(1, heads + 1) if not heads % n)
-            raise UserError(
-                f"{key}={ranks} does not divide the model's {heads} key and value heads. "
-                f"These do: {fitting}."
-            )
-        for size in filter(None, (*self.hidden_widths, self.vocab_size)):
-            if -(-size // ranks) * (ranks - 1) >= size:
-                raise UserError(f"{key}={ranks} leaves a rank nothing of a width of {size}.")
-
     def fitting_expert_ranks(self, ranks: int) -> int:
         """The most of so many ranks that can share out a layer's experts."""
         return math.gcd(ranks, self.moe.n_experts if self.moe else 1)
 
-    def check_expert_split(self, ranks: int, holders: int, key: str) -> None:
-        """`holders` are the ranks among which the groups of `ranks` form."""
-        self.check_mixers_allow("expert", ranks, key)
-        experts = self.moe.n_experts if self.moe else 1
-        if ranks > 1 and not self.moe:
-            raise UserError(f"{key}={ranks} splits experts, and the model has none. Set it to 1.")
-        if experts % ranks or holders % ranks:
-            fitting = [n for n in range(1, experts + 1) if not experts % n and not holders % n]
-            raise UserError(
-                f"{key}={ranks} must divide both the model's {experts} experts and the {holders} "
-                f"rank(s) that share out the data. These do: {', '.join(map(str, fitting))}."
-            )
-
     def architecture(self) -> dict[str, Any]:
         """What decides the function of given weights. Two spellings of one model are equal."""
-        spellings = {"multiple_of", "ffn_dim_multiplier", "vocab_multiple_of", *NOT_ARCHITECTURE}
-        windows = [self.window_of(layer) for layer in range(self.n_layers)]
-        dense = self.dense_layers
-        experts = {
-            "expert_dim": self.expert_width,
-            "first_dense": 0,
-            "every": 1,
-            "dense_layers": dense,
-        }
-        return self.model_dump(exclude=spellings) | {
-            "mixers": self.own_mixers and [self.mixer_of(n) for n in range(self.n_layers)],
-            "n_kv_heads": self.kv_heads,
-            "head_dim": self.head_width,
-            "ffn_dim": self.ffn_width if dense or self.diffusion else None,
-            "moe": self.moe and self.moe.model_dump() | experts,
-            "full_layers": self._full_layers_in_effect(),
-            "blt": self.blt and self.blt.in_effect(self),
-            "attention_scale": float(f"{self.score_scale:.12g}"),
-            "embedding_multiplier": self.embedding_scale,
-            "logit_multiplier": self.logit_scale,
-            "max_seqlen": self.max_seqlen if self.positions == "learned" else None,
-            "sliding_window": self.sliding_window if any(windows) else None,
-            "window_pattern": shortest_pattern([bool(window) for window in windows]),
-        }
-
-    def _full_layers_in_effect(self) -> dict[str, Any] | None:
-        if self.full_layers is None:
-            return None
-        full = self.model_copy(update=self.full_layers.replacements)
-        settings = full.model_dump(include=set(FullLayersConfig.model_fields))
-        return settings | {"head_dim": full.head_width, "n_kv_heads": full.kv_heads}
+        return architecture_of(self, without=NOT_ARCHITECTURE)
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         check_experts(self)
+        check_mtp(self)
         check_model(self)
         return self
 
 
 def dotted(settings: dict[str, Any]) -> dict[str, Any]:
     """With the keys of its sections, to any depth, in place of those."""
-    return leaves(settings, whole=settings.keys() - SECTIONS)
-
-
-def shortest_pattern(is_sliding: list[bool]) -> str:
-    """A `window_pattern` for these layers. It is S where there is no window at all."""
-    letters = "".join("S" if each else "F" for each in is_sliding) if any(is_sliding) else "S"
-    starts = (letters[:n] for n in range(1, len(letters) + 1))
-    return next(start for start in starts if (start * len(letters)).startswith(letters))
+    return leaves(settings, whole=settings.keys() - {*SECTIONS, "mtp", "part_options"})

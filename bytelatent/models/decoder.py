@@ -1,6 +1,7 @@
 """The one decoder: an embedding, a stack of blocks, a norm and a head."""
 
 from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
 from itertools import chain
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -8,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from bytelatent.core.built_ins import NETWORKS
+from bytelatent.core.built_ins import LAYERS, NETWORKS
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import compute_weight
 from bytelatent.models.attention_context import AttentionContext
@@ -17,7 +18,7 @@ from bytelatent.models.cache import Cache
 from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.feed_forward import TokenInfo
 from bytelatent.models.flops import attention_flops, matmul_flops
-from bytelatent.models.head import ValueHead, VocabularyHead
+from bytelatent.models.head import Prediction, ValueHead, VocabularyHead
 from bytelatent.models.initial_values import Constant
 from bytelatent.models.layers import Embedding, OutputLayer, Score, new_norm, optional_norm
 from bytelatent.models.ops.chunked import Vocabulary
@@ -39,6 +40,8 @@ class Unit(NamedTuple):
     """If `distributed.recompute_layers` can name it."""
     is_table: bool = False
     """It is only sharded."""
+    is_only_trained: bool = False
+    """A pass that scores leaves it out."""
 
 
 @NETWORKS.register("decoder")
@@ -71,6 +74,8 @@ class Decoder(nn.Module):
         self.output = OutputLayer(config, self.vocab_size) if is_untied else None
         self.logit_bias = nn.Parameter(torch.empty(self.vocab_size)) if has_bias else None
         self.score = None if config.heads == "vocabulary" else Score(config)
+        mtp = config.mtp
+        self.mtp: Any = LAYERS.find_built_in(f"{mtp.kind}_mtp")(config) if mtp.depth else None
         self.initial = {"logit_bias": Constant(0.0)}
         self.shard_dims = {"logit_bias": 0}
 
@@ -107,7 +112,7 @@ class Decoder(nn.Module):
         """
         stage = stage or Stage(range(self.config.n_layers))
         mask = MaskSpec(positions, segment_ids, branch_ids)
-        context = self._attention_context(mask, cache)
+        context = self.attention_context(mask, cache)
         token_info = self._token_info(tokens, lengths, row_seeds)
 
         if stage.is_first:
@@ -123,12 +128,8 @@ class Decoder(nn.Module):
             shortcuts = ShortcutInputs(self.context.own(tokens), embeddings)
 
         for layer in stage.layers:
-            block = self.layers[str(layer)]
-            attend: object
-            if block.is_recurrent:
-                rotation, attend = None, context.for_mixer(layer)
-            else:
-                rotation, attend = context.of(layer)
+            block = cast(Block, self.layers[str(layer)])
+            rotation, attend = context.for_block(block, layer)
             info = token_info and token_info.at(layer)
             x, lent_keys, statistics = block(x, rotation, attend, lent_keys, info, shortcuts)
             if statistics is not None:
@@ -138,7 +139,11 @@ class Decoder(nn.Module):
             # torch's pipelines take each output for a tensor of the stage's own making.
             passed_on = () if embeddings is None else (embeddings.clone(),)
             return (x, *passed_on, *(lent_keys or ()))
-        return self._read(read, self._hidden(x))
+        hidden = self.scaled_for_head(self.norm(x))
+        further: Sequence[Prediction] = ()
+        if self.mtp is not None and self.training:
+            further = self.mtp.predict(self, hidden, tokens, context, token_info)
+        return self._read(read, self.whole_rows(hidden), further)
 
     def _first_stream(self, tokens: Tensor, mask: MaskSpec, cache: Cache | None) -> Tensor:
         """[rows, length] -> this rank's part of [rows, length, dim]."""
@@ -159,10 +164,13 @@ class Decoder(nn.Module):
         """[rows, length] -> the places of this rank's part of the stream."""
         return self.split.stream.own(self.context.own(x), 1)
 
+    def look_up(self, tokens: Tensor) -> Tensor:
+        """[rows, length] -> this rank's part of the table's rows, [rows, length, dim]."""
+        return self.split.leave(self.embedding(self.context.own(tokens), self.split.group))
+
     def _embed(self, tokens: Tensor, positions: Tensor) -> Tensor:
         config = self.config
-        x = self.embedding(self.context.own(tokens), self.split.group)
-        x = self.split.leave(x)
+        x = self.look_up(tokens)
         if config.embedding_scale != 1:
             x = x * config.embedding_scale
         if self.position_embedding is not None:
@@ -171,17 +179,30 @@ class Decoder(nn.Module):
         return F.dropout(x, config.embedding_dropout or 0.0, self.training)
 
     def _hidden(self, x: Tensor) -> Tensor:
-        """Whole rows on every rank, so that `read` sees no split. The head shares out its work."""
-        hidden = self.norm(x)
-        # Scaling the hidden states is cheaper than scaling the logits.
+        return self.whole_rows(self.scaled_for_head(self.norm(x)))
+
+    def scaled_for_head(self, hidden: Tensor) -> Tensor:
+        """Scaling the hidden states is cheaper than scaling the logits."""
         if self.config.logit_scale != 1 and self.config.heads != "value":
-            hidden = hidden * self.config.logit_scale
+            return hidden * self.config.logit_scale
+        return hidden
+
+    def whole_rows(self, hidden: Tensor) -> Tensor:
+        """On every rank, so that `read` sees no split. The head shares out its work."""
         return self.context.whole(self.split.enter(hidden))
 
-    def _read(self, read: Callable[[VocabularyHead, Tensor], Result], hidden: Tensor) -> Result:
+    def _read(
+        self,
+        read: Callable[[VocabularyHead, Tensor], Result],
+        hidden: Tensor,
+        further: Sequence[Prediction] = (),
+    ) -> Result:
+        def with_head(hidden: Tensor) -> Result:
+            return read(replace(self._head(), further=further) if further else self._head(), hidden)
+
         if self.separate_head is None:
-            return read(self._head(), hidden)
-        return self.separate_head(hidden, read=lambda hidden: read(self._head(), hidden))
+            return with_head(hidden)
+        return self.separate_head(hidden, read=with_head)
 
     def _head(self) -> VocabularyHead:
         config = self.config
@@ -197,7 +218,7 @@ class Decoder(nn.Module):
         )
         return VocabularyHead(weight, bias, vocabulary, self.context.group, value_head)
 
-    def _attention_context(self, mask: MaskSpec, cache: Cache | None = None) -> AttentionContext:
+    def attention_context(self, mask: MaskSpec, cache: Cache | None = None) -> AttentionContext:
         return AttentionContext(
             self.config, mask, self.training, self.split.group, self.context, cache, self.attn_impls
         )
@@ -221,9 +242,15 @@ class Decoder(nn.Module):
         return {int(i): block for i, block in self.layers.items() if isinstance(block, Block)}
 
     @property
+    def later_blocks(self) -> dict[int, Block]:
+        """Those that predict further tokens."""
+        return {} if self.mtp is None else self.mtp.blocks
+
+    @property
     def units(self) -> list[Unit]:
         """The last is the last to run."""
-        return [Unit(block, layer) for layer, block in self.blocks.items()]
+        later = [Unit(block, is_only_trained=True) for block in self.later_blocks.values()]
+        return [*(Unit(block, layer) for layer, block in self.blocks.items()), *later]
 
     @property
     def separate_head(self) -> nn.Module | None:
@@ -241,9 +268,10 @@ class Decoder(nn.Module):
         has_head = any(stage.is_last for stage in stages)
         if not has_head:
             del self.norm, self.output, self.logit_bias, self.score
+            self.mtp = None
         if not any(stage.is_first for stage in stages):
             del self.position_embedding, self.embedding_norm, self.smear, self.bigrams
-            if not (has_head and self.config.ties_head):
+            if not (has_head and self.config.embeds_at_both_ends):
                 del self.embedding
 
     def received_shapes(self, stage: Stage, rows: int, length: int) -> list[tuple[int, ...]]:
@@ -264,6 +292,7 @@ class Decoder(nn.Module):
         head_flops = 0
         if config.heads != "value":
             head_flops = (6 if head.requires_grad else 4) * head.numel()
-        attending = [layer for layer, block in self.blocks.items() if not block.is_recurrent]
-        attention = sum(attention_flops(config, layer, length) for layer in attending)
-        return matmul_flops(self.layers, config) + head_flops + attention
+        flops: float = matmul_flops(self.layers, config) + head_flops
+        for layer, block in self.blocks.items():
+            flops += block.mixer_flops(attention_flops(config, layer, length))
+        return flops + (0 if self.mtp is None else self.mtp.flops_per_token(length, head_flops))

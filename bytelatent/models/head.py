@@ -1,7 +1,8 @@
 """The heads: views of weights that the decoder owns, so that tying needs no care."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,15 @@ from bytelatent.models.ops.kernels import softcapped
 from bytelatent.models.ops.matmul import linear
 
 _ROWS_WORTH_ALIGNING = 512
+
+
+class Prediction(NamedTuple):
+    """Of a token after the next one."""
+
+    hidden: Tensor
+    """[rows, length, dim]."""
+    weight: Tensor | None = None
+    """Of its own head, if it has one."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,11 @@ class VocabularyHead:
     value_head: ValueHead | None = None
     embedding: Tensor | None = None
     """The same rows of the input's table, if the model conditions on its own predictions."""
+    further: Sequence[Prediction] = ()
+    """In training, one for each token after the next that the model predicts."""
+
+    def with_weight(self, weight: Tensor | None) -> "VocabularyHead":
+        return self if weight is None else replace(self, weight=weight, bias=None)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., dim] -> [..., vocabulary] in fp32, all at once."""

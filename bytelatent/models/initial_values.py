@@ -1,6 +1,7 @@
 """Initial weights, as a function of the seed, a parameter's name and a place in it."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,19 @@ class TruncatedNormal:
         uniform = torch.from_numpy(np.concatenate(blocks))[start % block_rows :][: stop - start]
         within_cut = uniform.mul_(2).sub_(1).mul_(math.erf(3 / math.sqrt(2)))
         return within_cut.erfinv_().mul_(self.std * math.sqrt(2))
+
+
+@dataclass(frozen=True)
+class FromUniform:
+    """A function of numbers that are uniform between two bounds. It suits small tensors."""
+
+    low: float
+    high: float
+    function: Callable[[Tensor], Tensor]
+
+    def rows(self, seed: int, shape: torch.Size, start: int, stop: int) -> Tensor:
+        uniform = np.random.default_rng(seed).uniform(self.low, self.high, shape)
+        return self.function(torch.from_numpy(uniform)).float()[start:stop]
 
 
 def initial_values(model: nn.Module, seed: int) -> WeightSource:

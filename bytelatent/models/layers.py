@@ -19,7 +19,7 @@ from bytelatent.core.roles import Role
 from bytelatent.core.shards import compute_weight
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import Constant, TruncatedNormal
-from bytelatent.models.ops.matmul import linear
+from bytelatent.models.ops.matmul import bias_of_each_row, linear
 from bytelatent.models.splits import TensorSplit
 
 
@@ -56,7 +56,7 @@ class Linear(nn.Module):
         super().__init__()
         self.shape = torch.Size([stack, outputs, inputs] if stack else [outputs, inputs])
         self.weight = nn.Parameter(torch.empty(self.shape))
-        self.bias = nn.Parameter(torch.empty(outputs)) if bias else None
+        self.bias = nn.Parameter(torch.empty(self.shape[:-1])) if bias else None
         std = config.init_base_std or inputs**-0.5
         if ends_branch and config.init_depth_scaled:
             std /= (2 * config.n_layers) ** 0.5
@@ -64,8 +64,9 @@ class Linear(nn.Module):
         if ends_branch and config.init_zero_outputs:
             self.initial["weight"] = Constant(0.0)
         self.roles = {"weight": Role("hidden", is_stack=bool(stack))}
+        self.roles["bias"] = Role("vector", is_stack=bool(stack))
         # A branch's last matrix is split along its inputs, and the others along their outputs.
-        shard_dims = {"weight": -1} if ends_branch else {"weight": -2, "bias": 0}
+        shard_dims = {"weight": -1} if ends_branch else {"weight": -2, "bias": -1}
         self.shard_dims = shard_dims if is_sharded else {}
         self.matmul: Callable[..., Tensor] = linear
         self.adapter: nn.Module | None = None
@@ -77,6 +78,8 @@ class Linear(nn.Module):
         bias, inputs = compute_weight(self.bias), self.shape[-1]
         if bias is not None and x.shape[-1] < inputs:  # the ranks' outputs add up
             bias = bias * (x.shape[-1] / inputs)
+        if bias is not None and ends is not None:
+            bias = bias_of_each_row(bias, ends, x.shape[0])
         if self.quantized is None:
             y = self.matmul(x, compute_weight(self.weight), bias, ends)
         else:

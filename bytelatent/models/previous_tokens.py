@@ -33,9 +33,13 @@ def previous_tokens(tokens: Tensor, mask: MaskSpec, cache: Cache | None) -> Prev
     if cache is not None:
         assert isinstance(cache, StackCache)
         rows = cache.unpack(tokens)
-        last = cache.states.get(_BEFORE_THE_LAYERS, rows[:, :1])
-        cache.states[_BEFORE_THE_LAYERS] = rows[:, -1:].clone()
-        ids = cache.pack(torch.cat([last, rows[:, :-1]], dim=1))
+
+        def shifted(span: slice, last: Tensor | None) -> tuple[Tensor, Tensor]:
+            new = rows[:, span]
+            before = new[:, :1] if last is None else last
+            return torch.cat([before, new[:, :-1]], dim=1), new[:, -1:].clone()
+
+        ids = cache.pack(cache.carry_state(_BEFORE_THE_LAYERS, shifted))
         return PreviousTokens(ids, exist=mask.positions > 0)
 
     ids = tokens.roll(1, dims=1)

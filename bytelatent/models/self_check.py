@@ -17,6 +17,7 @@ from bytelatent.models.cache import KVCache
 from bytelatent.models.config import SECTIONS, ModelConfig
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import initial_values
+from bytelatent.models.mtp.config import MtpConfig
 from bytelatent.models.stage import Stage
 
 logger = logging.getLogger(__name__)
@@ -32,7 +33,7 @@ _FORGET = "Where `starts` is true, all before must be forgotten."
 
 
 def check_own_parts(config: ModelConfig, device: torch.device) -> None:
-    for name in dict.fromkeys(config.own_mixers):
+    for name in config.own_mixers:
         if fault := _find_fault(name, _small(config), name, device):
             raise UserError(fault)
     # The first release trained with these two kinds whatever they did, so they are not refused.
@@ -55,7 +56,7 @@ def _small(config: ModelConfig, **part: object) -> ModelConfig:
     others = {*SECTIONS, "kv_share_factor", "rope_scaling"} - {"mla"}
     settings: dict[str, object] = dict.fromkeys((*others, "attention_part", "feed_forward_part"))
     settings |= {"vocab_size": _VOCABULARY, "max_seqlen": max(_LENGTH, config.context_length)}
-    settings["attn_impl"] = "sdpa"
+    settings |= {"attn_impl": "sdpa", "mtp": MtpConfig()}
     if "feed_forward_part" not in part:
         settings["ffn_dim"] = _VOCABULARY
     return config.model_copy(update=settings | part)

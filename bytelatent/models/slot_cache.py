@@ -27,8 +27,7 @@ def new_stack_cache(
 
 
 def _uses_slots(config: ModelConfig, device: torch.device) -> bool:
-    needs_flex = config.attention_softcap is not None or config.positions == "alibi"
-    return device.type == "cuda" and (not needs_flex or compiles_for_gpu())
+    return device.type == "cuda" and (config.has_plain_scores or compiles_for_gpu())
 
 
 class SlotCache(StackCache):
@@ -68,6 +67,9 @@ class SlotCache(StackCache):
         self._is_real = self._newest < self._next[:, None]
         # A step takes as long as reading the weights does, so packing it would gain nothing.
         return self._begin_pass(packed=may_pack and self._passes == 0)
+
+    def _take_back(self, counts: Sequence[int]) -> None:
+        self._next = self._next - torch.tensor(counts)
 
     def keep(self, rows: Sequence[int]) -> None:
         kept = torch.tensor(rows)

@@ -30,7 +30,7 @@ class TensorSplit:
 
 
 class ContextSplit:
-    """Ranks that each have some tokens of every row, and meet only in attention."""
+    """Ranks that each have some tokens of every row, and meet only where tokens are mixed."""
 
     group = ALONE
 
@@ -39,6 +39,14 @@ class ContextSplit:
         return x
 
     def whole(self, x: Tensor) -> Tensor:
+        return x
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        """[rows, this rank's tokens, channels] -> [rows, length, this rank's channels]."""
+        return x
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        """Undoes `to_heads`."""
         return x
 
     def lower(self, spec: MaskSpec, scores: kernels.Scores, config: ModelConfig) -> kernels.Attend:

@@ -57,7 +57,7 @@ def even_shards(model: Decoder, shards: int) -> Callable[[nn.Parameter], Shard]:
     def placement_of(parameter: nn.Parameter) -> Shard:
         # A stack is cut within its matrices, since there may be fewer of them than shards.
         taken = parameter.placements if isinstance(parameter, DTensor) else ()
-        for dim in (1, 2) if parameter in stacks else ():
+        for dim in range(1, parameter.ndim) if parameter in stacks else ():
             if Shard(dim) not in taken and parameter.shape[dim] % shards == 0:
                 return Shard(dim)
         return Shard(0)

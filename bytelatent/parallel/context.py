@@ -35,25 +35,35 @@ class ContextParallel(ContextSplit):
     def __init__(self, mesh: Mesh) -> None:
         self._ring, ulysses = mesh.ring_and_ulysses
         self.group, self._ulysses = Group.of(mesh.context), Group.of(ulysses)
+        self._ring_size = self._ring.size()
 
     def own(self, x: Tensor) -> Tensor:
         return x[:, self.group.own(self._order(x.shape[1], x.device))]
 
     def whole(self, x: Tensor) -> Tensor:
-        by_rank = self.group.gather(x, 1)
-        if self._ring.size() == 1:
-            return by_rank
-        return by_rank[:, self._order(by_rank.shape[1], x.device).argsort()]
+        return self._in_order_of_row(self.group.gather(x, 1))
+
+    def to_heads(self, x: Tensor) -> Tensor:
+        return self._in_order_of_row(self.group.swap(x, split=2, join=1))
+
+    def to_tokens(self, x: Tensor) -> Tensor:
+        by_rank = x if self._ring_size == 1 else x[:, self._order(x.shape[1], x.device)]
+        return self.group.swap(by_rank, split=1, join=2)
 
     def lower(self, spec: MaskSpec, scores: kernels.Scores, config: ModelConfig) -> kernels.Attend:
         scores = scores.of_own_heads(self._ulysses)
-        if self._ring.size() == 1:
+        if self._ring_size == 1:
             return _Ulysses(self._ulysses, kernels.lower(spec, scores, config))
         return _Ulysses(self._ulysses, Ring.lower(spec, scores, config, self._ring))
 
+    def _in_order_of_row(self, by_rank: Tensor) -> Tensor:
+        if self._ring_size == 1:
+            return by_rank
+        return by_rank[:, self._order(by_rank.shape[1], by_rank.device).argsort()]
+
     def _order(self, length: int, device: torch.device) -> Tensor:
         """A row's places, as the ranks hold them one after the other."""
-        ranks = self._ring.size()
+        ranks = self._ring_size
         return torch.cat([places_of(rank, ranks, length, device) for rank in range(ranks)])
 
 

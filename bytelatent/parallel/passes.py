@@ -16,6 +16,7 @@ from bytelatent.models.stage import Stage
 from bytelatent.parallel import memory
 from bytelatent.parallel.axes import Axis, axes_of, even_shards
 from bytelatent.parallel.config import DistributedConfig
+from bytelatent.parallel.fla import use_fla_kernels
 from bytelatent.parallel.float8 import use_float8
 from bytelatent.parallel.fusing import fuse_kernels
 from bytelatent.parallel.mesh import Mesh
@@ -43,7 +44,8 @@ def parallelize(
         axis.split(model, for_training=True)
     if config.float8:
         use_float8(model, config.float8, world.device)
-    _wrap_blocks(model, config, world, axes, shapes_vary)
+    uses_fla = world.device.type == "cuda" and use_fla_kernels(model, config, world)
+    _wrap_blocks(model, config, world, axes, shapes_vary, uses_fla)
     if world.is_distributed:
         _shard_for_training(model, config, mesh, axes)
     model.to_empty(device=world.device)
@@ -78,12 +80,17 @@ def _with_parameters(model: Decoder) -> list[nn.Module]:
 
 
 def _wrap_blocks(
-    model: Decoder, config: DistributedConfig, world: World, axes: list[Axis], shapes_vary: bool
+    model: Decoder,
+    config: DistributedConfig,
+    world: World,
+    axes: list[Axis],
+    shapes_vary: bool,
+    uses_fla: bool,
 ) -> None:
     """Wrapping `forward` rather than the module keeps names, and keeps hooks out of the graph."""
     compiles = config.compile and _can_compile()
     uses_xformers = model.config.attn_impl == "xformers"
-    has_breaks = uses_xformers or any(axis.breaks_graphs for axis in axes)
+    has_breaks = uses_xformers or uses_fla or any(axis.breaks_graphs for axis in axes)
     # All blocks share one graph, so the time to compile does not grow with depth.
     compiled = partial(
         memory.compiled, dynamic=None if shapes_vary else False, disable=not compiles
@@ -94,7 +101,7 @@ def _wrap_blocks(
         compiled = partial(compiled, options={"_micro_pipeline_tp": True})
     if compiles:
         allow_many_graphs()
-    for block, layer, _ in (unit for unit in model.units if not unit.is_table):
+    for block, layer, *_ in (unit for unit in model.units if not unit.is_table):
         forward: memory.Forward = type(block).forward
         # A break in the graph inside recomputation would leave the whole block uncompiled.
         forward = compiled(forward) if has_breaks else forward
@@ -142,8 +149,9 @@ def _shard_for_training(
     for needed_again_at_once in (*blocks[-1:], *head, model):
         shard(needed_again_at_once, reshard_after_forward=False)
     if layout.shards > 1 and is_whole:
+        optional = [unit.module for unit in model.units if unit.is_only_trained]
         for axis in axes:
-            axis.after_sharding(blocks)
+            axis.after_sharding([block for block in blocks if block not in optional])
     for module in model.modules():
         if isinstance(module, FSDPModule):
             # The loss is divided by global counts already, so gradients are summed, not averaged.

@@ -36,7 +36,7 @@ class _Turn:
 class Ring:
     group: dist.ProcessGroup
     turns: list[_Turn]
-    has_dropout: bool
+    scores: kernels.Scores
 
     @classmethod
     def lower(
@@ -52,11 +52,12 @@ class Ring:
             keys = early if source < rank else slice(None)
             part = replace(spec, part=(places[rank][queries], places[source][keys]))
             turns.append(_Turn(queries, keys, kernels.lower_part(part, scores, config)))
-        return cls(group, turns, bool(scores.dropout))
+        return cls(group, turns, scores)
 
     @torch.compiler.disable
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        return _RingAttention.apply(query, torch.stack([key, value]), self)
+        output, log_totals = _RingAttention.apply(query, torch.stack([key, value]), self)
+        return kernels.with_log_totals(output, log_totals) if self.scores.wants_totals else output
 
     def round(self, pair: Tensor) -> Iterator[tuple[_Turn, Tensor]]:
         """Each rank's keys and values. The next ones travel while these are used."""
@@ -87,10 +88,10 @@ class _RingAttention(torch.autograd.Function):
     """Saves only this rank's tensors. The backward pass goes round again, and redoes each turn."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, pair: Tensor, ring: Ring) -> Tensor:
+    def forward(ctx: Any, query: Tensor, pair: Tensor, ring: Ring) -> tuple[Tensor, Tensor]:
         output = torch.zeros_like(query, dtype=torch.float32)
         log_total = torch.full_like(output[..., :1], -torch.inf)
-        ctx.ring, ctx.seed = ring, _draw_seed(query.device) if ring.has_dropout else 0
+        ctx.ring, ctx.seed = ring, _draw_seed(query.device) if ring.scores.dropout else 0
         with seeded(ctx.seed, query.device):
             for turn, visiting in ring.round(pair):
                 mine = (slice(None), turn.queries)
@@ -99,10 +100,10 @@ class _RingAttention(torch.autograd.Function):
                 output[mine].lerp_(part.float(), (log_part - log_total[mine]).exp())
         output = output.to(query.dtype)
         ctx.save_for_backward(query, pair, output, log_total)
-        return output
+        return output, log_total
 
     @staticmethod
-    def backward(ctx: Any, output_grad: Tensor) -> tuple[Tensor, Tensor, None]:
+    def backward(ctx: Any, output_grad: Tensor, total_grad: Tensor) -> tuple[Tensor, Tensor, None]:
         query, pair, output, log_total = ctx.saved_tensors
         query_grad, pair_grad = (torch.zeros_like(x, dtype=torch.float32) for x in (query, pair))
         transfers: list[dist.Work] = []
@@ -112,8 +113,10 @@ class _RingAttention(torch.autograd.Function):
                 inputs = [x.detach().requires_grad_() for x in (query[mine], visiting[theirs])]
                 with torch.enable_grad():
                     part, log_part = turn.attend(inputs[0], *inputs[1])
-                part_grad = output_grad[mine] * (log_part - log_total[mine]).exp()
+                share = (log_part - log_total[mine]).exp()
+                part_grad = output_grad[mine] * share
                 log_grad = (part_grad * (part.float() - output[mine])).sum(-1, keepdim=True)
+                log_grad += total_grad[mine] * share
                 found = torch.autograd.grad(
                     (part, log_part), inputs, (part_grad.to(part.dtype), log_grad)
                 )

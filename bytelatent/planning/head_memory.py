@@ -18,7 +18,8 @@ def saved_by_head(setting: Setting) -> float:
     """Its weight's gradient exists in fp32 while all activations still do."""
     table = setting.anatomy.vocabulary.on_each_of(setting.layout.tensor)
     has_gradient = setting.objective.head_work != "values"
-    return 4 * table * has_gradient + (2 + setting.layout.tensor) * setting.stream_bytes
+    of_each = 4 * table * has_gradient + (2 + setting.layout.tensor) * setting.stream_bytes
+    return of_each * (1 + setting.model.mtp.depth)
 
 
 def loss_workspace(setting: Setting) -> float:

@@ -99,65 +99,81 @@ def _passes_in_flight(setting: Setting, rank: int) -> int:
 
 
 def saved_by_stage(setting: Setting, stage: Stage) -> float:
-    config = setting.distributed
-    saved = {
-        None: _saved_by_block(setting),
-        "selective": _saved_selectively(setting),
-        "full": setting.stream_bytes,
-    }
-    blocks = sum(saved[config.recomputation_of(layer)] for layer in stage.layers)
-    blocks += _joined_weights(setting) * sum(map(config.fuses, stage.layers)) * setting.on_gpu
+    config, model = setting.distributed, setting.model
+
+    def saved_by(layer: int, is_recomputed: bool) -> float:
+        recomputation = config.recomputation_of(layer) if is_recomputed else None
+        if recomputation == "full":
+            return setting.stream_bytes
+        if recomputation == "selective":
+            return _saved_selectively(setting, layer)
+        has_copies = setting.on_gpu and config.fuses(layer)
+        return _saved_by_block(setting, layer) + _joined_weights(setting, layer) * has_copies
+
+    blocks = sum(saved_by(layer, is_recomputed=True) for layer in stage.layers)
+    if stage.is_last and model.mtp.has_blocks:  # Each is like the last, with a wider input.
+        like_last = saved_by(model.n_layers - 1, config.recompute_layers is None)
+        blocks += model.mtp.depth * (like_last + 3 * setting.stream_bytes)
     return blocks * (not config.offload_activations) + _mask(setting) * bool(stage.layers)
 
 
-def _joined_weights(setting: Setting) -> float:
+def _joined_weights(setting: Setting, layer: int) -> float:
     """The copies that a fused block keeps of its projections, where it has the tokens for them."""
     model, tensor = setting.model, setting.layout.tensor
-    qkv = (model.n_heads + 2 * model.kv_heads) * model.head_width * (model.mla is None)
-    widths = [qkv / tensor, 2 * model.shared_width * model.ffn_gated / tensor]
+    joins_qkv = model.mla is None and layer in model.attention_layers
+    qkv = (model.n_heads + 2 * model.kv_heads) * model.head_width * joins_qkv
+    gate_and_up = 2 * model.shared_width * model.ffn_gated * model.has_feed_forward(layer)
+    widths = [qkv / tensor, gate_and_up / tensor]
     outputs = sum(width for width in widths if 2 * setting.tokens >= width)
     return outputs * model.dim * setting.value_bytes
 
 
-def _saved_by_block(setting: Setting) -> float:
+def _saved_by_block(setting: Setting, layer: int) -> float:
     model, tensor, value = setting.model, setting.layout.tensor, setting.value_bytes
     is_fused = setting.distributed.compile
     # A CPU's RMSNorm is several operations in fp32, and keeps what lies between them.
     norm = 1.0 if is_fused or setting.on_gpu or model.norm == "layer" else 8 / value
-    norms = (2 + 2 * model.post_norms) * norm
-    dropout = 2 * bool(model.residual_dropout) * (1 / value if is_fused or setting.on_gpu else 1)
+    dropout = bool(model.residual_dropout) * (1 / value if is_fused or setting.on_gpu else 1)
     # What a compiled block's matmuls take is formed again, unless it came from other ranks.
     is_lean = is_fused and setting.layout.expert == 1
-    normed, copies = 2 * (not is_lean or tensor > 1), model.copies_of_tokens * (not is_lean)
-    streams = norms + dropout + (normed + copies) * tensor
-    heads = 2 * (model.n_heads + model.kv_heads) + (model.n_heads + model.kv_heads) * norm * bool(
-        model.qk_norm
-    )
-    heads += model.n_heads * (setting.layout.ulysses > 1)
-    projections = 1 + model.ffn_gated
-    hidden = (projections if is_lean else 2 * projections + model.is_sparse) * model.active_width
-    branches = setting.tokens * value * (heads * model.head_width + hidden) / tensor
-    return streams * setting.stream_bytes + branches + _scores(setting) * (setting.layout.ring == 1)
+    streams = (1 + model.post_norms) * norm + dropout + tensor * (not is_lean or tensor > 1)
+    around_a_branch, own_tokens = streams * setting.stream_bytes, setting.tokens / tensor
+
+    saved = 0.0
+    if layer in model.attention_layers:
+        heads = (model.n_heads + model.kv_heads) * (2 + norm * bool(model.qk_norm))
+        heads += model.n_heads * ((setting.layout.ulysses > 1) + model.attention_gate)
+        saved += around_a_branch + own_tokens * value * heads * model.head_width
+        saved += _scores(setting) * (setting.layout.ring == 1)
+    elif options := model.mixer_options.get(model.mixer_of(layer)):
+        saved += around_a_branch + own_tokens * options.saved_bytes(value, is_fused)
+    if model.has_feed_forward(layer):
+        projections = 1 + model.ffn_gated
+        hidden = projections if is_lean else 2 * projections + model.is_sparse
+        copies = model.copies_of_tokens * (not is_lean) * tensor * setting.stream_bytes
+        saved += around_a_branch + copies + own_tokens * value * hidden * model.active_width
+    return saved
 
 
-def _saved_selectively(setting: Setting) -> float:
-    model, also, tensor = (
-        setting.model,
-        setting.distributed.recompute_operations,
-        setting.layout.tensor,
-    )
-    widths = model.n_heads * model.head_width * ("attention" not in also)
+def _saved_selectively(setting: Setting, layer: int) -> float:
+    model, tensor = setting.model, setting.layout.tensor
+    also, attends = setting.distributed.recompute_operations, layer in model.attention_layers
+    widths = model.n_heads * model.head_width * (attends and "attention" not in also)
     if "matmul" not in also:
-        widths += (model.n_heads + 2 * model.kv_heads) * model.head_width
-        widths += (1 + model.ffn_gated) * model.active_width
-        widths += (2 + model.copies_of_tokens) * model.dim * tensor
+        if attends:
+            widths += (model.n_heads + 2 * model.kv_heads) * model.head_width + model.dim * tensor
+        elif options := model.mixer_options.get(model.mixer_of(layer)):
+            widths += 3 * options.inner_width + model.dim * tensor
+        if model.has_feed_forward(layer):
+            widths += (1 + model.ffn_gated) * model.active_width
+            widths += (1 + model.copies_of_tokens) * model.dim * tensor
     return setting.stream_bytes + setting.tokens * setting.value_bytes * widths / tensor
 
 
 def _scores(setting: Setting) -> float:
     """Held only where no fused kernel has all that the model asks for."""
     model, ring = setting.model, setting.layout.ring
-    is_unfused = bool(model.attention_softcap or ring > 1)
+    is_unfused = bool(model.attention_softcap or model.attention_sinks or ring > 1)
     has_dropout = bool(model.attention_dropout)
     are_held = (is_unfused and has_dropout) if setting.on_gpu else (is_unfused or has_dropout)
     pairs = setting.tokens * setting.data.seq_len / ring * model.n_heads / setting.layout.tensor
@@ -180,7 +196,11 @@ def _block_workspace(setting: Setting) -> float:
         map(config.recomputation_of, range(model.n_layers))
     )
     widest = 2 * setting.tokens * setting.value_bytes * model.active_width / setting.layout.tensor
-    return _saved_by_block(setting) * is_rebuilt + max(widest, _scores(setting))
+    for options in model.mixer_options.values():  # A scan's gradients are as large as it is.
+        of_a_token = options.saved_bytes(setting.value_bytes, config.compile)
+        widest = max(widest, setting.tokens * of_a_token / setting.layout.tensor)
+    fullest = max(_saved_by_block(setting, layer) for layer in range(model.n_layers))
+    return fullest * is_rebuilt + max(widest, _scores(setting))
 
 
 def _transfers(setting: Setting, rank: int) -> float:

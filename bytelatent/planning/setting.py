@@ -41,7 +41,7 @@ class Anatomy:
     """Read off the real decoder, built without storage."""
 
     blocks: list[Count]
-    """Without their stacks of matrices."""
+    """Without their stacks of matrices. Those that predict further tokens come last."""
     stacks: list[int]
     """Each block's, which the expert axis splits too."""
     vocabulary: Count
@@ -75,14 +75,22 @@ def _anatomy(model: str, length: int) -> Anatomy:
         return sum(each, Count())
 
     blocks = [unit.module for unit in decoder.units if unit.layer is not None]
-    others = [unit for unit in decoder.units if unit.layer is None]
+    others = [unit for unit in decoder.units if unit.layer is None and not unit.is_only_trained]
+    later = [unit.module for unit in decoder.units if unit.is_only_trained]
     closing = {*decoder.norm.parameters(), *decoder.parameters(recurse=False)}
+    if decoder.mtp is not None and not later:
+        closing |= set(decoder.mtp.parameters())
     heads = filter(None, [decoder.output, decoder.score])
     elsewhere = [decoder.embedding, *heads, *(unit.module for unit in decoder.units)]
     counted = closing | {each for module in elsewhere for each in module.parameters()}
     return Anatomy(
-        blocks=[count(p for p in each.parameters() if not roles[p].is_stack) for each in blocks],
-        stacks=[sum(p.numel() for p in each.parameters() if roles[p].is_stack) for each in blocks],
+        blocks=[
+            count(p for p in each.parameters() if not roles[p].is_stack) for each in blocks + later
+        ],
+        stacks=[
+            sum(p.numel() for p in each.parameters() if roles[p].is_stack)
+            for each in blocks + later
+        ],
         vocabulary=count(decoder.embedding.parameters()),
         opening=count(p for p in decoder.parameters() if p.requires_grad and p not in counted),
         closing=count(closing),
@@ -165,23 +173,29 @@ class Setting:
         stages, parts, tensor = self.stages_of(rank), self.anatomy, self.layout.tensor
         is_first, is_last = any(s.is_first for s in stages), any(s.is_last for s in stages)
         rest = [parts.opening] * is_first + [parts.closing] * is_last
-        tables = is_first or is_last if self.model.weight_tying else is_first + is_last
+        has_embedding = is_first or (is_last and self.model.embeds_at_both_ends)
+        tables = has_embedding + (is_last and not self.model.weight_tying)
         units = self.blocks_of(rank) + [each.on_each_of(tensor) for each in parts.other_tables]
         return units, sum(rest + [parts.vocabulary] * tables, Count()).on_each_of(tensor)
 
     def blocks_of(self, rank: int) -> list[float]:
         """The parameters of each."""
         parts, tensor = self.anatomy, self.layout.tensor
-        layers = [layer for stage in self.stages_of(rank) for layer in stage.layers]
+        layers = self._layers_of(rank)
         blocks = [parts.blocks[n].on_each_of(tensor) + self._stacks_in(n) for n in layers]
         return blocks + [unit.on_each_of(tensor) for unit in parts.other_units]
 
     def shard_of(self, rank: int) -> float:
         """The parameters that it stores."""
         blocks, rest = self.parameters_of(rank)
-        stacks = sum(self._stacks_in(n) for stage in self.stages_of(rank) for n in stage.layers)
+        stacks = sum(self._stacks_in(n) for n in self._layers_of(rank))
         others = sum(blocks) + rest - stacks
         return others / self.layout.shards + stacks / self.layout.expert_shards
+
+    def _layers_of(self, rank: int) -> list[int]:
+        stages, model = self.stages_of(rank), self.model
+        later = model.mtp.layers_after(model.n_layers - 1) if any(s.is_last for s in stages) else []
+        return [layer for stage in stages for layer in stage.layers] + later
 
     def _stacks_in(self, layer: int) -> float:
         return self.anatomy.stacks[layer] / (self.layout.tensor * self.layout.expert)

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -52,6 +52,15 @@ class Pretrained:
     """Parts that are not trained and not run, such as a vision tower, for an export to restore."""
     open_tokenizer: Callable[[], Tokenizer] | None = None
     """If its files lie in more places than `tokenizer_config` names, as an adapter's do."""
+    open_draft_layers: "Callable[[int], Pretrained] | None" = None
+    """Gives the same model with up to so many of the MTP modules in its files, which it lacks."""
+
+    def with_mtp(self, depth: int) -> "Pretrained":
+        """With as many predictions of further tokens as it has stored, up to `depth`."""
+        if depth and self.open_draft_layers:
+            return self.open_draft_layers(depth)
+        mtp = self.model.mtp.model_copy(update={"depth": min(depth, self.model.mtp.depth)})
+        return replace(self, model=self.model.model_copy(update={"mtp": mtp}))
 
     def fingerprint(self) -> str:
         """Of samples from all over its files, so that it takes a moment."""

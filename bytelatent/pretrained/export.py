@@ -1,6 +1,7 @@
 """Writes a stored model as a folder that transformers loads."""
 
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from bytelatent.core.schema import Precision
 from bytelatent.models.building import parameter_shapes
 from bytelatent.pretrained.base import Pretrained, Reader
 from bytelatent.pretrained.drafts import DRAFT_MARK, drafting
-from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.families import find_family
 from bytelatent.pretrained.hf.family import Family, Settings
 from bytelatent.pretrained.hf.files import INDEX, WEIGHTS
 from bytelatent.pretrained.hf.reader_limits import unfollowed_settings
@@ -41,7 +42,15 @@ def export(
         logger.info("The critic's head is left out.")
         stored = replace(stored, model=stored.model.model_copy(update={"heads": "vocabulary"}))
     settings = write_settings(stored.model)
-    if dialect := FAMILIES[settings["model_type"]].dialect:
+    mtp, family = stored.model.mtp, find_family(settings["model_type"])
+    if mtp.depth and not (mtp.has_blocks and family.draft_links):
+        logger.warning(
+            "%s has no place for this multi-token prediction, which is left out. The logits are "
+            "the same without it, and format=checkpoint keeps it.",
+            family.architecture,
+        )
+        stored = stored.with_mtp(0)
+    if dialect := family.dialect:
         for warning in dialect.caveats(settings):
             logger.warning("%s", warning)
     is_qwen2 = settings["model_type"] in QWEN2
@@ -54,7 +63,10 @@ def export(
             *(reader, ", ".join(keys)),
         )
     with drafting(out) as draft:
-        name, family = str(DTYPES[dtype]).removeprefix("torch."), FAMILIES[settings["model_type"]]
+        name, family = (
+            str(DTYPES[dtype]).removeprefix("torch."),
+            find_family(settings["model_type"]),
+        )
         outer, carried = _carried(stored, family)
         settings |= (
             outer | _write_tokenizer(stored, draft, settings["model_type"]) | {"dtype": name}
@@ -177,8 +189,11 @@ def _write_weights(
         }
         read(ours)
         theirs = dict(carried) if number == len(shards) else {}
+        uses = Counter(name for stack in shard for name in stack.parts)
         for stack in shard:
-            theirs |= stack.tensors({name: ours.pop(name) for name in stack.parts})
+            theirs |= stack.tensors(ours)
+            uses.subtract(stack.parts.keys())
+            ours = {name: tensor for name, tensor in ours.items() if uses[name]}
         save_file(theirs, folder / file, metadata={"format": "pt"})
         weight_map |= dict.fromkeys(theirs, file)
     if len(shards) > 1:

@@ -45,6 +45,7 @@ def lay_out(stored: Pretrained, config: GeneratorConfig, world: World) -> World:
 def load_decoder(stored: Pretrained, config: GeneratorConfig, world: World) -> Decoder:
     """`world` is as `lay_out` returns it."""
     with world.together():
+        stored = _with_drafts(stored, config.draft_tokens, world)
         read = stored.open_weights()
     # The kernel that training asked for may not run on this device.
     kernel = "auto" if world.device.type == "cuda" else "sdpa"
@@ -61,6 +62,21 @@ def load_decoder(stored: Pretrained, config: GeneratorConfig, world: World) -> D
     if world.device.type == "cpu":
         keep_freed_memory()
     return decoder
+
+
+def _with_drafts(stored: Pretrained, asked: int | None, world: World) -> Pretrained:
+    """Ranks that share weights must all run the same blocks, so none of them drafts."""
+    if asked is None:
+        return stored.with_mtp(0 if world.layout.shares_weights else stored.model.mtp.depth)
+    if asked and world.layout.shares_weights:
+        raise UserError("draft_tokens needs fsdp_type=no_shard and ep_size=1. Leave it out.")
+    stored = stored.with_mtp(asked)
+    if (found := stored.model.mtp.depth) < asked:
+        raise UserError(
+            f"draft_tokens={asked}, and {stored.origin} predicts {found} further token(s). "
+            "Lower it, or train with model.mtp.depth."
+        )
+    return stored
 
 
 def _empty_pass(decoder: Decoder) -> None:

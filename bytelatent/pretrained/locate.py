@@ -20,11 +20,12 @@ from bytelatent.data.tokenizers import (
 )
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.lora.config import LoraConfig
+from bytelatent.models.mtp.config import MtpConfig
 from bytelatent.pretrained import lingua
 from bytelatent.pretrained.base import Pretrained, Reader
-from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.families import find_family
 from bytelatent.pretrained.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS, ModelFiles
-from bytelatent.pretrained.hf.settings import fp8_block, read_settings
+from bytelatent.pretrained.hf.settings import fp8_block, read_settings, text_settings
 from bytelatent.pretrained.peft_folder import from_peft
 from bytelatent.pretrained.plugins import check_plugins_are_loaded
 from bytelatent.system.files import read_json
@@ -54,7 +55,8 @@ def _locate(path: str, revision: str | None = None) -> Pretrained:
         return _from_hub(path, revision)
     folder = Path(path).expanduser().absolute()
     if not folder.exists():
-        raise UserError(f"There is no model at {folder}. Check the path.")
+        advice = " To use the mean of several, export it first." * str(path).startswith("[")
+        raise UserError(f"There is no model at {folder}. Check the path.{advice}")
     checkpoint = CheckpointStore(RunFolder(folder).checkpoints).newest() or Checkpoint(folder)
     if checkpoint.manifest_file.exists():
         return from_checkpoint(checkpoint)
@@ -190,7 +192,7 @@ def _bytes_of(path: Path) -> bytes | None:
 
 def _from_hugging_face(files: ModelFiles) -> Pretrained:
     origin = files.hub_name or str(files.folder)
-    settings = read_json(files.folder / "config.json")
+    settings = text_settings(read_json(files.folder / "config.json"))
     model, tokenizer = read_settings(settings, f"{origin}/config.json"), None
     present = {file.name for file in files.folder.iterdir()}
     if model.network.reads_bytes:
@@ -205,7 +207,10 @@ def _from_hugging_face(files: ModelFiles) -> Pretrained:
     stored = Pretrained(origin, model, open_weights, tokenizer, token_ids=ids, files=files.weights)
     if model.network.reads_bytes:
         return replace(stored, chat_template=_bytes_of(files.folder / TEMPLATE_FILE))
-    if not (family := FAMILIES[str(model.family)]).carried:
+    if (family := find_family(str(model.family))).draft_links:
+        with_drafts = partial(_with_draft_layers, stored, files, fp8_block(settings))
+        stored = replace(stored, open_draft_layers=with_drafts)
+    if not family.carried:
         return stored
 
     def carried() -> bytes | None:
@@ -216,11 +221,24 @@ def _from_hugging_face(files: ModelFiles) -> Pretrained:
     return replace(stored, carried=carried)
 
 
+def _with_draft_layers(
+    stored: Pretrained, files: ModelFiles, block: tuple[int, int] | None, most: int
+) -> Pretrained:
+    from bytelatent.pretrained.hf.weights import count_draft_layers
+
+    family = find_family(str(stored.model.family))
+    depth = min(most, count_draft_layers(files.weights(), family, stored.model))
+    model = stored.model.model_copy(update={"mtp": MtpConfig(depth=depth)})
+    return replace(
+        stored, model=model, open_weights=partial(_open_safetensors, files, model, block)
+    )
+
+
 def _open_safetensors(
     files: ModelFiles, model: ModelConfig, block: tuple[int, int] | None
 ) -> Reader:
     from bytelatent.core.shards import fill
     from bytelatent.pretrained.hf.weights import open_weights
 
-    family = FAMILIES[str(model.family)]
+    family = find_family(str(model.family))
     return partial(fill, source=open_weights(files.weights(), family, model, block))

@@ -12,7 +12,7 @@ from torch import Tensor
 from bytelatent.core.errors import UserError
 from bytelatent.models.config import ModelConfig
 from bytelatent.pretrained.adapters import Adapters, LowRank
-from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.families import find_family
 from bytelatent.pretrained.hf.family import Family
 from bytelatent.pretrained.hf.files import PEFT_SETTINGS, PEFT_WEIGHTS
 from bytelatent.pretrained.hf.settings import write_settings
@@ -26,7 +26,7 @@ _HEAD = "lm_head.weight"
 
 
 def family_of(model: ModelConfig) -> Family:
-    return FAMILIES[write_settings(_without_critic(model))["model_type"]]
+    return find_family(write_settings(_without_critic(model))["model_type"])
 
 
 def stacks_of(model: ModelConfig) -> list[Stack]:

@@ -66,6 +66,8 @@ def build_loop(run: Preflight, world: World, objective: Objective | None = None)
         objective = objective or build_objective(
             config.objective, run.manifest.model, run.corpus.tokenizer, config.seed
         )
+        for feature in features:
+            objective = feature.extend_objective(objective, run)
         own_callbacks = build_own_callbacks(config)
         if start and run.fills_weights and world.is_main and not run.resumes:
             for feature in features:

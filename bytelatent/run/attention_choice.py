@@ -28,8 +28,8 @@ def choose_attention(
     """Collective. By window. Where it is empty, `kernels.lower` goes by its own rule."""
     is_free = model.attn_impl == "auto" and not config.distributed.deterministic
     has_fixed_shapes = config.objective.reads == "text"
-    has_plain_scores = not (model.attention_softcap or model.positions == "alibi")
-    if not (world.device.type == "cuda" and is_free and has_fixed_shapes and has_plain_scores):
+    has_a_choice = is_free and has_fixed_shapes and model.has_plain_scores
+    if not (world.device.type == "cuda" and has_a_choice):
         return {}
     if world.layout.context > 1 or model.attention_dropout:  # neither of which the timing has
         return {} if config.data.doc_masking else {None: "cudnn"}
@@ -102,7 +102,7 @@ def _case(config: RunConfig, layer: ModelConfig, window: int | None, world: Worl
 def _layers_by_window(model: ModelConfig, world: World) -> dict[int | None, ModelConfig]:
     return {
         model.window_of(layer): _with_own_heads(model.of_layer(layer), world.layout.tensor)
-        for layer in range(model.n_layers)
+        for layer in model.attention_layers
     }
 
 

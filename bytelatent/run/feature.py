@@ -8,7 +8,7 @@ from typing import ClassVar
 
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import FEATURES
-from bytelatent.core.protocols import BatchSource, Executor
+from bytelatent.core.protocols import BatchSource, Executor, Objective
 from bytelatent.data.sources import Source
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.validation import Validation
@@ -51,6 +51,10 @@ class Feature:
     def before_building(self, run: Preflight, world: World) -> Preflight:
         """Work that needs a device, and whose results the run's model depends on."""
         return run
+
+    def extend_objective(self, objective: Objective, run: Preflight) -> Objective:
+        """What training minimises. Validation has the objective as it was."""
+        return objective
 
     def check_start(self, start: Pretrained, run: Preflight) -> None:
         """Sees the weights that a new run starts from. Only the main rank calls it."""

@@ -19,7 +19,7 @@ def find_start(run: Preflight) -> Pretrained | None:
     elif run.resumes:
         return None
     elif config.init_from:
-        start = locate(config.init_from)
+        start = locate(config.init_from).with_mtp(config.model.mtp.depth)
         if config.data.adds_tokens:
             start = _with_added_rows(start, run)
     else:

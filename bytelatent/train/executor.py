@@ -48,6 +48,9 @@ class ForwardPass:
             sums = self.objective.sums(batch, head, hidden)
             terms = {name: total / (copies * counts[name] or 1) for name, total in sums.items()}
             weighted = [weight * terms[name] for name, weight in self.objective.weights.items()]
+            # These add their gradients, and nothing to the value that is logged as the loss.
+            for name, weight in getattr(self.objective, "auxiliary_weights", {}).items():
+                weighted.append(weight * (terms[name] - terms[name].detach()))
             return terms | {"loss": torch.stack(weighted).sum()}
 
         with seeded(self._dropout_seed(batch, stage), self.world.device):

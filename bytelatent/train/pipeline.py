@@ -195,7 +195,7 @@ class PipelineExecutor:
         """Both ends get the same sum, so their copies of the embedding stay equal bit for bit."""
         ends = {self._pipeline.rank_of(n) for n in (0, len(self._pipeline.stages) - 1)}
         mine = self._world.pipeline_rank
-        if not self._model.config.ties_head or len(ends) == 1 or mine not in ends:
+        if not self._model.config.embeds_at_both_ends or len(ends) == 1 or mine not in ends:
             return
         if (gradient := self._model.embedding.weight.grad) is None:
             return
@@ -211,7 +211,7 @@ def _put_off_nothing() -> Callable[[], None]:
 
 
 def borrowed_parameters(pipeline: Pipeline, rank: int) -> list[str]:
-    """Where a later rank has the embedding at all, it is the tied head's copy."""
+    """Where a later rank has the embedding at all, it is a copy, such as a tied head."""
     return [] if pipeline.rank_of(0) == rank else ["embedding.weight"]
 
 

@@ -111,6 +111,22 @@ where:
   - key: model.moe.first_dense
     set:
       model.moe.first_dense: 1
+  - key: model.part_options.mamba2
+    set:
+      model.part_options.mamba2.n_heads: 8
+      model.part_options.mamba2.head_dim: 16
+      model.part_options.mamba2.state_dim: 16
+      model.part_options.mamba2.n_groups: 1
+  - key: model.part_options.gated_deltanet
+    set:
+      model.part_options.gated_deltanet.n_key_heads: 4
+      model.part_options.gated_deltanet.n_value_heads: 4
+      model.part_options.gated_deltanet.key_dim: 16
+      model.part_options.gated_deltanet.value_dim: 16
+  - key: model.part_options.hawk
+    set:
+      model.part_options.hawk.n_heads: 2
+      model.part_options.hawk.width: null
   - key: model.mla
     set:
       model.mla.kv_rank: 16

@@ -15,8 +15,11 @@ from bytelatent.config.commands import load_plan_command
 from bytelatent.system.host import conf_dir
 
 EXPERIMENTS = sorted(path.stem for path in (conf_dir() / "experiment").glob("[!_]*.yaml"))
-# large_lm leaves its vocabulary to a tokenizer's file, and its ranks to the launcher.
-OVERRIDES = {"large_lm": ["model.vocab_size=128256", "world_size=8"]}
+# These leave their vocabulary to a tokenizer's file, and their ranks to the launcher.
+OVERRIDES = {
+    name: ["model.vocab_size=128256", "world_size=8"]
+    for name in ("large_lm", "mamba", "fast_rnn", "hybrid", "mtp")
+}
 
 
 class Row(NamedTuple):

@@ -45,6 +45,23 @@ WITH_EXPERTS = {
     "starved": "model={dim:32,vocab_size:261,init_base_std:0.1,"
     "moe:{n_experts:4,top_k:1,expert_dim:16,normalize:false,selection_bias:true}}",
 }
+PACKED = "data.doc_masking=true data.seq_len=96"
+HYBRIDS = {
+    "recurrent": f"{PACKED} model={{dim:32,vocab_size:261,n_layers:6,multiple_of:8,"
+    "mixers:[gated_deltanet,mamba2,min_gru,min_lstm,hawk,none],"
+    "feed_forwards:[true,false,false,false,true,true],"
+    "part_options:{min_lstm:{conv_size:4},hawk:{n_heads:3},gated_deltanet:{n_value_heads:8}}}",
+    "mamba_groups": "model={dim:32,vocab_size:261,mixers:[mamba2,attention],attention_gate:true,"
+    "pre_norms:false,post_norms:true,part_options:{mamba2:{n_groups:2,projection_bias:true}}}",
+    "gpt_oss": f"{PACKED} model={{dim:32,vocab_size:261,attention_sinks:true,sliding_window:9,"
+    "window_pattern:SF,moe:{n_experts:8,expert_dim:12,biases:true,swiglu_limit:1,n_groups:4,"
+    "top_groups:2,group_score:best},routing:{device_balance_loss:0.1,communication_loss:0.1}}",
+    "mtp": f"{PACKED} model={{dim:32,vocab_size:261,mtp:{{depth:2,loss_weight:1}},"
+    "moe:{n_experts:8,expert_dim:12,selection_bias:true,first_dense:1},"
+    f"routing:{{{LOSSES},bias_rate:0.01}}}}",
+    "mtp_heads": "model={dim:32,vocab_size:261,mtp:{depth:2,kind:parallel}} data.n_views=4 "
+    "data.doc_masking=false",
+}
 
 
 def spelt(layout):
@@ -54,7 +71,11 @@ def spelt(layout):
 def config_of(folder, model, layout=""):
     name, *changes = model.split()
     settings = ["eval=none", "data.load_async=false", "checkpoint.dump.every=null"]
-    settings += ["checkpoint.eval.every=null", *(MODELS | WITH_EXPERTS)[name].split(), *changes]
+    settings += [
+        "checkpoint.eval.every=null",
+        *(MODELS | WITH_EXPERTS | HYBRIDS)[name].split(),
+        *changes,
+    ]
     rows = 2 if "pp_size" in layout else 8  # each microbatch costs dozens of collectives
     return debug_config(folder, *settings, f"data.batch_size={rows}", *spelt(layout))
 
@@ -67,27 +88,27 @@ def starve(model):
 
 
 @cache
-def one_process(model):
+def one_process(model, steps=10):
     with tempfile.TemporaryDirectory() as folder:
-        return losses_and_gradients(config_of(folder, model), before=starve)
+        return losses_and_gradients(config_of(folder, model), steps, before=starve)
 
 
-def _train_each(configs):
+def _train_each(configs, steps):
     outcomes = []
     for config in configs:
         try:
-            outcomes.append(losses_and_gradients(config, before=starve))
+            outcomes.append(losses_and_gradients(config, steps, before=starve))
         except Exception:
             raise RuntimeError(f"{config.distributed}\n{traceback.format_exc()}") from None
         torch.compiler.reset()
     return outcomes
 
 
-def assert_all_match_one_process(ranks, cases, folder):
+def assert_all_match_one_process(ranks, cases, folder, steps=10):
     configs = [config_of(folder / str(n), *case) for n, case in enumerate(cases)]
-    by_rank = on_ranks(ranks, _train_each, configs)
+    by_rank = on_ranks(ranks, _train_each, configs, steps)
     for (model, layout), outcomes in zip(cases, zip(*by_rank, strict=True), strict=True):
-        losses, gradients = one_process(model)
+        losses, gradients = one_process(model, steps)
 
         def named(message, case=f"{model} under {layout}"):
             return f"{case}: {message}"

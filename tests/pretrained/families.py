@@ -77,6 +77,108 @@ WITH_EXPERTS = {
         | {"bos_token_id": None, "eos_token_id": None},
     ),
 }
+_DELTANET = {
+    "max_position_embeddings": 160,
+    "head_dim": 16,
+    "num_hidden_layers": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 7,
+    "linear_conv_kernel_dim": 3,
+}
+_SHARED = {"shared_expert_intermediate_size": 26}
+_MROPE = rope(partial_rotary_factor=0.5, mrope_section=[2, 1, 1], mrope_interleaved=True)
+_GRANITE = _LLAMA | {
+    "max_position_embeddings": 160,
+    "layer_types": ["mamba", "attention", "mamba"],
+    "mamba_n_heads": 8,
+    "mamba_d_state": 9,
+    "shared_intermediate_size": 26,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.3,
+}
+_NEMOTRON = {key: _LLAMA[key] for key in _LLAMA.keys() - {"rms_norm_eps", "num_hidden_layers"}} | {
+    "head_dim": 10,
+    "max_position_embeddings": 160,
+    "mamba_num_heads": 6,
+    "mamba_head_dim": 10,
+    "ssm_state_size": 9,
+    "n_groups": 3,
+    "layer_norm_epsilon": 0.02,
+}
+_BY_TYPE = {
+    "sliding_window": 6,
+    "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 731.0},
+        "full_attention": {"rope_type": "yarn", "rope_theta": 95.0, **_SCALED},
+    },
+}
+NEWER = {
+    "gemma3": ("gemma3_text", _LLAMA | _BY_TYPE | {"head_dim": 10, "query_pre_attn_scalar": 7}),
+    "olmo2": ("olmo2", _LLAMA | rope()),
+    "olmo3": ("olmo3", _LLAMA | _BY_TYPE),
+    "smollm3": (
+        "smollm3",
+        _LLAMA
+        | rope()
+        | {"no_rope_layer_interval": 2, "use_sliding_window": True, "sliding_window": 9},
+    ),
+    "deepseek_v2": (
+        "deepseek_v2",
+        _DEEPSEEK
+        | rope("yarn", beta_fast=2.0, beta_slow=0.1, mscale=0.7, mscale_all_dim=1.2, **_SCALED)
+        | {"q_lora_rank": 24, "v_head_dim": 10, "topk_method": "group_limited_greedy"},
+    ),
+    "deepseek_v2 lite": (
+        "deepseek_v2",
+        _DEEPSEEK | rope() | {"q_lora_rank": None, "v_head_dim": 8},
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        {key: value for key, value in _DEEPSEEK.items() if not key.startswith(("kv_", "qk_"))}
+        | rope(partial_rotary_factor=0.5)
+        | {"num_key_value_heads": 2, "head_dim": 12, "use_qk_norm": True, "attention_bias": True},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        _ROUTED
+        | {"num_local_experts": 6, "head_dim": 12, "sliding_window": 7, "swiglu_limit": 1.5},
+    ),
+    "qwen3_next": (
+        "qwen3_next",
+        _QWEN_ROUTED | _DELTANET | _SHARED | rope() | {"mlp_only_layers": [1]},
+    ),
+    "qwen3_5": ("qwen3_5_text", _LLAMA | _DELTANET | _MROPE | {"full_attention_interval": 2}),
+    "qwen3_5_moe": (
+        "qwen3_5_moe_text",
+        {key: value for key, value in _QWEN_ROUTED.items() if key != "intermediate_size"}
+        | (_DELTANET | _SHARED | _MROPE),
+    ),
+    "mamba2": (
+        "mamba2",
+        {"vocab_size": VOCABULARY, "hidden_size": 48, "num_hidden_layers": 2, "num_heads": 8}
+        | {"head_dim": 12, "state_size": 9, "n_groups": 2, "layer_norm_epsilon": 0.02}
+        | {"use_bias": True, "time_step_limit": (0.3, 0.9), "chunk_size": 16},
+    ),
+    "nemotron_h": ("nemotron_h", _NEMOTRON | {"hybrid_override_pattern": "M-M*-"}),
+    "nemotron_h with experts": (
+        "nemotron_h",
+        _NEMOTRON
+        | {"hybrid_override_pattern": "ME*-ME", "n_routed_experts": 6, "routed_scaling_factor": 1.7}
+        | {"moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 26},
+    ),
+    "granite": ("granitemoehybrid", _GRANITE | {"num_local_experts": 0, "num_experts_per_tok": 0}),
+    "granite with experts": (
+        "granitemoehybrid",
+        _GRANITE
+        | rope()
+        | {"num_local_experts": 6, "position_embedding_type": "rope", "mamba_n_groups": 2},
+    ),
+}
 CASES = WITH_EXPERTS | {
     "llama": ("llama", _LLAMA | rope() | {"attention_bias": True, "mlp_bias": True}),
     "llama3": (
@@ -118,14 +220,18 @@ CASES = WITH_EXPERTS | {
 }
 
 
+def _has_offset(kind, name):
+    return kind.startswith(("gemma", "qwen3_next", "qwen3_5")) and "linear_attn" not in name
+
+
 def random_model(case, **changes):
     """With large weights and uneven norms, under which a wrong convention shows."""
-    kind, settings = CASES[case]
+    kind, settings = (CASES | NEWER)[case]
     config = transformers.AutoConfig.for_model(kind, **copy.deepcopy(settings | changes))
     model = transformers.AutoModelForCausalLM.from_config(config, **_EAGER)
     generator = torch.Generator().manual_seed(0)
     for name, parameter in model.named_parameters():
-        is_gain = parameter.ndim == 1 and name.endswith("weight") and kind != "gemma2"
+        is_gain = parameter.ndim == 1 and name.endswith("weight") and not _has_offset(kind, name)
         parameter.data.copy_(0.2 * torch.randn(parameter.shape, generator=generator) + is_gain)
     for name, bias in model.named_buffers():
         if name.endswith("e_score_correction_bias"):
@@ -142,7 +248,9 @@ def reload(folder):
 
 
 def assert_same_logits(ours, theirs):
-    for tokens in (TOKENS, TOKENS[:, :12]):  # on each side of LongRoPE's switch
+    # On each side of LongRoPE's switch, and for a recurrence in three chunks.
+    has_chunks = ours._decoder.config.recurrent_mixers
+    for tokens in (TOKENS.repeat(1, 4) if has_chunks else TOKENS, TOKENS[:, :12]):
         with torch.no_grad():
             expected = theirs(tokens).logits
         assert expected.std() > 0.3

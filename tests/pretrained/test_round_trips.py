@@ -9,7 +9,7 @@ import bytelatent as bl
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.locate import locate
 from tests.helpers import column, debug_config, fit, on_ranks, run_app, whole
-from tests.pretrained.families import CASES, TOKENS, assert_same_logits, random_model, reload
+from tests.pretrained.families import CASES, NEWER, TOKENS, assert_same_logits, random_model, reload
 
 BRIEFLY = ["steps=3", "eval=none", "data.load_async=false", "optim.lr=0.002"]
 
@@ -21,7 +21,7 @@ def storage_starts_as_nan():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", CASES | NEWER)
 def test_logits_match_after_import_and_after_training_and_export(case, tmp_path):
     theirs = random_model(case)
     theirs.save_pretrained(tmp_path / "in", max_shard_size="40KB")

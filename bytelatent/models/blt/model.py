@@ -110,7 +110,7 @@ class ByteLatent(Decoder):
             )
             x = self.encoder(self._embed_bytes(tokens, offsets), mask)
             patches, read_ids = self._patches(x, ends, offsets, segment_ids, lengths)
-        context = self._attention_context(mask, cache)
+        context = self.attention_context(mask, cache)
         for layer, block in self.blocks.items():
             x = self.readings[layer](x, patches, read_ids) if layer < len(self.readings) else x
             x, _, _ = block(x, *context.of(layer), None, None)

@@ -101,7 +101,7 @@ class Denoiser(Decoder):
         """
         if conditioned is not None:
             return self._train(tokens, positions, read, conditioned, lengths, row_seeds)
-        context = self._attention_context(MaskSpec(positions, segment_ids, branch_ids), cache)
+        context = self.attention_context(MaskSpec(positions, segment_ids, branch_ids), cache)
         is_canvas = cache is not None and cache.has_open_block
         x = self._noisy(tokens, positions, guess) if is_canvas else self._embed(tokens, positions)
         return read(self._head(), self._hidden(self._through(x, context, is_canvas).stream))
@@ -134,7 +134,7 @@ class Denoiser(Decoder):
             )
 
         token_info = self._token_info(clean[0], lengths, row_seeds)
-        context = self._attention_context(MaskSpec(clean[1]))
+        context = self.attention_context(MaskSpec(clean[1]))
         encoded = self._through(self._embed(*clean), context, False, None, token_info, hold)
         guess = self._guess(noisy, positions, encoded.keys, conditioned)
         token_info = self._token_info(noisy, None, None if row_seeds is None else row_seeds + start)
@@ -167,7 +167,7 @@ class Denoiser(Decoder):
         """`positions` are of the clean text and the canvas."""
         start = positions.shape[1] - noisy.shape[1]
         places = torch.arange(positions.shape[1], device=positions.device)
-        context = self._attention_context(
+        context = self.attention_context(
             MaskSpec(positions, open_block_start=start, part=(places[start:], places))
         )
         x = self._noisy(noisy, positions[:, start:], guess)

@@ -13,7 +13,9 @@ from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import compute_weight
 from bytelatent.models.cache import StackCache
 from bytelatent.models.config import ModelConfig
-from bytelatent.models.splits import ContextSplit
+from bytelatent.models.splits import ContextSplit, TensorSplit
+
+ALL_AXES = ("tensor", "pipeline", "context", "expert")
 
 
 class Mixer(nn.Module):
@@ -26,11 +28,17 @@ class Mixer(nn.Module):
 
     parallel_axes: ClassVar[tuple[str, ...]] = ("pipeline", "expert")
     """Besides FSDP. With "tensor" or "context", each of those ranks runs it on whole rows."""
+    splits_heads: ClassVar[bool] = False
+    """It shares its work out among those ranks instead. Tensor ranks have the parts of its
+    parameters that its modules' `shard_dims` give them, and their outputs are added up. A context
+    rank's `x` has only its own tokens, which `self.context.to_heads` trades for whole rows."""
 
     def __init__(self, config: ModelConfig, layer: int) -> None:
         super().__init__()
         self.config = config
         self.layer = layer
+        self.split = TensorSplit()
+        self.context = ContextSplit()
 
     def forward(self, x: Tensor, starts: Tensor, state: Any) -> tuple[Tensor, Any]:
         """Returns the output [rows, length, dim], and the state after the last token.
@@ -41,6 +49,10 @@ class Mixer(nn.Module):
             first, or any tuples, lists and dictionaries of such tensors.
         """
         raise NotImplementedError(f"{type(self).__name__} needs forward(x, starts, state).")
+
+    def flops_per_token(self) -> float:
+        """Of the forward and backward pass, besides those of its matrices. MFU counts them."""
+        return 0
 
 
 def starts_in(mask: MaskSpec) -> Tensor:
@@ -62,12 +74,17 @@ class MixWholeRows:
     context: ContextSplit
 
     def __call__(self, mixer: Mixer, x: Tensor) -> Tensor:
-        x = self.context.whole(x)
         if self.branch_ids is None:
-            y, _ = _run(mixer, x, self.starts, None, self.tensor_group)
-        else:
-            first, second = (self._along_branch(mixer, x, without=other) for other in (2, 1))
-            y = torch.where((self.branch_ids == 2)[..., None], second, first)
+            return self._mix(mixer, x, self.starts)
+        x = self.context.whole(x)
+        first, second = (self._along_branch(mixer, x, without=other) for other in (2, 1))
+        return self.context.own(torch.where((self.branch_ids == 2)[..., None], second, first))
+
+    def _mix(self, mixer: Mixer, x: Tensor, starts: Tensor) -> Tensor:
+        """Of this rank's tokens."""
+        if mixer.splits_heads:
+            return _run(mixer, x, starts, None, self.tensor_group)[0]
+        y, _ = _run(mixer, self.context.whole(x), starts, None, self.tensor_group)
         return self.context.own(y)
 
     def _along_branch(self, mixer: Mixer, x: Tensor, without: int) -> Tensor:
@@ -78,7 +95,8 @@ class MixWholeRows:
         assert self.branch_ids is not None
         order = (self.branch_ids == without).int().argsort(dim=1, stable=True)  # [rows, length]
         moved = x.gather(1, order[..., None].expand_as(x))
-        y, _ = _run(mixer, moved, self.starts.gather(1, order), None, self.tensor_group)
+        y = self._mix(mixer, self.context.own(moved), self.starts.gather(1, order))
+        y = self.context.whole(y)
         return y.gather(1, order.argsort(dim=1)[..., None].expand_as(y))
 
 
@@ -93,12 +111,14 @@ class MixFromCache:
 
     @torch.compiler.disable
     def __call__(self, mixer: Mixer, x: Tensor) -> Tensor:
-        cache = self.cache
         # A short prompt's filler comes first, and has position 0 as the prompt's first token does.
-        starts = cache.unpack(self.positions) == 0
-        state = cache.states.get(self.layer)
-        y, cache.states[self.layer] = _run(mixer, cache.unpack(x), starts, state, self.tensor_group)
-        return cache.pack(y)
+        starts = self.cache.unpack(self.positions) == 0
+        x = self.cache.unpack(x)
+
+        def mix(tokens: slice, state: Any) -> tuple[Tensor, Any]:
+            return _run(mixer, x[:, tokens], starts[:, tokens], state, self.tensor_group)
+
+        return self.cache.pack(self.cache.carry_state(self.layer, mix))
 
 
 def _run(
@@ -115,5 +135,7 @@ def _run(
             "and the state."
         )
     y, state = result[0].to(x.dtype), result[1]
+    if mixer.splits_heads or tensor_group.size == 1:
+        return y, state
     # The block sums the outputs of the tensor ranks, which have all computed the same.
-    return (y if tensor_group.size == 1 else y / tensor_group.size), state
+    return y / tensor_group.size, state

@@ -13,6 +13,7 @@ from pydantic import (
 )
 
 from bytelatent.core.schema import Section
+from bytelatent.models.network import require
 
 if TYPE_CHECKING:
     from bytelatent.models.config import ModelConfig
@@ -35,9 +36,15 @@ class MoeConfig(Section):
     selection_bias: bool = False
     """A bias for each expert that sways the choice, but not the weights. No gradient moves it."""
     n_groups: PositiveInt = 1
-    """The experts form so many groups, each as good as the sum of its two best scores."""
+    """The experts form so many groups."""
+    group_score: Literal["best_two", "best"] = "best_two"
+    """A group is as good as the sum of its two best scores, or as in DeepSeek-V2 as its best."""
     top_groups: PositiveInt = 1
     """A token chooses only within so many of its best groups."""
+    biases: bool = False
+    """In the router and in the routed experts' matrices."""
+    swiglu_limit: PositiveFloat | None = None
+    """gpt-oss's activation: g * sigmoid(1.702 g) * (u + 1), with g and u clamped to this."""
 
     shared_dim: PositiveInt | None = None
     """Width of a feed-forward that every token goes through as well: all shared experts in one."""
@@ -81,6 +88,8 @@ class MoeConfig(Section):
                 f"model.moe.top_k={self.top_k} is more than the {open_to_it} experts in a token's "
                 "groups. Lower it, or raise model.moe.top_groups."
             )
+        if self.group_score == "best" and self.n_groups == 1:
+            raise ValueError("model.moe.group_score needs groups. Set model.moe.n_groups.")
         if self.branch_norms and (self.shared_gate or not self.shared_dim):
             raise ValueError("model.moe.branch_norms needs a shared_dim, and no shared_gate.")
         if self.shared_gate and not self.shared_dim:
@@ -95,6 +104,10 @@ class RoutingConfig(Section):
 
     balance_loss: NonNegativeFloat = 0.0
     """Weight of each layer's loss for uneven routing within a row, which is 1 when it is even."""
+    device_balance_loss: NonNegativeFloat = 0.0
+    """The same for the groups of experts, of which DeepSeek-V2 has one on each device."""
+    communication_loss: NonNegativeFloat = 0.0
+    """The same for the number of tokens that go to each group."""
     z_loss: NonNegativeFloat = 0.0
     """Weight of each layer's mean squared logsumexp of the router's logits."""
     bias_rate: NonNegativeFloat = 0.0
@@ -128,7 +141,12 @@ def check_experts(model: "ModelConfig") -> None:
     if model.moe and max(model.moe.dense_layers, default=0) >= model.n_layers:
         raise ValueError("model.moe.dense_layers counts from 0, and must stay below n_layers.")
     if model.moe and model.ffn_bias:
-        raise ValueError("Experts have no biases. Set model.ffn_bias=false.")
+        raise ValueError("With experts, set model.ffn_bias=false. They have model.moe.biases.")
+    if model.moe and model.moe.swiglu_limit:
+        require(model, "model.moe.swiglu_limit", activation="silu", ffn_gated=True)
+    for key in model.routing.changed_keys(("device_balance_loss", "communication_loss")):
+        if model.moe and model.moe.n_groups == 1:
+            raise ValueError(f"model.routing.{key} needs groups. Set model.moe.n_groups.")
     if model.moe and model.routing.bias_rate and not model.moe.selection_bias:
         raise ValueError(
             "model.routing.bias_rate has no bias to move. Set model.moe.selection_bias=true."

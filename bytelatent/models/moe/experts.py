@@ -23,7 +23,7 @@ def experts_with_norms(config: ModelConfig) -> tuple[nn.Module, nn.Module, nn.Mo
     if config.moe and config.moe.branch_norms:
         return BareNorm(config), SideBySide(config), BranchNorms(config)
     post_norm = optional_norm(config, config.dim, config.post_norms)
-    return new_norm(config, config.dim), MixtureOfExperts(config), post_norm
+    return optional_norm(config, config.dim, config.pre_norms), MixtureOfExperts(config), post_norm
 
 
 class MixtureOfExperts(nn.Module):
@@ -100,9 +100,11 @@ class Experts(nn.Module):
         dim, width = config.dim, config.expert_width
         self.count, self.holders = count, ALONE
         self.activation = ACTIVATIONS[config.activation]
-        self.gate = Linear(config, dim, width, False, stack=count) if config.ffn_gated else None
-        self.up = Linear(config, dim, width, False, stack=count)
-        self.down = Linear(config, width, dim, False, ends_branch=True, stack=count)
+        assert config.moe is not None
+        self.limit, bias = config.moe.swiglu_limit, config.moe.biases
+        self.gate = Linear(config, dim, width, bias, stack=count) if config.ffn_gated else None
+        self.up = Linear(config, dim, width, bias, stack=count)
+        self.down = Linear(config, width, dim, bias, ends_branch=True, stack=count)
 
     def forward(self, x: Tensor, experts: Tensor, weights: Tensor) -> Tensor:
         """[tokens, dim], and [tokens, top_k] twice -> the weighted sum of the experts' outputs."""
@@ -118,8 +120,12 @@ class Experts(nn.Module):
         hidden = self.up(rows, ends)
         if self.gate is None:
             hidden = self.activation(hidden)
-        else:
+        elif self.limit is None:
             hidden = self.activation(self.gate(rows, ends)) * hidden
+        else:
+            hidden = _clamped_swiglu(self.gate(rows, ends), hidden, self.limit)
+        if self.down.bias is not None:
+            return (self.down(hidden, ends) * weights).to(rows.dtype)
         # Weighed before the last matmul, whose output the backward pass then does not need.
         return self.down((hidden * weights).to(rows.dtype), ends)
 
@@ -139,6 +145,12 @@ class Experts(nn.Module):
         y = self._compute(arrived, their_weights, received.sum(0).cumsum(0).int())
         y = holders.exchange(y.index_select(0, order.argsort()), incoming, outgoing)
         return F.pad(y, (0, 0, 0, len(rows) - len(y)))
+
+
+def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float) -> Tensor:
+    """From gpt-oss (https://arxiv.org/abs/2508.10925). With this factor, SiLU is nearly GELU."""
+    gate = gate.clamp(max=limit)
+    return gate * torch.sigmoid(1.702 * gate) * (up.clamp(-limit, limit) + 1)
 
 
 class _Spread(torch.autograd.Function):

@@ -26,6 +26,8 @@ class RoutingStatistics(NamedTuple):
     squared_sizes: Tensor
     """[rows], of the logits' logsumexp."""
     dropped: Tensor
+    visits: Tensor
+    """[rows, groups]: the tokens that choose any expert of each."""
 
 
 class Route(NamedTuple):
@@ -45,11 +47,14 @@ class Router(nn.Module):
         experts = config.moe.n_experts
         self.weight = nn.Parameter(torch.empty(experts, config.dim), not config.routing.frozen)
         self.roles = {"weight": Role("readout")}
+        learns = not config.routing.frozen
+        self.bias = nn.Parameter(torch.empty(experts), learns) if config.moe.biases else None
         # A buffer, which FSDP leaves in fp32: its steps are too small for bf16.
         bias = torch.empty(experts) if config.moe.selection_bias else None
         self.register_buffer("selection_bias", bias)
         std = config.init_base_std or config.dim**-0.5
-        self.initial = {"weight": TruncatedNormal(std), "selection_bias": Constant(0.0)}
+        zero = Constant(0.0)
+        self.initial = {"weight": TruncatedNormal(std), "bias": zero, "selection_bias": zero}
         self.context = ContextSplit()
 
     def forward(self, x: Tensor, token_info: TokenInfo | None) -> Route:
@@ -69,6 +74,7 @@ class Router(nn.Module):
             (_shares(scores) * is_real).sum(1),
             (logits.logsumexp(-1).square() * token_info.is_real).sum(1),
             (granted != wanted).sum(),
+            self._visits(wanted),
         )
         return Route(granted, weights, load)
 
@@ -78,6 +84,8 @@ class Router(nn.Module):
             x = x * (1 + routing.input_jitter * (2 * uniform(token_info.serials, x.shape[-1]) - 1))
         with torch.autocast(x.device.type, enabled=False):
             logits = F.linear(x, compute_weight(self.weight).float())
+        if self.bias is not None:
+            logits = logits + compute_weight(self.bias).float()
         if token_info is not None and routing.logit_noise:
             normal = (
                 math.sqrt(2) * (2 * uniform(~token_info.serials, logits.shape[-1]) - 1).erfinv()
@@ -94,7 +102,8 @@ class Router(nn.Module):
             scores = scores + self.selection_bias
         if moe.top_groups < moe.n_groups:
             grouped = scores.unflatten(-1, (moe.n_groups, -1))
-            merits = grouped.topk(min(2, grouped.shape[-1])).values.sum(-1)
+            judges = 1 if moe.group_score == "best" else min(2, grouped.shape[-1])
+            merits = grouped.topk(judges).values.sum(-1)
             closed = torch.full_like(merits, -math.inf)
             closed = closed.scatter(-1, merits.topk(moe.top_groups).indices, 0.0)
             scores = (grouped + closed[..., None]).flatten(-2)
@@ -109,6 +118,12 @@ class Router(nn.Module):
         share = asked[:, -1:].sum(-1, keepdim=True).double() / none
         is_late = asked.gather(-1, rows % none) > (self.routing.capacity_factor * share).ceil()
         return self.context.own(rows.masked_fill(is_late, none))
+
+    def _visits(self, experts: Tensor) -> Tensor:
+        """[rows, length, top_k] -> [rows, groups]."""
+        groups = torch.arange(self.moe.n_groups, device=experts.device)
+        chosen = experts // (self.moe.n_experts // self.moe.n_groups)
+        return (chosen[..., None] == groups).any(2).sum(1)
 
     def _count(self, experts: Tensor) -> Tensor:
         """[..., choices] -> [..., experts]."""

@@ -1,6 +1,7 @@
 """The matmul of a linear layer."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.precision import to_compute_dtype
@@ -13,10 +14,17 @@ _FEW_ROWS = 64
 def linear(
     x: Tensor, weight: Tensor, bias: Tensor | None = None, ends: Tensor | None = None
 ) -> Tensor:
-    """With `ends`, of a stack of matrices without a bias, as in `grouped_linear`."""
+    """With `ends`, of a stack of matrices, as in `grouped_linear`, and with a bias for each row."""
     if ends is None:
         return _plain(x, weight, bias)
-    return grouped_linear(to_compute_dtype(x), to_compute_dtype(weight), ends)
+    y = grouped_linear(to_compute_dtype(x), to_compute_dtype(weight), ends)
+    return y if bias is None else y + bias.to(y.dtype)
+
+
+def bias_of_each_row(biases: Tensor, ends: Tensor, rows: int) -> Tensor:
+    """[groups, outputs] -> [rows, outputs]. Rows after the last group's end get zeros."""
+    places = torch.arange(rows, dtype=ends.dtype, device=ends.device)
+    return F.embedding(torch.searchsorted(ends, places, right=True), F.pad(biases, (0, 0, 0, 1)))
 
 
 def _plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from bytelatent.models.config import ModelConfig, shortest_pattern
+from bytelatent.models.architecture import shortest_pattern
+from bytelatent.models.config import ModelConfig
 from bytelatent.pretrained.hf.dense_families import (
     ATTENTION_BIAS,
     IN_ATTENTION,

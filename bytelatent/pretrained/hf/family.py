@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -23,12 +23,14 @@ class Link(NamedTuple):
     theirs: str
     ours: tuple[str, ...]
     transposed: bool = False
-    by_head: bool = False
-    """The stack repeats for each head: its query, its key, its value."""
+    repeats: Callable[[ModelConfig], int] | None = None
+    """So many times the stack repeats: for each head, say, its query, its key and its value."""
     is_tensor: bool = False
     """The names are a tensor's, not a module's."""
-    has_query_latent: bool | None = None
+    when: Callable[[ModelConfig], bool] | None = None
     """If set, the link is only for models of which that is so."""
+    is_copy: bool = False
+    """Their files have the tensor a second time here. It is written, and not read."""
     scaled_by: str | None = None
     """Their tensor with a factor for each expert, which ours has in it."""
     is_paired: bool = False
@@ -39,6 +41,32 @@ class Link(NamedTuple):
 
 def links_in(theirs_in: str = "", ours_in: str = "", **pairs: str) -> tuple[Link, ...]:
     return tuple(Link(theirs_in + theirs, (ours_in + ours,)) for theirs, ours in pairs.items())
+
+
+def without(keys: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: value for name, value in keys.items() if name not in names}
+
+
+class Rule:
+    """For settings of theirs that do not correspond to ours one to one."""
+
+    def read(self, left: Settings, ours: Settings) -> Settings:
+        """Our settings, by dotted keys. Removes from `left` the keys of theirs that it follows.
+
+        `ours` has what `Family.keys` and the earlier rules have given.
+        """
+        return {}
+
+    def write(self, config: ModelConfig) -> Settings:
+        """Their settings. Raises a `ValueError` with what the family cannot have."""
+        return {}
+
+
+class Multimodal(NamedTuple):
+    """A model of theirs whose `text_config` is of some family. Only that part is read."""
+
+    model_type: str
+    architecture: str
 
 
 class Dialect(ABC):
@@ -71,7 +99,10 @@ class Dialect(ABC):
 
 @dataclass(frozen=True)
 class Family:
+    """How the settings and tensors of one `model_type` of transformers correspond to ours."""
+
     architecture: str
+    """The class in transformers."""
     keys: Mapping[str, tuple[str, Any]]
     """Their key -> ours (several, with spaces between), and their default."""
     links: tuple[Link, ...]
@@ -87,10 +118,18 @@ class Family:
     """Their keys that do not change the logits."""
     aliases: Mapping[str, str] = field(default_factory=dict)
     """An older spelling of their key -> today's."""
-    rope_theta: float = 10_000.0
-    """Their default."""
+    rules: tuple[Rule, ...] = ()
+    other_links: tuple[Link, ...] = ()
+    """Where a file has these names instead, they are read."""
+    renames: Mapping[str, str] = field(default_factory=dict)
+    """How some files' names begin -> how the links' do."""
+    left_out: tuple[str, ...] = ()
+    """How the names begin of their tensors that are of no use for text, and are not read."""
     has_draft_layer: bool = False
-    """Its files may hold one more layer, for speculative decoding, which is left out."""
+    """Its files may hold more layers, for multi-token prediction."""
+    draft_links: tuple[Link, ...] = ()
+    """What such a layer has besides a block. Without these, it is always left out."""
+    multimodal: Multimodal | None = None
     dialect: Dialect | None = None
     carried: tuple[str, ...] = ()
     """How the names begin of their tensors that pass through training unchanged."""
@@ -99,7 +138,7 @@ class Family:
     def sections(self) -> set[str]:
         """Those of our config that a model of this family has."""
         keys = (key for ours, _ in self.keys.values() for key in ours.split())
-        return {key.partition(".")[0] for key in keys if "." in key}
+        return {key.partition(".")[0] for key in keys if "." in key} - {"part_options"}
 
     @property
     def scoring_architecture(self) -> str:

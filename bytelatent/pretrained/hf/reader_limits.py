@@ -9,6 +9,10 @@ from bytelatent.models.config import ModelConfig
 from bytelatent.models.rope_config import YarnScaling
 from bytelatent.pretrained.hf.family import FULL, Settings
 
+_TRIED = (
+    *("llama", "mistral", "qwen2", "qwen3", "gemma2", "phi3", "gpt2", "bloom", "mixtral"),
+    *("qwen2_moe", "qwen3_moe", "deepseek_v3", "minimax_m2", "diffusion_gemma", "blt"),
+)
 _UNKNOWN_TO = {
     "transformers 4.57": ("minimax_m2", "diffusion_gemma"),
     "vLLM": ("blt",),
@@ -23,7 +27,7 @@ def unfollowed_settings(config: ModelConfig, theirs: Settings) -> dict[str, list
     found = {
         reader: list(check(config, theirs))
         for reader, check in checks.items()
-        if theirs["model_type"] not in _UNKNOWN_TO[reader]
+        if theirs["model_type"] in _TRIED and theirs["model_type"] not in _UNKNOWN_TO[reader]
     }
     return {reader: keys for reader, keys in found.items() if keys}
 

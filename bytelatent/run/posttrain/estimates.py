@@ -37,7 +37,7 @@ def _sampling_workspace(setting: Setting, objective: Online) -> float:
     completions = data.rows_per_update * rollout.minibatches * objective.completions_per_prompt
     own_completions = -(-completions // (setting.layout.ranks // rollout.tp_size))
     tokens = min(own_completions * data.seq_len, max(rollout.max_tokens, data.seq_len))
-    cached = 2 * model.n_layers * model.kv_heads * model.head_width
+    cached = 2 * len(model.attention_layers) * model.kv_heads * model.head_width
     in_a_block = 4 * model.dim * rollout.tp_size + 3 * model.active_width
     return tokens * (cached + in_a_block) * _value_bytes(setting, rollout) / rollout.tp_size
 

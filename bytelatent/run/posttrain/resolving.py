@@ -65,7 +65,8 @@ def _reference_of(config: RunConfig, model: ModelConfig) -> Origin | None:
         return None
     if path := objective.reference or config.lora.load:
         theirs = locate(path).model
-        is_alike = theirs.architecture() | {"heads": model.heads} == model.architecture()
+        as_ours = theirs.model_copy(update={"heads": model.heads, "mtp": model.mtp})
+        is_alike = as_ours.architecture() == model.architecture()
         if theirs.heads == "value" or not is_alike:
             raise UserError(
                 f"The reference {path} has another architecture. Name one of the policy's."

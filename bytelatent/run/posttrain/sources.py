@@ -107,8 +107,7 @@ def _collator(run: Preflight, world: World) -> Collator:
     # On a GPU attention under a mask is compiled, so every microbatch should take the same graph.
     has_pairs = config.objective.has_pairs
     has_window = any(map(model.window_of, range(model.n_layers)))
-    has_plain_scores = not (model.attention_softcap or model.positions == "alibi")
-    has_mask = has_pairs or has_window or model.network.has_own_mask or not has_plain_scores
+    has_mask = has_pairs or has_window or model.network.has_own_mask or not model.has_plain_scores
     # FlexAttention's mask has blocks of 128, and the compiler takes 1 block as a case of its own.
     shortest = _FLEX_BLOCK + 1 if has_mask and config.data.seq_len > _FLEX_BLOCK else 1
     return replace(collate, shortest=shortest, always_has_segments=config.data.packing)

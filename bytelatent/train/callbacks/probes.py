@@ -74,7 +74,7 @@ class Probes(Callback):
             return
         self._visited.add(name)
         self._see("activation", name, outputs[0])
-        if block.is_recurrent:
+        if not block.attends:
             return
         x, rotation, attend, borrowed, _, *shortcuts = inputs
         with torch.no_grad():

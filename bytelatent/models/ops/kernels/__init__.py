@@ -3,7 +3,7 @@
 | Kernel | Serves |
 | --- | --- |
 | `Sdpa` | Plain causal attention, dropout, and whatever no other kernel takes |
-| `Flex` | Masks, soft-capping, ALiBi and ring attention, in training on a GPU |
+| `Flex` | Masks, soft-capping, sinks, ALiBi and ring attention, in training on a GPU |
 | `Xformers` | `model.attn_impl=xformers` |
 | `Varlen`, `FlexRanges` | Inference on a GPU, where every call has another shape |
 | `tiles.Tiles` | Masks on a CPU |
@@ -19,7 +19,13 @@ from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.ops import tiles
 from bytelatent.models.ops.kernels.flex import Flex
 from bytelatent.models.ops.kernels.flex_ranges import FlexRanges
-from bytelatent.models.ops.kernels.scores import Attend, AttendToPart, Scores, softcapped
+from bytelatent.models.ops.kernels.scores import (
+    Attend,
+    AttendToPart,
+    Scores,
+    softcapped,
+    with_log_totals,
+)
 from bytelatent.models.ops.kernels.sdpa import Sdpa
 from bytelatent.models.ops.kernels.varlen import Varlen
 from bytelatent.models.ops.kernels.xformers import Xformers, check_xformers
@@ -39,6 +45,7 @@ __all__ = [
     "lower",
     "lower_part",
     "softcapped",
+    "with_log_totals",
 ]
 
 
@@ -54,7 +61,7 @@ def lower(spec: MaskSpec, scores: Scores, config: ModelConfig) -> Attend:
     is_long = length >= tiles.SHORTEST_ROW and spec.part is None
     causal_pays = length <= tiles.LONGEST_CAUSAL_ROW and torch.is_grad_enabled()
     pays = is_long and (not spec.is_plain_causal or (causal_pays and scores.are_plain))
-    can_tile = pays and not (scores.softcap or scores.dropout)
+    can_tile = pays and not (scores.are_beyond_sdpa or scores.dropout)
     if backend == "auto" and can_tile and spec.positions.is_cpu:
         return tiles.Tiles.lower(spec, scores.scale, scores.slopes)
     return replace(Sdpa.lower(spec, scores), preferred=backend)
@@ -69,8 +76,7 @@ def lower_part(spec: MaskSpec, scores: Scores, config: ModelConfig) -> AttendToP
 
 def _lower_on_gpu(spec: MaskSpec, scores: Scores, backend: AttentionBackend) -> Attend:
     if backend != "auto":
-        # No kernel of SDPA's caps its scores, whichever was asked for.
-        if scores.softcap is not None and _can_flex(scores):
+        if scores.are_beyond_sdpa and _can_flex(scores):  # whichever of its kernels was asked for
             return Flex.lower(spec, scores)
         return replace(Sdpa.lower(spec, scores), preferred=backend)
 

@@ -16,7 +16,13 @@ from torch.nn.attention.flex_attention import (
 
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.precision import to_compute_dtype
-from bytelatent.models.ops.kernels.scores import MASKED, Scores, softcapped, widen_heads
+from bytelatent.models.ops.kernels.scores import (
+    MASKED,
+    Scores,
+    softcapped,
+    widen_heads,
+    with_log_totals,
+)
 from bytelatent.system.compilers import allow_many_graphs
 
 _WIDTHS_THAT_TORCH_TUNES = (64, 128, 256)
@@ -43,6 +49,8 @@ class Flex:
         return cls(create(allows, rows, None, queries, keys, device=device), scores, spec)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.scores.wants_totals:
+            return with_log_totals(*self.to_part(query, key, value))
         return self._run(query, key, value).transpose(1, 2)[..., : value.shape[3]]
 
     def to_part(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,7 +1,7 @@
 """FlexAttention for inference, compiled once for all numbers of rows and all lengths.
 
-It serves where `Varlen` cannot: soft-capping, ALiBi and branches. The keys of all rows are laid end
-to end, and each query sees one range of them, so the blocks to visit follow by arithmetic.
+It serves where `Varlen` cannot: soft-capping, sinks, ALiBi and branches. The keys of all rows are
+laid end to end, and each query sees one range of them, so the blocks to visit follow by arithmetic.
 """
 
 from collections.abc import Callable
@@ -12,12 +12,12 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.transfers import to_device
 from bytelatent.models.ops.kernels.flex import kernel_options
-from bytelatent.models.ops.kernels.scores import Scores, softcapped, widen_heads
+from bytelatent.models.ops.kernels.scores import Scores, softcapped, widen_heads, with_log_totals
 from bytelatent.system.compilers import allow_many_graphs
 
 _BLOCK = 128
@@ -106,7 +106,10 @@ class FlexRanges:
             attend = _compiled_attend()
         output = attend(queries, keys, values, self.ranges, self.blocks, self.branches, self.scores)
         tokens = query.shape[0] * query.shape[1]
-        return output.flatten(0, 1)[:tokens, :, : query.shape[3]].reshape(query.shape)
+        output = output.flatten(0, 1)[:tokens].unflatten(0, query.shape[:2])
+        if self.scores.wants_totals:
+            return with_log_totals(output[..., : query.shape[3]], output[..., -1:])
+        return output[..., : query.shape[3]]
 
     def _end_to_end(self, x: Tensor) -> Tensor:
         """[rows, length, heads, width] -> [tokens, heads, width], with the same strides always."""
@@ -181,7 +184,7 @@ def _attend(
     options = kernel_options(query)
     if query.shape[1] == 1:  # a decoding step, whose one query would be padded to a large tile
         options["fwd_BLOCK_M"] = _FEWEST_QUERIES_IN_A_TILE
-    output = flex_attention(
+    output, more = flex_attention(
         query.transpose(1, 2),
         key[None].transpose(1, 2),
         value[None].transpose(1, 2),
@@ -190,7 +193,10 @@ def _attend(
         scale=scores.scale,
         enable_gqa=query.shape[2] != key.shape[1],
         kernel_options=options,
+        return_aux=AuxRequest(lse=scores.wants_totals),
     )
+    if more.lse is not None:
+        output = with_log_totals(output, more.lse[..., None])
     return output.transpose(1, 2)
 
 

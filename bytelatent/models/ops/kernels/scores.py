@@ -29,19 +29,33 @@ class Scores:
     slopes: Tensor | None = None
     """[heads], for ALiBi."""
     dropout: float = 0.0
+    wants_totals: bool = False
+    """An `Attend` returns its output `with_log_totals`, for attention sinks."""
 
     @classmethod
     def of(cls, config: ModelConfig, device: torch.device, training: bool) -> "Scores":
         slopes = alibi_slopes(config.n_heads, device) if config.positions == "alibi" else None
         dropout = (config.attention_dropout or 0.0) if training else 0.0
-        return cls(config.score_scale, config.attention_softcap, slopes, dropout)
+        cap, wants_totals = config.attention_softcap, config.attention_sinks
+        return cls(config.score_scale, cap, slopes, dropout, wants_totals)
 
     @property
     def are_plain(self) -> bool:
-        return self.softcap is None and self.slopes is None
+        return self.slopes is None and not self.are_beyond_sdpa
+
+    @property
+    def are_beyond_sdpa(self) -> bool:
+        """None of its kernels caps its scores, or has a gradient for the softmax's denominator."""
+        return self.softcap is not None or self.wants_totals
 
     def of_own_heads(self, group: Group) -> "Scores":
         return self if self.slopes is None else replace(self, slopes=group.own(self.slopes))
+
+
+def with_log_totals(output: Tensor, log_totals: Tensor) -> Tensor:
+    """Joins the two results of an `AttendToPart`, in fp32. As one more channel, the totals pass
+    through all that lies between a kernel and its layer, such as a cache or other ranks."""
+    return torch.cat([output.float(), log_totals], dim=-1)
 
 
 def softcapped(x: Tensor, cap: float | None) -> Tensor:

@@ -11,7 +11,13 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.precision import to_compute_dtype
 from bytelatent.models.config import AttentionBackend
-from bytelatent.models.ops.kernels.scores import MASKED, Scores, softcapped, widen_heads
+from bytelatent.models.ops.kernels.scores import (
+    MASKED,
+    Scores,
+    softcapped,
+    widen_heads,
+    with_log_totals,
+)
 
 _OTHERS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # for what the first cannot take
 _ORDERS = {
@@ -41,6 +47,8 @@ class Sdpa:
         return cls(to_compute_dtype(torch.where(allowed, bias, -torch.inf)), scores)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        if self.scores.wants_totals:
+            return with_log_totals(*self.to_part(query, key, value))
         if not query.is_cuda:
             return self._attend(query, key, value)
         inputs = (widen_heads(to_compute_dtype(x)) for x in (query, key, value))
