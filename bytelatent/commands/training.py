@@ -81,14 +81,18 @@ class TrainCommand:
         """The run's own keys are always resolved, since its defaults follow from others."""
         documents = []
         if part == "job" and not package:
-            documents = list(map(to_yaml, self.configs()))
+            documents = list(map(to_yaml, self._configs_to_print()))
         else:
-            for config in [None] if part == "hydra" else self.configs():
+            for config in [None] if part == "hydra" else self._configs_to_print():
                 values = escaped(config.model_dump()) if config else {}
                 if part != "job":
                     values = {"hydra": self._hydra_values(resolves)} | values
                 documents.append(_as_yaml(values, package))
         print("---\n".join(documents), end="")
+
+    def _configs_to_print(self) -> list[RunConfig]:
+        is_search = self._is_sweep and self._sweep.intervals
+        return [self._sweep.example_of_search()] if is_search else self.configs()
 
     def print_info(self, topic: str) -> None:
         mode = RunMode.MULTIRUN if self._is_sweep else RunMode.RUN

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from hydra.core.override_parser.types import Glob, Override
+from hydra.core.override_parser.types import Glob, IntervalSweep, Override
 from omegaconf import DictConfig, OmegaConf
 
 from bytelatent.config.compose import load_run
@@ -81,6 +81,17 @@ class Sweep:
     def grid(self) -> list[RunConfig]:
         choices = dict.fromkeys(itertools.product(*map(self._values_of, self.swept)))
         return [self.run(choice, number) for number, choice in enumerate(choices)]
+
+    def example_of_search(self) -> RunConfig:
+        """With the start of each interval, and the first of each list."""
+
+        def first_of(argument: str) -> str:
+            override = _as_sweep(argument)
+            if override and isinstance(interval := override.value(), IntervalSweep):
+                return f"{override.get_key_element()}={interval.start}"
+            return self._values_of(argument)[0]
+
+        return self.run(list(map(first_of, self.swept)), 0)
 
     def run(self, choice: Sequence[str], number: int) -> RunConfig:
         """`choice` has an override with one value for each swept key."""

@@ -122,7 +122,22 @@ TABLE = Table(
 
 # A pattern for a model's name -> its family, or None for a relative that we lack. The first counts.
 FAMILIES = {
-    r"llama-?4|vision|-vl\b|omni|llava|qwen3[._]\d|qwen3.*next|nemotron|phi.*(moe|small)": None,
+    r"llama-?4|vision|-vl\b|omni|llava|phi.*(moe|small)": None,
+    r"gemma-?3n|olmo.*hybrid|nemotron.*super": None,
+    r"nemotron-h\b|nemotron-nano-\d+b-v2|nemotron-3-nano": "nemotron_h",
+    r"qwen3[._]5.*-a\d+b": "qwen3_5_moe_text",
+    r"qwen3[._]5": "qwen3_5_text",
+    r"qwen3.*next": "qwen3_next",
+    r"qwen3[._]\d|nemotron": None,
+    r"gemma-3-": "gemma3_text",
+    r"olmo-2-": "olmo2",
+    r"olmo-3[-.]": "olmo3",
+    r"smollm3": "smollm3",
+    r"glm-4\.[567](-air)?(-base)?$": "glm4_moe",
+    r"deepseek-(coder-)?v2": "deepseek_v2",
+    r"gpt-oss": "gpt_oss",
+    r"mamba2|mamba-codestral": "mamba2",
+    r"granite-4\.0": "granitemoehybrid",
     r"mistral.*(3\.[12]|small-4|large-3)|deepseek-v3\.2": None,
     r"diffusion-?gemma": "diffusion_gemma",
     r"minimax-m2": "minimax_m2",

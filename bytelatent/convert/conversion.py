@@ -39,7 +39,7 @@ class ConvertCommand(Section):
     overwrite: bool = False
     """Replace that file if it exists."""
     ignore: list[str] = []  # noqa: RUF012
-    """Keys or flags to take as absent, as in [mtp-num-layers]. This can change what is learned."""
+    """Keys or flags to take as absent, as in [fp8-format]. This can change what is learned."""
     variables: dict[str, str | bool] = {}  # noqa: RUF012
     """Values of a script's variables and arguments, as in {NNODES:2,1:data}. They win over it."""
 

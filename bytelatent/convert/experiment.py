@@ -51,7 +51,8 @@ def _is_a_choice(key: str, value: Any) -> bool:
 
 def _with(values: Values, key: str, value: Any) -> Values:
     mapping = free_mapping_of(RunConfig, key)
-    path = key.split(".", mapping.count(".") + 1 if mapping else -1)
+    has_dotted_names = mapping and not mapping.endswith("options")  # as a source's may be
+    path = key.split(".", mapping.count(".") + 1 if mapping and has_dotted_names else -1)
     # A whole mix replaces the recipe's, as on the command line of apps.train.
     return (replaced_at if key == mapping else merged_at)(values, path, value)
 

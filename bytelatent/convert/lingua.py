@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from bytelatent.convert import lingua_mixers
 from bytelatent.convert.tables import DASHBOARDS, Table
 from bytelatent.convert.translation import Request, Translation, as_number
 from bytelatent.core.errors import UserError
@@ -30,6 +31,9 @@ TABLE = Table(
         "data.tokenizer.name": "data.tokenizer.name",
         "data.batch_size": "grad_acc_steps",
         "model.vocab_size": "model.vocab_size",
+        "model.mixers": "model_type",
+        "model.part_options": f"model.lru_dim_multiplier {lingua_mixers.MAMBA_KEYS}",
+        "model.mtp": "model.n_future_head",
         "optim.scheduler": """optim.scheduler optim.cycle_length optim.cosine_theta optim.exp_factor
             optim.decay_fraction""",
         "distributed.model_dtype": "distributed.model_dtype",
@@ -51,10 +55,15 @@ TABLE = Table(
             eval.generator.max_prompt_len eval.generator.until""",
         "Each source is validated on its own held-out files.": """eval.validation.root_dir
             eval.validation.sources eval.validation.use_val_from_train_src""",
+        "It tunes a kernel. The result is the same.": """model.ssm_chunk_size
+            eval.generator.compile_prefilling eval.generator.reduce_generation_overhead""",
         "It does nothing in Lingua either.": "optim.annealing_step",
     },
     unsupported={
         "Initial weights scale with depth only as in Megatron.": "model.init_std_factor=disabled",
+        "Mamba's state starts at zero.": "model.learnable_init_states=false",
+        "Mamba's D is one number for each head.": "model.D_has_head_dim=false",
+        "Mamba's first step sizes have no floor.": "model.init_args.dt_init_floor=0.0001",
         "init_from starts the optimizer afresh.": "checkpoint.continue_training_from_init=false",
     },
 )
@@ -72,6 +81,7 @@ def translate(recipe: dict[Any, Any], request: Request) -> Translation:
     t = Translation("a Lingua recipe", TABLE, theirs, request)
     _data(t)
     _model(t)
+    lingua_mixers.translate(t)
     _schedule(t)
     t.copy("distributed.fsdp_type", "distributed.fsdp_type", "no_shard")
     if t.ours["distributed.fsdp_type"] == "no_shard":

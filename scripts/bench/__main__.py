@@ -25,6 +25,7 @@ PARTS = {
     "generation": "generation --rounds 4",
     "tuning": "tuning {data} --rounds 1",
     "experts": "experts --rounds 2 --steps 4",
+    "hybrids": "hybrids {data}",
     "diffusion": "diffusion {data} speed",
     "blt": "blt {data} training generation",
     "corpus": "corpus {scratch}",

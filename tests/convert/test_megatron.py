@@ -5,6 +5,7 @@ from bytelatent.config.keys import all_keys, flatten
 from bytelatent.convert import automodel_keys, azureml, lingua
 from bytelatent.convert.conversion import convert
 from bytelatent.convert.megatron.flags import TABLE
+from bytelatent.convert.megatron.hybrids import _spread_evenly
 from bytelatent.convert.tables import Status
 
 GPT = """--num-layers 6 --hidden-size=96 --num-attention-heads 4 --seq-length 128 --lr 1e-3 \\
@@ -15,6 +16,7 @@ LLAMA = """--swiglu --disable-bias-linear --normalization RMSNorm --position-emb
 MOE = f"{LLAMA} --num-experts 8"
 MLA = """--multi-latent-attention --qk-layernorm --kv-lora-rank 32 --qk-head-dim 8 \\
   --qk-pos-emb-head-dim 8 --v-head-dim 8"""
+MAMBA = f"{LLAMA} --spec models.spec.mamba_spec layer_spec --mamba-head-dim 6"
 YARN = "--rope-scaling-type yarn --rope-scaling-original-max-position-embeddings 64"
 
 
@@ -105,6 +107,23 @@ def test_absent_flags_get_megatrons_defaults(script):
             {"model.moe.normalize": False},
         ),
         (f"{LLAMA} --no-position-embedding", {"model.positions": "rope"}),
+        ("--no-position-embedding --squared-relu", {"model.positions": "none"}),
+        (
+            "--mtp-num-layers 2 --mtp-loss-scaling-factor 0.3",
+            {"model.mtp.depth": 2, "model.mtp.loss_weight": 0.3},
+        ),
+        (
+            f"{MOE} --moe-router-load-balancing-type group_limited_greedy --n-group 4 "
+            "--topk-group 2 --moe-device-level-aux-loss-coeff 0.05 --moe-comm-aux-loss-coeff 0.02 "
+            "--routed-scaling-factor 16",
+            {"model.moe.group_score": "best", "model.routing.device_balance_loss": 0.05}
+            | {"model.routing.communication_loss": 0.02, "model.moe.scale": 16},
+        ),
+        (
+            f"{MAMBA} --hybrid-override-pattern 'M*-M*-'",
+            {"model.mixers": ["mamba2", "attention", "none"]}
+            | {"model.feed_forwards": [False, False, True]},
+        ),
         ("--train-tokens 1025", {"steps": 2}),
         ("--lr-warmup-frac 0.1 --clip-grad 0", {"optim.warmup": 20, "optim.clip": None}),
         ("--lr-warmup-samples 80 --seed 1 --seed 2", {"optim.warmup": 10, "seed": 2}),
@@ -122,12 +141,13 @@ def test_flags_become_our_keys(script, flags, expected):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--mtp-num-layers 1", "--mtp-num-layers: There is no multi-token prediction"),
+        ("--no-cut-token", "--no-cut-token: No example is longer"),
         ("--swiglo", "--swiglo: It is unknown.*Did you mean swiglu"),
-        ("--no-position-embedding", "--no-position-embedding: It needs rotary"),
+        (f"{MAMBA} --hybrid-override-pattern MM", "for each of 6 layers"),
+        (f"{MAMBA} --mamba-d-ssm 8", "All of a Mamba layer's channels"),
         ("--optimizer sgd", "Only Adam"),
-        ("--position-embedding-type none", "There is no none here"),
-        ("--spec models.spec.mamba_spec layer_spec", "a family that we lack"),
+        ("--position-embedding-type relative", "There is no relative here"),
+        ("--spec models.spec.rwkv_spec layer_spec", "a family that we lack"),
         ("--hidden-size $(cat width)", r"--hidden-size: Only running.*model\.dim="),
         ("--use-flash-attn $MORE", "MORE.*which flags this holds"),
         ("--seed 1 $MORE", "MORE.*which flags this holds"),
@@ -144,8 +164,8 @@ def test_what_would_change_the_run_is_refused(script, out, flags, message):
 
 
 def test_the_user_can_supply_or_waive_what_is_refused(script):
-    flags = "--hidden-size $(cat width) --seed $1 --weight-decay $WD --mtp-num-layers 1"
-    config = script(flags, "model.dim=64", "variables={1:5,WD:0.5}", "ignore=[mtp-num-layers]")
+    flags = "--hidden-size $(cat width) --seed $1 --weight-decay $WD --fp8-format e4m3"
+    config = script(flags, "model.dim=64", "variables={1:5,WD:0.5}", "ignore=[fp8-format]")
     assert (config["model.dim"], config["seed"], config["optim.weight_decay"]) == (64, 5, 0.5)
 
 
@@ -231,3 +251,11 @@ def test_the_schedules_of_the_rate_and_the_weight_decay_carry_over(script):
     schedule = [config[f"optim.weight_decay_schedule.{key}"] for key in ("shape", "start", "end")]
     assert (config["optim.weight_decay"], schedule) == (0.2, ["cosine", 0.25, 1])
     assert config["optim.scheduler"] == "inv_sqrt"
+
+
+def test_a_mamba_stack_has_mindspeeds_sizes_and_megatrons_order_of_layers(script):
+    options = script(MAMBA)["model.part_options"]["mamba2"]
+    assert (options["n_heads"], options["n_groups"], options["max_step"]) == (16, 8, 0.1)
+    # That of NVIDIA's Mamba-2-Hybrid, in table 6 of https://arxiv.org/abs/2406.07887.
+    published = "M-M-M--M-M*-M-M-M-M--M*-M-M-M-M-M*--M-M-M-M-M*-M--M-M-M-"
+    assert _spread_evenly(56, 0.08, 0.5) == published

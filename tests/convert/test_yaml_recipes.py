@@ -42,6 +42,30 @@ def test_absent_keys_get_automodels_defaults(converted, out):
     assert (optim.warmup, optim.lr_min_ratio) == (5, 0.01)
 
 
+@pytest.mark.parametrize(
+    ("app", "model", "preset"),
+    [
+        (
+            "",
+            "{dim: 2048, n_layers: 50, n_heads: 32, conv_size: 4, dt_bias: false, state_dim: 128}",
+            "mamba_1b",
+        ),
+        ("minGRU", "{dim: 2048, n_layers: 50, n_heads: 32, conv_size: 4}", "min_gru_1b"),
+        ("minLSTM", "{dim: 1920, n_layers: 50, n_heads: 30, conv_size: 4}", "min_lstm_1b"),
+        ("hawk", "{dim: 2048, n_layers: 25, n_heads: 22, conv_size: 4}", "hawk_1b"),
+    ],
+)
+def test_linguas_recurrent_recipes_give_our_presets(converted, app, model, preset):
+    kind = f"model_type: {app}" if app else ""
+    config = converted(f"{kind}\nmodel: {model}\ndata: {{sources: {{web: 1}}}}")
+    assert config.model.architecture() == bl.load_config([f"model={preset}"]).model.architecture()
+
+
+def test_linguas_future_heads_count_the_next_token_too(converted):
+    config = converted("model: {n_future_head: 3}\ndata: {sources: {web: 1}, n_views: 4}")
+    assert (config.model.mtp.depth, config.model.mtp.kind) == (2, "parallel")
+
+
 def test_lora_patterns_become_targets(converted):
     lora = converted(AUTOMODEL + "peft: {target_modules: ['*.q_proj', '*.mlp.*']}").lora
     assert (lora.rank, lora.targets) == (8, ["query", "gate", "up", "down"])
@@ -54,7 +78,7 @@ def test_lora_patterns_become_targets(converted):
         (LINGUA.replace("lr: 1e-3", "scheduler: step"), "There is no step here"),
         (LINGUA + "dump_dir: ???", "leaves it open"),
         (LINGUA + "entropy_model: {dim: 8}", "BLT's trainer"),
-        (AUTOMODEL.replace("Qwen/Qwen2.5-7B", "google/gemma-3-1b"), "none of our families"),
+        (AUTOMODEL.replace("Qwen/Qwen2.5-7B", "google/gemma-3n-E2B"), "none of our families"),
         (AUTOMODEL.replace("AdamW", "Adam, weight_decay: 0.1"), "adds its decay to the gradient"),
         (AUTOMODEL.replace("ChatDataset", "Mock"), r"give data\.sources="),
         (AUTOMODEL + "peft: {use_dora: true}", "LoRA is plain"),

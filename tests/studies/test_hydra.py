@@ -39,6 +39,7 @@ def test_the_config_is_printed_whole_or_in_part(printed):
         "--cfg", "hydra", "-p", "hydra.run.dir", "hydra.run.dir=o/${name}", "--resolve"
     )
     assert folder == "o/quickstart"
+    assert printed("-m", "optim.lr=tag(log,interval(1e-4,1))", "--cfg", "-p", "optim.lr") == [1e-4]
 
 
 def test_info_is_hydras_own():

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from bytelatent.convert.megatron import experts, model, training, tuning
+from bytelatent.convert.megatron import experts, hybrids, model, training, tuning
 from bytelatent.convert.megatron.flags import LAUNCH_TABLE, TABLE
 from bytelatent.convert.shell import Script, is_unknown
 from bytelatent.convert.tables import Status
@@ -11,7 +11,7 @@ from bytelatent.convert.translation import Request, Translation, Values
 from bytelatent.core.errors import UserError
 
 _SIGNS = re.compile(r"--(num-layers|hidden-size|seq-length|micro-batch-size)\b")
-_OTHER_JOBS = re.compile(r"inference|evaluation|convert|preprocess|bert|t5|vlm|mamba|vision|retro")
+_OTHER_JOBS = re.compile(r"inference|evaluation|convert|preprocess|bert|t5|vlm|vision|retro")
 # These take one value. After any other idle flag, an unknown word may be more flags.
 _NAMING = re.compile(r"(dir|path|name|project|config|save|rank|workers|type|stage|backend)$")
 
@@ -39,7 +39,7 @@ def translate(text: str, request: Request, job: Translation | None = None) -> Tr
         t.notes.append("Files that the script sources are not read.")
     if "deepspeed-config" in flags:
         t.notes.append("DeepSpeed's file is not read. Check that it sets no optimizer or schedule.")
-    for part in (model, experts, training, tuning):
+    for part in (model, hybrids, experts, training, tuning):
         part.translate(t)
     return t
 

@@ -8,6 +8,10 @@ from bytelatent.convert.translation import Translation
 _BALANCING = "moe-router-load-balancing-type"
 # MindSpeed's, which take the softmax over all experts before they choose.
 _SOFTMAX_FIRST = ("softmax_topk", "group_limited_greedy", "pai_megatron_aux_loss")
+_GROUP_LOSSES = {
+    "moe-device-level-aux-loss-coeff": "device_balance_loss",
+    "moe-comm-aux-loss-coeff": "communication_loss",
+}
 _ROUTERS = ("aux_loss", "seq_aux_loss", "none", "noaux_tc", *_SOFTMAX_FIRST)
 
 
@@ -61,22 +65,40 @@ def _choice(t: Translation, router: str) -> None:
     if t.size("model.moe.top_k") > 1:  # a lone expert keeps its score
         normalizes |= scoring == "sigmoid" or t.is_on("norm-topk-prob")
     t.put("model.moe.normalize", normalizes, "norm-topk-prob", "moe-router-pre-softmax", _BALANCING)
-    t.copy("model.moe.scale", t.first("moe-router-topk-scaling-factor", "routed-scaling-factor"))
+    scale = t.first("moe-router-topk-scaling-factor", "routed-scaling-factor")
+    if router == "group_limited_greedy" and normalizes:
+        t.skip("This router either normalises its weights or scales them.", scale)
+    else:
+        t.copy("model.moe.scale", scale)
     groups = t.first("moe-router-num-groups", "n-group")
     best = t.first("moe-router-group-topk", "topk-group")
     count = t.count(groups, t.size("distributed.ep_size") if router in _SOFTMAX_FIRST else 1)
-    if t.count(best, count) < count:
+    is_limited = t.count(best, count) < count
+    if is_limited or (count > 1 and any(_group_losses(t, router).values())):
         t.put("model.moe.n_groups", count, groups)
-        t.copy("model.moe.top_groups", best)
+        t.put("model.moe.top_groups", t.count(best, count), best)
+    if is_limited and router != "noaux_tc":
         judges = 1 if router in _SOFTMAX_FIRST else t.size("model.moe.top_k") // t.count(best)
-        if router != "noaux_tc" and judges != 2:
-            t.refuse(f"A group counts by its 2 best experts here, and there by {judges}.", best)
+        if judges == 1:
+            t.put("model.moe.group_score", "best", best, _BALANCING)
+        elif judges != 2:
+            t.refuse(
+                f"A group counts by its 1 or 2 best experts here, and there by {judges}.", best
+            )
+
+
+def _group_losses(t: Translation, router: str) -> dict[str, float]:
+    """By their flags. Only DeepSeek-V2's router has them."""
+    return {flag: t.number(flag) for flag in _GROUP_LOSSES if router == "group_limited_greedy"}
 
 
 def _balance(t: Translation, router: str) -> None:
     if router not in ("none", "noaux_tc") or t.is_on("seq-aux"):
         weight = t.number("moe-aux-loss-coeff")
         t.put("model.routing.balance_loss", weight, "moe-aux-loss-coeff", "seq-aux", _BALANCING)
+    for flag, weight in _group_losses(t, router).items():
+        if weight and "model.moe.n_groups" in t.ours:  # With one group, it is a constant.
+            t.copy(f"model.routing.{_GROUP_LOSSES[flag]}", flag)
     t.copy("model.routing.z_loss", "moe-z-loss-coeff")
     if t.is_on("moe-router-enable-expert-bias"):
         t.put("model.moe.selection_bias", True, "moe-router-enable-expert-bias")

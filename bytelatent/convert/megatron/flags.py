@@ -69,7 +69,8 @@ _DERIVED = {
         rotary-seq-len-interpolation-factor""",
     "model.norm": "normalization",
     "model.qk_norm": "qk-layernorm",
-    "model.activation": "swiglu geglu gelu-tanh openai-gelu glu-activation no-bias-gelu-fusion",
+    "model.activation": """swiglu geglu gelu-tanh openai-gelu glu-activation no-bias-gelu-fusion
+        squared-relu""",
     "model.ffn_bias": "disable-bias-linear",
     "model.qkv_bias": "add-qkv-bias",
     "model.attention_out_bias": "add-dense-bias",
@@ -80,6 +81,11 @@ _DERIVED = {
     "model.sliding_window": "interleave-sliding-window pre-tockens",
     "model.kv_share_factor": "cla-share-factor share-kvstates",
     "model.family": "spec",
+    "model.mixers": """hybrid-override-pattern hybrid-attention-ratio hybrid-mlp-ratio
+        is-hybrid-model""",
+    "model.part_options": """mamba-state-dim mamba-head-dim mamba-num-groups mamba-num-heads
+        mamba-expand mamba-d-conv mamba-d-ssm""",
+    "model.mtp": "mtp-num-layers num-nextn-predict-layers mtp-loss-scaling-factor",
     "model.mla": """multi-latent-attention multi-head-latent-attention q-lora-rank kv-lora-rank
         qk-head-dim qk-nope-head-dim qk-pos-emb-head-dim qk-rope-head-dim v-head-dim""",
     "model.moe": """num-experts moe-router-topk moe-ffn-hidden-size moe-intermediate-size
@@ -91,7 +97,7 @@ _DERIVED = {
     "model.routing": """moe-router-load-balancing-type moe-aux-loss-coeff seq-aux moe-z-loss-coeff
         moe-router-bias-update-rate moe-expert-capacity-factor moe-train-capacity-factor
         moe-token-drop-policy moe-input-jitter-eps noisy-gate-policy fix-router
-        moe-router-force-load-balancing""",
+        moe-router-force-load-balancing moe-device-level-aux-loss-coeff moe-comm-aux-loss-coeff""",
     "steps": "train-iters train-samples train-tokens",
     "init_from": "load pretrained-checkpoint finetune",
     "optim.clip": "clip-grad",
@@ -149,7 +155,8 @@ _IDLE = {
         no-persist-layer-norm cross-entropy-loss-fusion cross-entropy-fusion-impl
         abort-on-unmet-fused-kernel-constraints no-create-attention-mask-in-dataloader
         lora-register-forward-hook manual-gc manual-gc-interval empty-unused-memory-level
-        use-cpu-initialization mtp-mem-efficient-logits moe-pad-expert-input-to-capacity""",
+        use-cpu-initialization mtp-mem-efficient-logits moe-pad-expert-input-to-capacity
+        mamba-chunk-size""",
     "It arranges or overlaps messages between ranks. The result is the same.": """
         use-ascend-mc2 use-ascend-coc coc-fused-kernel coc-parallel-num hccl-group-buffer moe-zerc
         moe-fb-overlap moe-alltoall-overlap-comm moe-allgather-overlap-comm
@@ -157,7 +164,7 @@ _IDLE = {
         moe-tp-extend-ep expert-tensor-parallel-size mla-up-proj-tp-overlap dualpipev-dw-detach
         use-cp-send-recv-overlap cp-window-size cp-comm-type kv-head-repeat-before-uly-alltoall
         adaptive-cp-without-coarse adaptive-cp-dynamic-attn-mask adaptive-cp-only-reschedule
-        adaptive-cp-manually-set-mask-list enable-overlap-ag-with-matmul
+        enable-overlap-ag-with-matmul
         enable-overlap-matmul-with-rs enable-backward-overlap-ag-with-matmul overlap-grad-reduce
         overlap-param-gather tp-comm-overlap sequence-parallel distributed-backend local-rank
         no-async-tensor-model-parallel-allreduce sync-tp-duplicated-parameters DDP-impl
@@ -170,7 +177,8 @@ _IDLE = {
         recompute-method recompute-num-layers recompute-activation-function-num-layers
         recompute-norm-num-layers recompute-in-advance enable-recompute-layers-per-pp-rank
         checkpoint-num-layers deepspeed-activation-checkpointing partition-activations
-        distribute-saved-activations moe-layer-recompute swap-modules swap-optimizer-times""",
+        distribute-saved-activations moe-layer-recompute swap-modules swap-optimizer-times
+        recompute-mtp-layer recompute-mtp-norm""",
     "The head always works in chunks.": "output-layer-slice-num",
     "Norms, softmaxes, routers and gradient sums are in fp32, and bf16 needs no loss scale.": """
         input-layernorm-in-fp32 attention-softmax-in-fp32 router-gating-in-fp32 moe-router-dtype
@@ -188,12 +196,12 @@ _IDLE = {
     "The loader indexes, shuffles, cuts and pads by itself, the same on any layout.": """
         data-impl data-cache-path num-workers dataloader-type no-shared-storage no-mmap-bin-files
         variable-seq-lengths no-pad-to-seq-lengths full-shuffle-instruction-dataset padded-samples
-        no-cut-token cut-max-seqlen tokenizer-padding-side tokenizer-not-use-fast
+        cut-max-seqlen tokenizer-padding-side tokenizer-not-use-fast
         return-document-ids dataset-additional-keys handler-name trust-remote-code""",
     "The tokenizer's chat template is used, or the Jinja file in data.chat_template.": """
         prompt-type prompt-type-path hf-chat-template""",
-    "Rollouts are always sampled, a global batch at a time, and the verifier reads tags.": """
-        do-sample rollout-batch-size shuffle-minibatch extract-content-for-reward""",
+    "Rollouts are always sampled, a global batch at a time.": """
+        do-sample rollout-batch-size shuffle-minibatch""",
     "It is for inference, which apps.generate and apps.eval have their own keys for.": """
         task max-length add-eos-token use-kv-cache history-turns""",
     "It only affects what is logged or profiled.": """profile-ranks profile-export-type
@@ -219,14 +227,17 @@ _UNSUPPORTED = {
         "dataset-category"
     ),
     "A tokenizer's files decide how it works. Save a changed copy instead.": "tokenizer-kwargs",
-    "There is no multi-token prediction.": """mtp-num-layers=0 num-nextn-predict-layers=0
-        mtp-loss-scaling-factor=0""",
-    "The only balance loss is over experts.": """moe-device-level-aux-loss-coeff=0
-        moe-comm-aux-loss-coeff=0""",
+    "No example is longer than data.seq_len. Raise that.": "no-cut-token",
+    "A reward model reads the whole reply. objective.reward.function can read a part.": (
+        "extract-content-for-reward=false"
+    ),
+    "Masks follow from documents, windows and branches.": "adaptive-cp-manually-set-mask-list",
     "Only Adam is converted.": "optimizer=adam",
     "The warm-up starts at 0.": "lr-warmup-init=0",
-    "The decoder has no such part.": """squared-relu apply-residual-connection-post-layernorm
-        hybrid-override-pattern is-hybrid-model init-method-xavier-uniform""",
+    "A branch is added to the stream as it was before its norm.": (
+        "apply-residual-connection-post-layernorm"
+    ),
+    "Matrices start from a truncated normal distribution.": "init-method-xavier-uniform",
     "Transformer Engine's fp8 rounds otherwise than distributed.float8.": "fp8-format",
     "Held-out data is a share of each source, or its *.val.* files.": """train-data-path
         valid-data-path test-data-path train-weighted-split-paths-path

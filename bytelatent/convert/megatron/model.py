@@ -3,10 +3,11 @@
 import math
 import re
 
+from bytelatent.convert.megatron.hybrids import is_mamba
 from bytelatent.convert.translation import Translation, as_number
 
 _POSITIONS = {"learned_absolute": "learned", "absolute": "learned", "rope": "rope"}
-_POSITIONS |= {"rotary": "rope", "alibi": "alibi"}
+_POSITIONS |= {"rotary": "rope", "alibi": "alibi", "none": "none"}
 # The layer specs that only assemble what the other flags describe.
 _SPECS = r"\.(deepseek|gemma2|qwen3|phi35|hunyuan|minicpm)_spec\b"
 _SCALINGS = {
@@ -37,7 +38,7 @@ def translate(t: Translation) -> None:
         t.put("model.family", "bloom", "embed-layernorm")
     if re.search(_SPECS, t.text("spec")) or t.text("spec") == "local":
         t.skip("The other flags describe these layers.", "spec")
-    elif "spec" in t:
+    elif "spec" in t and not is_mamba(t):
         t.refuse(f"{t.words('spec')[0]} builds layers of a family that we lack.", "spec")
 
 
@@ -73,6 +74,8 @@ def _feed_forward(t: Translation) -> None:
         t.put("model.activation", gated[flag], flag)
     elif flag in t:
         t.choose("model.activation", flag, {"swiglu": "silu", "geglu": "gelu", "reglu": "relu"})
+    elif t.is_on("squared-relu"):
+        t.put("model.activation", "relu2", "squared-relu")
     else:  # the kernel that fuses the bias into GELU approximates it
         is_tanh = t.is_on("openai-gelu") or (has_biases and not t.is_on("no-bias-gelu-fusion"))
         activation = "gelu_tanh" if is_tanh else "gelu"
@@ -129,8 +132,7 @@ def _positions(t: Translation) -> None:
     if t.is_on("use-rotary-position-embeddings"):
         t.put("model.positions", "rope", "use-rotary-position-embeddings")
     if t.is_on("no-position-embedding") and t.ours.get("model.positions") == "learned":
-        reason = "It needs rotary or ALiBi positions, as no model here goes without any."
-        t.need("model.positions", reason, "no-position-embedding")
+        t.put("model.positions", "none", "no-position-embedding")
     if t.is_on("use-glm-rope"):
         t.put("model.rope_fraction", 0.5, "use-glm-rope")
     if t.ours.get("model.positions") != "rope":

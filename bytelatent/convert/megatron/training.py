@@ -205,7 +205,7 @@ def _layout(t: Translation) -> None:
     if (flag := t.first("o2-gradient", "grad-reduce-in-bf16")) in t:
         t.put("distributed.gradient_dtype", "bf16", flag)
     if (context := t.size("distributed.cp_size")) > 1:
-        algorithms = {"ulysses_cp_algo": context, "megatron_cp_algo": 1}
+        algorithms = {"ulysses_cp_algo": context, "megatron_cp_algo": 1, "mamba_cp_algo": context}
         algorithms["hybrid_cp_algo"] = t.count("ulysses-degree-in-cp")
         t.choose("distributed.ulysses_size", "context-parallel-algo", algorithms)
         if t.text("context-parallel-algo") == "hybrid_cp_algo":

@@ -88,7 +88,7 @@ class DeltaNetOptions(MixerOptions):
 
 
 class Mamba2Options(MixerOptions):
-    only_initial: ClassVar[set[str]] = {"initial_rates"}
+    only_initial: ClassVar[set[str]] = {"initial_rates", "initial_steps"}
 
     n_heads: PositiveInt | None = None
     """Heads, each with a state. Unset, so many that together they are twice the model's width."""
@@ -107,13 +107,15 @@ class Mamba2Options(MixerOptions):
     projection_bias: bool = False
     """Biases in the matrices."""
     step_bias: bool = True
-    """dt_bias: a bias of each head's step size, which starts it between 0.001 and 0.1."""
+    """dt_bias: a bias of each head's step size."""
     min_step: NonNegativeFloat = 0.0
     """The step size is clamped to at least this."""
     max_step: PositiveFloat | None = None
     """And to at most this."""
     initial_rates: tuple[PositiveFloat, PositiveFloat] = (1.0, 16.0)
     """-A, the rate at which a head forgets, starts uniformly between these."""
+    initial_steps: tuple[PositiveFloat, PositiveFloat] = (0.001, 0.1)
+    """step_bias starts the step size between these, evenly on a log scale."""
 
     def sized_for(self, model: "ModelConfig") -> Self:
         heads, head_dim = _heads_and_width(2 * model.dim, self.n_heads, self.head_dim, 64)

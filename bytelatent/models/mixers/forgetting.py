@@ -12,8 +12,6 @@ from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import FromUniform
 from bytelatent.models.layers import Linear
 
-_INITIAL_STEPS = (0.001, 0.1)
-
 
 def inverse_softplus(x: Tensor) -> Tensor:
     return x.expm1().log()
@@ -29,11 +27,17 @@ def one_for_each_head(config: ModelConfig, heads: int, bias: bool = False) -> Li
 class Forgetting(nn.Module):
     """A token multiplies a head's state by exp(-rate * step), and chooses the step itself."""
 
-    def __init__(self, heads: int, initial_rates: tuple[float, float], has_bias: bool) -> None:
+    def __init__(
+        self,
+        heads: int,
+        initial_rates: tuple[float, float],
+        initial_steps: tuple[float, float],
+        has_bias: bool = True,
+    ) -> None:
         super().__init__()
         self.log_rate = nn.Parameter(torch.empty(heads))  # A_log in the papers' code
         self.step_bias = nn.Parameter(torch.empty(heads)) if has_bias else None  # dt_bias
-        shortest, longest = map(math.log, _INITIAL_STEPS)
+        shortest, longest = map(math.log, initial_steps)
         self.initial = {
             "log_rate": FromUniform(*initial_rates, torch.log),
             "step_bias": FromUniform(shortest, longest, lambda x: inverse_softplus(x.exp())),

@@ -38,7 +38,9 @@ class GatedDeltaNet(Mixer):
         self.value_conv = ShortConvolution(values, settings.conv_size)
         self.strength = one_for_each_head(config, self.heads)  # beta in the paper
         self.step = one_for_each_head(config, self.heads)
-        self.forgetting = Forgetting(self.heads, initial_rates=(0.01, 16), has_bias=True)
+        self.forgetting = Forgetting(
+            self.heads, initial_rates=(0.01, 16), initial_steps=(0.001, 0.1)
+        )
 
         plain_rms = config.model_copy(update={"norm": "rms", "norm_offset": False})
         self.norm = Norm(plain_rms, self.value_dim)

@@ -46,7 +46,9 @@ class Mamba2(Mixer):
         self.key_conv = ShortConvolution(keys, *conv, is_sharded=self.has_groups)
         self.value_conv = ShortConvolution(values, *conv)
         self.step = one_for_each_head(config, heads, bias)
-        self.forgetting = Forgetting(heads, settings.initial_rates, settings.step_bias)
+        self.forgetting = Forgetting(
+            heads, settings.initial_rates, settings.initial_steps, settings.step_bias
+        )
         self.skip = nn.Parameter(torch.empty(heads))
         self.initial, self.shard_dims = {"skip": Constant(1.0)}, {"skip": 0}
 

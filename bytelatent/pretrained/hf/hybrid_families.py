@@ -108,7 +108,7 @@ _QWEN3_5 = Family(
         Rope(fraction=0.25, unread=("mrope_section", "mrope_interleaved")),
     ),
     fixed=_QWEN_BLOCK,
-    only={"attn_output_gate": True, "mlp_only_layers": []},
+    only={"attn_output_gate": True, "output_gate_type": "swish", "mlp_only_layers": []},
     unread=("mamba_ssm_dtype", "mtp_num_hidden_layers", "mtp_use_dedicated_embeddings"),
     multimodal=Multimodal("qwen3_5", "Qwen3_5ForConditionalGeneration"),
     renames={"model.language_model.": "model."},

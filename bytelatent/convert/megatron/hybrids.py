@@ -1,0 +1,82 @@
+"""The flags of Mamba hybrids, in which each layer is one half of a block, and of MTP."""
+
+import re
+
+from bytelatent.convert.translation import Translation
+from bytelatent.models.architecture import shortest_period
+
+_MIXERS = {"M": "mamba2", "*": "attention", "-": "none"}
+_MAMBA, _PATTERN = "model.part_options.mamba2", "hybrid-override-pattern"
+_SHARES = ("hybrid-attention-ratio", "hybrid-mlp-ratio")
+
+
+def is_mamba(t: Translation) -> bool:
+    return bool(re.search(r"\bmamba_(stack_)?spec\b", t.text("spec")))
+
+
+def translate(t: Translation) -> None:
+    _further_tokens(t)
+    if not is_mamba(t):
+        for flag in (_PATTERN, "is-hybrid-model"):
+            if flag in t:
+                t.refuse("Only the --spec of a Mamba stack builds such layers.", flag)
+        return
+    layers = t.size("model.n_layers")
+    pattern = t.text(_PATTERN) or _spread_evenly(layers, *map(t.number, _SHARES))
+    if len(pattern) != layers or set(pattern) - set(_MIXERS):
+        t.refuse(f"It needs one of {' '.join(_MIXERS)} for each of {layers} layers.", _PATTERN)
+        return
+    origins = ("spec", "is-hybrid-model", _PATTERN, *_SHARES)
+    t.put("model.mixers", shortest_period([_MIXERS[each] for each in pattern]), *origins)
+    t.put("model.feed_forwards", shortest_period([each == "-" for each in pattern]), *origins)
+    if "-" not in pattern:
+        t.put("model.ffn_bias", False)
+    if "M" in pattern:
+        _mamba(t, is_mindspeeds="mamba_stack_spec" not in t.text("spec"))
+
+
+def _spread_evenly(layers: int, attention_share: float, mlp_share: float) -> str:
+    """As Megatron does: first attention, and then feed-forwards among the layers that are left."""
+    pattern = ["M"] * layers
+    attending, feeding = round(layers * attention_share), round(layers * mlp_share)
+    gaps = {"*": (layers - attending) / (attending + 1)}
+    if feeding:
+        gaps["-"] = (layers - attending - feeding) / feeding
+    for letter, gap in gaps.items():
+        until_next = gap
+        for layer in [n for n in range(layers) if pattern[n] == "M"]:
+            is_due = until_next < 0.5
+            pattern[layer] = letter if is_due else "M"
+            until_next += gap if is_due else -1
+    return "".join(pattern)
+
+
+def _mamba(t: Translation, is_mindspeeds: bool) -> None:
+    head_dim = t.count("mamba-head-dim", 64)
+    inner = t.count("mamba-expand", 1 if is_mindspeeds else 2) * t.size("model.dim")
+    heads = t.count("mamba-num-heads", max(1, inner // head_dim))
+    t.put(f"{_MAMBA}.n_heads", heads, "mamba-expand", "mamba-num-heads")
+    t.put(f"{_MAMBA}.head_dim", head_dim, "mamba-head-dim")
+    for ours, flag, usual in (
+        ("state_dim", "mamba-state-dim", 128),
+        ("n_groups", "mamba-num-groups", 8),
+        ("conv_size", "mamba-d-conv", 4),
+    ):
+        t.put(f"{_MAMBA}.{ours}", t.count(flag, usual), flag)
+    if t.count("mamba-d-ssm", heads * head_dim) != heads * head_dim:
+        t.refuse("All of a Mamba layer's channels go through its recurrence here.", "mamba-d-ssm")
+    if is_mindspeeds:  # which clamps the step in every pass, and not only at the start
+        t.put(f"{_MAMBA}.min_step", 0.001, "spec")
+        t.put(f"{_MAMBA}.max_step", 0.1, "spec")
+
+
+def _further_tokens(t: Translation) -> None:
+    depth, weight = t.first("mtp-num-layers", "num-nextn-predict-layers"), "mtp-loss-scaling-factor"
+    if not (t.number(depth) and t.number(weight, 0.1)):
+        return
+    t.copy("model.mtp.depth", depth)
+    t.copy("model.mtp.loss_weight", weight)
+    t.notes.append(
+        "As in Megatron, the MTP modules read hidden states after the final norm, and no target "
+        "lies in a later document. MindSpeed reads them before it, and lets targets cross."
+    )

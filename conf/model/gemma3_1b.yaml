@@ -1,0 +1,19 @@
+family: gemma3_text
+dim: 1152
+n_layers: 26
+n_heads: 4
+n_kv_heads: 1
+head_dim: 256
+ffn_dim: 6912
+vocab_size: 262144
+max_seqlen: 32768
+weight_tying: true
+activation: gelu_tanh
+norm_eps: 1e-6
+norm_offset: true
+post_norms: true
+qk_norm: head
+embedding_multiplier: sqrt_dim
+sliding_window: 512
+window_pattern: SSSSSF
+full_layers: {rope_theta: 1e6}

@@ -1,0 +1,12 @@
+family: olmo2
+dim: 2048
+n_layers: 16
+n_heads: 16
+ffn_dim: 8192
+vocab_size: 100352
+max_seqlen: 4096
+rope_theta: 5e5
+norm_eps: 1e-6
+pre_norms: false
+post_norms: true
+qk_norm: projection
