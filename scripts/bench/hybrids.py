@@ -147,7 +147,7 @@ def quality(corpus: Path) -> None:
     for title, settings in RIVALS.items():
         bits = []
         for seed in (1, 2):
-            with trained(corpus, f"{settings} flops=2.5e12 seed={seed}") as run:
+            with trained(corpus, f"{settings} flops=1.5e12 seed={seed}") as run:
                 model, steps = bl.load(run.path), run.metrics["step"].max()
                 bits.append(-log_likelihood(model, texts) / math.log(2) / size)
         print(f"| {title} | {steps} | {'; '.join(f'{each:.3f}' for each in bits)} |", flush=True)

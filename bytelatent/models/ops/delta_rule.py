@@ -55,7 +55,8 @@ def delta_rule_scan(
     # Each correction depends on those before it in its chunk, which makes a triangular system.
     inverse = _inverse_with_unit_diagonal(strength * overlaps * decays.between)
     solution = (inverse * strength.mT).to(dtype)
-    corrections, states = _through_chunks(
+    corrections, read, last_state, _ = _through_chunks(
+        query,
         solution @ value,
         solution @ (key * decays.from_start).to(dtype),
         (key * decays.to_end).to(dtype),
@@ -64,9 +65,8 @@ def delta_rule_scan(
     )
 
     from_own_chunk = (scores * decays.between).to(dtype) @ corrections
-    from_earlier_chunks = (query @ states[:-1].to(dtype)) * decays.from_start
-    output = (from_own_chunk + from_earlier_chunks).to(dtype)
-    return out_of_chunks(output, length), states[-1].clone()
+    output = (from_own_chunk + read * decays.from_start).to(dtype)
+    return out_of_chunks(output, length), last_state
 
 
 def _one_token(
@@ -89,64 +89,81 @@ def _inverse_with_unit_diagonal(matrices: Tensor) -> Tensor:
 
 @torch.library.custom_op("bytelatent::delta_rule_through_chunks", mutates_args=())
 def _through_chunks(
-    fresh: Tensor, reading: Tensor, writing: Tensor, kept: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
+    query: Tensor, fresh: Tensor, reading: Tensor, writing: Tensor, kept: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The part that goes chunk by chunk. As one operation, torch.compile does not unroll it.
 
-    Returns the corrections, and the states before each chunk and after the last.
+    Returns the corrections, what the queries read of the state before their chunk, the last state,
+    and for the backward pass the state before each chunk.
 
     fresh: [chunks, rows, heads, CHUNK, value width], the corrections if the state began at zero.
     reading: [chunks, rows, heads, CHUNK, key width], by which the state lessens them.
     writing: the same shape, the keys under which they last to the chunk's end.
     kept: [chunks, rows, heads, 1, 1], the share of the state that outlasts the chunk.
     """
-    corrections, states = _empty_results(fresh, reading, writing, kept, state)
-    states[0] = state
+    corrections, _, last, states = _empty_results(query, fresh, reading, writing, kept, state)
+    last.copy_(state)
     for chunk in range(len(fresh)):
-        before = states[chunk]
-        torch.sub(fresh[chunk], reading[chunk] @ before.to(fresh.dtype), out=corrections[chunk])
-        written = writing[chunk].mT @ corrections[chunk]
-        torch.addcmul(written, kept[chunk], before, out=states[chunk + 1])
-    return corrections, states
+        states[chunk] = last
+        torch.sub(fresh[chunk], reading[chunk] @ states[chunk], out=corrections[chunk])
+        torch.addcmul(writing[chunk].mT @ corrections[chunk], kept[chunk], last, out=last)
+    return corrections, (query @ states).contiguous(), last, states
 
 
 @torch.library.custom_op("bytelatent::delta_rule_back_through_chunks", mutates_args=())
 def _back_through_chunks(
-    corrections_grad: Tensor, states_grad: Tensor, reading: Tensor, writing: Tensor, kept: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Adds to both gradients what reaches them through the later chunks."""
-    corrections_grad = corrections_grad.clone(memory_format=torch.contiguous_format)
-    states_grad = states_grad.clone(memory_format=torch.contiguous_format)
-    for chunk in reversed(range(len(reading))):
-        after = states_grad[chunk + 1]
-        corrections_grad[chunk].add_(writing[chunk] @ after.to(writing.dtype))
-        states_grad[chunk].addcmul_(kept[chunk], after)
-        states_grad[chunk].sub_(reading[chunk].mT @ corrections_grad[chunk])
-    return corrections_grad, states_grad
+    corrections_grad: Tensor, read_grad: Tensor, last_grad: Tensor, saved: list[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Returns the gradients of `fresh`, of the state after each chunk, and of the first state."""
+    query, reading, writing, kept = saved
+    fresh_grad, _, state_grad = _empty_gradients(corrections_grad, read_grad, last_grad, saved)
+    state_grad.copy_(last_grad)
+    # Each chunk's entry is first what its own queries add, and is replaced once that is used.
+    after_grad = (query.mT @ read_grad).contiguous()
+    for chunk in reversed(range(len(query))):
+        from_later = writing[chunk] @ state_grad.to(query.dtype)
+        torch.add(corrections_grad[chunk], from_later, out=fresh_grad[chunk])
+        within = after_grad[chunk] - reading[chunk].mT @ fresh_grad[chunk]
+        after_grad[chunk] = state_grad
+        torch.addcmul(within, kept[chunk], state_grad, out=state_grad)
+    return fresh_grad, after_grad, state_grad
 
 
 def _empty_results(
-    fresh: Tensor, reading: Tensor, writing: Tensor, kept: Tensor, state: Tensor
-) -> tuple[Tensor, Tensor]:
-    return fresh.new_empty(fresh.shape), state.new_empty(fresh.shape[0] + 1, *state.shape)
+    query: Tensor, fresh: Tensor, reading: Tensor, writing: Tensor, kept: Tensor, state: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    corrections, read = fresh.new_empty(fresh.shape), fresh.new_empty(fresh.shape)
+    states = fresh.new_empty(fresh.shape[0], *state.shape)
+    return corrections, read, state.new_empty(state.shape), states
 
 
-def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[1:4], *output)
+def _empty_gradients(
+    corrections_grad: Tensor, read_grad: Tensor, last_grad: Tensor, saved: list[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    after_grad = read_grad.new_empty(read_grad.shape[0], *last_grad.shape)
+    return read_grad.new_empty(read_grad.shape), after_grad, last_grad.new_empty(last_grad.shape)
 
 
-def _backward(ctx: Any, corrections_grad: Tensor, states_grad: Tensor) -> tuple[Tensor, ...]:
-    reading, writing, kept, corrections, states = ctx.saved_tensors
-    fresh_grad, states_grad = _back_through_chunks(
-        corrections_grad, states_grad, reading, writing, kept
+def _save(ctx: Any, inputs: tuple[Tensor, ...], output: tuple[Tensor, ...]) -> None:
+    query, _, reading, writing, kept, _ = inputs
+    corrections, _, _, states = output
+    ctx.save_for_backward(query, reading, writing, kept, corrections, states)
+    ctx.mark_non_differentiable(states)
+
+
+def _backward(
+    ctx: Any, corrections_grad: Tensor, read_grad: Tensor, last_grad: Tensor, unused: Tensor
+) -> tuple[Tensor, ...]:
+    *saved, corrections, states = ctx.saved_tensors
+    fresh_grad, after_grad, state_grad = _back_through_chunks(
+        corrections_grad, read_grad, last_grad, saved
     )
-    before, after_grad, dtype = states[:-1], states_grad[1:], corrections.dtype
-    reading_grad = -(fresh_grad @ before.to(dtype).mT)
-    writing_grad = corrections @ after_grad.to(dtype).mT
-    kept_grad = (before * after_grad).sum((-2, -1), keepdim=True)
-    return fresh_grad, reading_grad, writing_grad, kept_grad, states_grad[0]
+    query_grad, reading_grad = read_grad @ states.mT, -(fresh_grad @ states.mT)
+    writing_grad = corrections @ after_grad.mT
+    kept_grad = (states * after_grad).sum((-2, -1), keepdim=True, dtype=state_grad.dtype)
+    return query_grad, fresh_grad, reading_grad, writing_grad, kept_grad, state_grad
 
 
 _through_chunks.register_fake(_empty_results)
 _through_chunks.register_autograd(_backward, setup_context=_save)
-_back_through_chunks.register_fake(lambda *each: tuple(x.new_empty(x.shape) for x in each[:2]))
+_back_through_chunks.register_fake(_empty_gradients)
