@@ -14,6 +14,7 @@ from bytelatent.config.keys import sections_in
 from bytelatent.config.schema import RunConfig
 from bytelatent.convert.conversion import ConvertCommand
 from bytelatent.core.schema import Section
+from bytelatent.models.mixers.config import MIXER_OPTIONS
 from bytelatent.planning.config import PlanConfig
 
 PAGE = Path(__file__).parents[1] / "docs/reference.md"
@@ -80,6 +81,9 @@ def page() -> str:
     tables: dict[str, list[str]] = defaultdict(list)
     for key, line in _rows(RunConfig):
         tables[key.partition(".")[0] if "." in key else "The run"].append(line)
+    for name, options in MIXER_OPTIONS.items():
+        lines = (line.replace("`", f"`{name}.", 1) for _, line in _rows(options))
+        tables["Options of the mixers"] += lines
     for name, (schema, shared) in _COMMANDS.items():
         own = [line for key, line in _rows(schema) if key.partition(".")[0] not in shared]
         tables[f"apps.{name}"] = own

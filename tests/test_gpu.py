@@ -46,6 +46,16 @@ def test_compiled_bf16_with_flex_attention_and_recomputation_stays_near_fp32(pla
     assert_close_training(on_ranks(RANKS, losses_and_gradients, config, 4)[0], plain, 0.05)
 
 
+def test_mixers_sinks_and_further_tokens_in_compiled_bf16_stay_near_fp32(tmp_path):
+    """With flash-linear-attention's kernels, if it is installed."""
+    settings = [*SHAPE, "model.mixers=[gated_deltanet,mamba2,hawk,attention]", "model.mtp.depth=1"]
+    settings += ["model.attention_sinks=true"]
+    fp32 = debug_config(tmp_path / "fp32", *settings, "distributed.deterministic=true")
+    bf16 = debug_config(tmp_path / "bf16", *settings, "distributed={compile:true,model_dtype:bf16}")
+    found, expected = (on_ranks(1, losses_and_gradients, each, 2)[0] for each in (bf16, fp32))
+    assert_close_training(found, expected, 0.1)
+
+
 def test_offloading_changes_nothing(plain, tmp_path):
     settings = "distributed={offload_activations:true,offload_optimizer:true}"
     config = debug_config(tmp_path, *SHAPE, "model.attn_impl=sdpa", settings)

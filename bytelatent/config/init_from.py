@@ -24,6 +24,7 @@ from bytelatent.models.config import (
 )
 from bytelatent.objectives.config import section_of
 from bytelatent.pretrained.base import Pretrained
+from bytelatent.pretrained.hf.families import check_family
 from bytelatent.pretrained.locate import from_checkpoint, locate
 from bytelatent.system.run_folder import RunFolder
 
@@ -79,6 +80,8 @@ def adopt_pretrained(
         lengths = [model["max_seqlen"], data.get("seq_len")]
         longest = max((n for n in lengths if isinstance(n, int)), default=None)
         settings["max_seqlen"] = asked.get("max_seqlen") or longest
+    if "family" in keys_given("model", given):
+        check_family(asked["family"])
     settings |= {key: asked[key] for key in keys_given("model", given) & {"family", "heads"}}
     settings["mtp"] = asked.get("mtp") or {}  # The trunk is whole with or without it.
     for key in NETWORK_SECTIONS:

@@ -10,7 +10,7 @@ from bytelatent.checkpoint.store import CheckpointStore
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import CALLBACKS, OBJECTIVES, OPTIMIZERS, PARTS
 from bytelatent.core.errors import UserError
-from bytelatent.pretrained.hf.families import family_names, is_family
+from bytelatent.pretrained.hf.families import check_family
 from bytelatent.system.plugins import Plugin, load_plugins
 from bytelatent.system.run_folder import RunFolder
 
@@ -53,12 +53,8 @@ def check_registered(config: RunConfig) -> None:
     OBJECTIVES.check(config.objective.name, "objective.name")
     for name, _ in config.named_callbacks:
         CALLBACKS.check(name, "callbacks")
-    family = config.model.family
-    if family and not config.init_from and not is_family(family):
-        raise UserError(
-            f"model.family={family} is none of {', '.join(family_names())}. For one of your own, "
-            "add 'plugins=[FILE]'."
-        )
+    if not config.init_from:  # whose family may have come from a plugin that it no longer needs
+        check_family(config.model.family)
     for name in config.model.recurrent_mixers:
         PARTS.check(name, "model.mixers")
         if PARTS.is_built_in(name) and name in PARTS.own:

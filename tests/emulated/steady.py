@@ -37,8 +37,8 @@ def later_updates(folder, overrides, ranks=1, rank=0, updates=3):
     return seen
 
 
-def assert_steady(seen, waits=0):
-    assert seen.attention and "math" not in seen.attention
+def assert_steady(seen, waits=0, attends=True):
+    assert bool(seen.attention) == attends and "math" not in seen.attention
     assert (seen.compilations, seen.cudnn_plans) == (0, 0)
     assert seen.host_syncs == waits, seen.sync_sites
 

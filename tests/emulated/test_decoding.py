@@ -9,6 +9,7 @@ from bytelatent.generation.config import Sampling
 from bytelatent.generation.decoding import decode
 from bytelatent.generation.denoising import denoise
 from bytelatent.generation.scoring import Request, score
+from bytelatent.generation.speculation import decode_speculatively
 from bytelatent.system import compilers
 from tests.generation.models import KINDS, small_model
 
@@ -16,7 +17,7 @@ pytestmark = pytest.mark.emulated
 
 # Compiling takes seconds for each kind, so those that add no new graph or kernel go without it.
 COMPILED = ["windows", "soft-capping", "latent attention and experts"]
-NEED_A_COMPILER = ["alibi", "capped diffusion"]
+NEED_A_COMPILER = ["alibi", "capped diffusion", "sinks"]
 
 
 def on_gpu(kind, dtype=torch.bfloat16):
@@ -73,6 +74,22 @@ def test_every_kind_of_model_waits_only_where_it_must(kind, gpu, no_compiler):
     assert seen.cudnn_plans == 0 and set(seen.attention) == {"flash"}
     # A BLT asks whether a patch has ended. Each of two canvases has two passes, and is then read.
     assert seen.host_syncs == {"blt": 2 * steps, "diffusion": 2 * (2 + 1)}.get(kind, steps)
+
+
+def test_sinks_and_drafts_compile_only_at_first_and_wait_once_for_each_pass(gpu):
+    model = small_model("sinks", "cuda", torch.bfloat16, mtp={"depth": 1})
+    sampling = Sampling(max_new_tokens=5)
+
+    def steps(lengths):
+        prompts = [[5] * length for length in lengths]
+        return len(list(decode_speculatively(model, prompts, sampling, lengths, {}.get)))
+
+    with gpu.computing(floats=False):
+        steps([3, 9])
+        with gpu.watch() as later:
+            count = steps([40, 2, 7])
+    assert later.compilations == 0 and set(later.attention) == {"flex"}
+    assert 0 < later.host_syncs <= count
 
 
 def test_the_next_step_is_queued_before_the_host_waits(gpu, no_compiler):

@@ -30,6 +30,7 @@ pytestmark = pytest.mark.emulated
 SCORING_PASSES = {"grpo": 1, "ppo": 2, "online_dpo": 1}
 SHALLOW = "model.n_layers=2"
 OWN_SETTINGS = {
+    "hybrid": ["model.mixers=[gated_deltanet,attention]"],
     "blt_1b": ["model.blt.patcher.threshold=1"],  # in place of training an entropy model first
     **{name: ["objective.rollout.max_new_tokens=4"] for name in SCORING_PASSES},
 }
@@ -41,7 +42,13 @@ def settings_of(experiment):
 
 @pytest.mark.parametrize("experiment", [name for name in EXPERIMENTS if name not in SCORING_PASSES])
 def test_an_update_neither_waits_nor_compiles(experiment, tmp_path):
-    assert_steady(later_updates(tmp_path, settings_of(experiment), ranks=2))
+    seen = later_updates(tmp_path, settings_of(experiment), ranks=2)
+    assert_steady(seen, attends=experiment not in ("mamba", "fast_rnn"))
+
+
+def test_gpt_oss_with_a_further_token_neither_waits_nor_compiles(tmp_path):
+    settings = ["model=gpt_oss_20b", SHALLOW, "model.mtp.depth=1", "data.doc_masking=true"]
+    assert_steady(later_updates(tmp_path, settings, ranks=2))
 
 
 @pytest.mark.parametrize("experiment", SCORING_PASSES)

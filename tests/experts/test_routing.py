@@ -112,6 +112,36 @@ def test_the_losses_and_the_bias_follow_their_formulas(tmp_path):
     torch.testing.assert_close(bias, 1e-3 * (counts.float().mean() - counts).sign())
 
 
+def test_the_device_and_communication_losses_follow_their_formulas(tmp_path):
+    model = ["model.n_layers=1", "model.moe={top_k:3,n_groups:4,top_groups:2,group_score:best}"]
+    losses = "model.routing={device_balance_loss:0.5,communication_loss:0.2}"
+    row, with_losses, _ = first_step(debug_config(tmp_path / "a", "eval=none", *model, losses))
+    _, without, _ = first_step(debug_config(tmp_path / "b", "eval=none", *model))
+
+    with bl.Trainer(debug_config(tmp_path / "c", "eval=none", *model)) as fresh:
+        router, inputs = fresh.model.blocks[0].feed_forward.router, []
+        router.register_forward_pre_hook(lambda _, given: inputs.extend(given[0].detach()))
+        for batch in fresh._loop.source.next_update():
+            logits_of(fresh.model, batch.tokens, batch.positions, segment_ids=batch.segment_ids)
+    device, communication = 0, 0
+    for x in inputs:
+        scores, choices, visits = (x @ router.weight.T).softmax(1), torch.zeros(8), torch.zeros(4)
+        for token in scores.tolist():
+            groups = sorted(range(4), key=lambda g: max(token[2 * g : 2 * g + 2]))[-2:]
+            chosen = sorted((n for n in range(8) if n // 2 in groups), key=token.__getitem__)[-3:]
+            choices[chosen] += 1
+            visits[list({n // 2 for n in chosen})] += 1
+        shares = scores.mean(0).view(4, 2).sum(1) / len(inputs)
+        device += ((8 * choices / (3 * len(x))).view(4, 2).mean(1) * shares).sum()
+        communication += (4 * visits / (2 * len(x)) * shares).sum()
+    assert row["experts/device_balance_loss"] == pytest.approx(device.item(), rel=1e-5)
+    assert row["experts/communication_loss"] == pytest.approx(communication.item(), rel=1e-5)
+    [expected] = torch.autograd.grad(0.5 * device + 0.2 * communication, router.weight)
+    name = "layers.0.feed_forward.router.weight"
+    assert expected.abs().max() > 1e-3
+    torch.testing.assert_close(with_losses[name] - without[name], expected, rtol=0, atol=1e-6)
+
+
 @pytest.mark.parametrize(
     "change",
     ["data.pad_to_multiple=1", "data.batch_size=8", "distributed.recompute_layers=[0]"],

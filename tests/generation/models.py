@@ -16,6 +16,8 @@ KINDS = {
     "windows": _WINDOWS,
     "borrowed keys": {"kv_share_factor": 2},
     "soft-capping": _WINDOWS | {"attention_softcap": 1.0},
+    "sinks": _WINDOWS | {"attention_sinks": True, "attention_gate": True},
+    "hybrid": {"mixers": ["gated_deltanet", "mamba2", "hawk", "attention"], "n_layers": 4},
     "shortcuts": SHORTCUTS,
     "alibi": {"positions": "alibi"},
     "latent attention and experts": {

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from bytelatent.core.masks import MaskSpec
-from bytelatent.generation import compiled, decoding, denoising
+from bytelatent.generation import compiled, decoding, denoising, speculation
 from bytelatent.generation.config import Sampling
 from bytelatent.models import slot_cache
 from bytelatent.models.ops import kernels
@@ -108,13 +108,29 @@ def assert_same(actual, expected):
 @pytest.mark.parametrize("kernel", ["flash", "efficient"])
 def test_slots_give_the_logits_and_samples_of_the_padded_cache(kind, kernel, monkeypatch):
     plain, model = expected(kind), small_model(kind)
-    if kernel == "efficient" and kind in ("alibi", "soft-capping", "capped diffusion"):
+    if kernel == "efficient" and kind in ("alibi", "soft-capping", "sinks", "capped diffusion"):
         plain = generate(model, PROMPTS[1:2], [5])  # both are FlexAttention's, so try a lone row
         take_the_gpu_path(monkeypatch, kernel)
         assert_same(generate(model, PROMPTS[1:2], [5]), plain)
     else:
         take_the_gpu_path(monkeypatch, kernel)
         assert_same(generate(model), plain)
+
+
+@pytest.mark.parametrize("kind", ["windows", "sinks", "hybrid", "latent attention and experts"])
+def test_slots_take_back_rejected_drafts(kind, monkeypatch):
+    model, sampling = (
+        small_model(kind, mtp={"depth": 2}),
+        Sampling(temperature=3, max_new_tokens=12),
+    )
+
+    def steps():
+        return list(speculation.decode_speculatively(model, PROMPTS, sampling, range(3), {}.get))
+
+    plain = steps()
+    assert {len(step) for step in plain} > {3}, "The rows are to accept different numbers."
+    take_the_gpu_path(monkeypatch, "flash")
+    assert steps() == plain
 
 
 def test_a_traced_block_stores_and_attends_in_each_layers_own_cache(monkeypatch):

@@ -116,6 +116,19 @@ def test_a_model_that_names_no_family_finds_the_one_that_has_its_parts():
         write_settings(ModelConfig(mixers=["hawk"]))
 
 
+@pytest.mark.parametrize("case", NEWER)
+def test_a_reward_model_is_exported_as_a_class_that_exists_or_is_refused(case):
+    config = read_settings(random_model(case).config.to_dict(), case)
+    reward_model = config.model_copy(update={"heads": "value"})
+    if bl.built_in_family(config.family).has_reward_class:
+        settings = write_settings(reward_model)
+        theirs = getattr(transformers, settings["architectures"][0])
+        assert theirs.config_class.model_type == settings["model_type"]
+    else:
+        with pytest.raises(bl.UserError, match="cannot have model.heads=value"):
+            write_settings(reward_model)
+
+
 def test_a_plugin_adds_a_family_both_ways(tmp_path):
     sizes = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "vocab_size": 300}
     config = transformers.ArceeConfig(**sizes, num_attention_heads=4, initializer_range=0.3)

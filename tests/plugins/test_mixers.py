@@ -180,6 +180,34 @@ def test_every_layout_trains_a_mixer_as_one_process_does(layouts, tmp_path):
         assert_same_training(found, (losses, {name: gradients[name] for name in found[1]}))
 
 
+SPLIT = """
+@bl.register_part("conv")
+class Split(bl.Mixer):
+    parallel_axes = ("tensor", "context")
+    splits_heads = True
+
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.up, self.down = (nn.Linear(config.dim, config.dim, bias=False) for _ in range(2))
+        self.up.shard_dims, self.down.shard_dims = {"weight": 0}, {"weight": 1}
+
+    def forward(self, x, starts, state):
+        y = self.context.to_heads(self.up(x))
+        last = torch.zeros_like(y[:, :1]) if state is None else state
+        before = torch.cat([last, y[:, :-1]], 1) * ~starts[..., None]
+        return self.down(self.context.to_tokens(y * before)), y[:, -1:]
+"""
+
+
+@pytest.mark.slow
+def test_a_mixer_of_ones_own_can_share_out_its_heads(tmp_path):
+    settings = [plugin(tmp_path, SPLIT), HYBRID, "eval=none"]
+    expected = losses_and_gradients(debug_config(tmp_path / "one", *settings), steps=3)
+    configs = [debug_config(tmp_path / x, *settings, f"distributed.{x}p_size=2") for x in "tc"]
+    for found in on_ranks(2, train_each, configs)[0]:
+        assert_same_training(found, expected)
+
+
 def test_branches_and_shared_contexts_get_each_texts_own_logits(tmp_path):
     plugin(tmp_path, CONVOLUTION)
     load_plugins([tmp_path / "idea.py"])

@@ -254,6 +254,7 @@ DENSE_FAMILIES = {
         rules=(Windows(6, "sliding_window_pattern"), RopeByLayerType(1e6, "rope_local_base_freq")),
         fixed=_GEMMA_BLOCK | {"qk_norm": "head"},
         only={"use_bidirectional_attention": False},
+        reward_class="Gemma3TextForSequenceClassification",
         multimodal=Multimodal("gemma3", "Gemma3ForConditionalGeneration"),
         renames={"language_model.": "", "model.language_model.": "model."},
         left_out=("model.vision_tower.", "model.multi_modal_projector."),

@@ -22,6 +22,15 @@ def is_family(model_type: str) -> bool:
     return model_type in OWN_FAMILIES or model_type in FAMILIES
 
 
+def check_family(name: object) -> None:
+    """As `model.family` gives it."""
+    if name is not None and not is_family(str(name)):
+        raise UserError(
+            f"model.family={name} is none of {', '.join(family_names())}. For one of your own, "
+            "add 'plugins=[FILE]'."
+        )
+
+
 def find_family(model_type: str) -> Family:
     """A plugin's comes first, so that it keeps working if a later release has that type too."""
     if model_type not in OWN_FAMILIES:

@@ -130,6 +130,10 @@ class Family:
     draft_links: tuple[Link, ...] = ()
     """What such a layer has besides a block. Without these, it is always left out."""
     multimodal: Multimodal | None = None
+    has_reward_class: bool = True
+    """Whether transformers has it with a value head."""
+    reward_class: str | None = None
+    """The name of that class, unless it follows from `architecture`."""
     dialect: Dialect | None = None
     carried: tuple[str, ...] = ()
     """How the names begin of their tensors that pass through training unchanged."""
@@ -143,7 +147,8 @@ class Family:
     @property
     def scoring_architecture(self) -> str:
         """The same with a value head."""
-        return re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", self.architecture)
+        usual = re.sub("ForCausalLM|LMHeadModel", "ForSequenceClassification", self.architecture)
+        return self.reward_class or usual
 
 
 def sliding_layers(layer_types: list[str], layers: int) -> list[bool]:

@@ -263,6 +263,7 @@ MOE_FAMILIES = {
         },
         LLAMA_LINKS + QK_NORM_LINKS + _DEEPSEEK_EXPERT_LINKS,
         rules=(Rope(fraction=0.5), GlmsQkNorm(), SharedExperts(), DraftLayers()),
+        has_reward_class=False,
         fixed={"moe.scoring": "sigmoid", "moe.selection_bias": True},
         has_draft_layer=True,
         draft_links=_DRAFT_LINKS,

@@ -218,7 +218,7 @@ def _nearest_settings(name: str, config: ModelConfig) -> Settings:
     )
     ours["attention_scale"] = round(config.score_scale**-2)
     theirs: Settings = {"architectures": [family.architecture], "model_type": name}
-    if config.heads == "value":
+    if config.heads == "value" and family.has_reward_class:
         theirs |= {"architectures": [family.scoring_architecture], "id2label": {"0": "reward"}}
     for key, (our_keys, default) in family.keys.items():
         value = ours.get(our_keys.split()[0], default)  # It may lack one of the family's mixers.
