@@ -163,7 +163,7 @@ def _saved_selectively(setting: Setting, layer: int) -> float:
         if attends:
             widths += (model.n_heads + 2 * model.kv_heads) * model.head_width + model.dim * tensor
         elif options := model.mixer_options.get(model.mixer_of(layer)):
-            widths += 3 * options.inner_width + model.dim * tensor
+            widths += options.projected_width + model.dim * tensor * model.has_feed_forward(layer)
         if model.has_feed_forward(layer):
             widths += (1 + model.ffn_gated) * model.active_width
             widths += (1 + model.copies_of_tokens) * model.dim * tensor

@@ -114,14 +114,15 @@ def length(corpus: Path) -> None:
 
 @contextmanager
 def trained(corpus: Path, settings: str) -> Iterator[bl.Run]:
-    """With AdamW, on rows of 256."""
+    """By fast_lm, less the parts that need attention or would do a mixer's work for it."""
     with tempfile.TemporaryDirectory() as folder:
         common = (
-            "model={dim:128,n_layers:4,n_heads:2,n_kv_heads:null,multiple_of:32,weight_tying:true} "
+            "+experiment=fast_lm model={dim:128,n_layers:4,value_embedding_every:null,smear:false,"
+            "bigram_rows:null,sliding_window:null,window_pattern:S} distributed.compile=false "
             f"data.root_dir={corpus} data.sources={{web.jsonl:1}} data.seq_len=256 "
-            f"data.tokenizer.path={corpus}/bpe.tiktoken data.batch_size=4 optim.lr=4e-3 "
-            "optim.warmup=20 optim.decay_vectors=false eval=none logging.freq=100 "
-            f"checkpoint.dump.every=null checkpoint.eval.every=null dump_dir={folder}/run"
+            f"data.tokenizer.path={corpus}/bpe.tiktoken data.batch_size=4 eval=none "
+            "logging.freq=100 checkpoint.dump.every=null checkpoint.eval.every=null "
+            f"dump_dir={folder}/run"
         )
         with redirect_stdout(sys.stderr):
             run = bl.Trainer(bl.load_config(f"{common} {settings}".split())).fit()
@@ -147,7 +148,7 @@ def quality(corpus: Path) -> None:
     for title, settings in RIVALS.items():
         bits = []
         for seed in (1, 2):
-            with trained(corpus, f"{settings} flops=1.5e12 seed={seed}") as run:
+            with trained(corpus, f"{settings} flops=2e12 seed={seed}") as run:
                 model, steps = bl.load(run.path), run.metrics["step"].max()
                 bits.append(-log_likelihood(model, texts) / math.log(2) / size)
         print(f"| {title} | {steps} | {'; '.join(f'{each:.3f}' for each in bits)} |", flush=True)
@@ -156,7 +157,7 @@ def quality(corpus: Path) -> None:
 def drafts(corpus: Path) -> None:
     prompts = [text[:100] for text in read_json(corpus / "held_out.json")[:8]]
     settings = "model.dim=192 model.n_heads=3 model.n_layers=8 model.mtp={depth:1,loss_weight:0.3}"
-    with trained(corpus, f"{settings} steps=400 optim.lr=2e-3") as run:
+    with trained(corpus, f"{settings} steps=300") as run:
         models = {depth: bl.load(run.path, draft_tokens=depth) for depth in (0, 1)}
     accepted: list[int] = []
     judge = Sampler.judge
@@ -168,7 +169,7 @@ def drafts(corpus: Path) -> None:
 
     def write(depth: int, temperature: float) -> list[Any]:
         options: dict[str, Any] = {"max_new_tokens": 64, "temperature": temperature}
-        return [models[depth].generate(prompt, **options) for prompt in prompts]
+        return [models[depth].generate([prompt], **options) for prompt in prompts]
 
     print("| Temperature | Drafts accepted | Speed | The same text |\n| --- | --- | --- | --- |")
     for temperature in (0.0, 1.0):

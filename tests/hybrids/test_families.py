@@ -120,13 +120,13 @@ def test_a_model_that_names_no_family_finds_the_one_that_has_its_parts():
 def test_a_reward_model_is_exported_as_a_class_that_exists_or_is_refused(case):
     config = read_settings(random_model(case).config.to_dict(), case)
     reward_model = config.model_copy(update={"heads": "value"})
-    if bl.built_in_family(config.family).has_reward_class:
+    if case.startswith(("glm4", "mamba", "nemotron", "granite")):
+        with pytest.raises(bl.UserError, match="No Hugging Face architecture"):
+            write_settings(reward_model)
+    else:
         settings = write_settings(reward_model)
         theirs = getattr(transformers, settings["architectures"][0])
         assert theirs.config_class.model_type == settings["model_type"]
-    else:
-        with pytest.raises(bl.UserError, match="cannot have model.heads=value"):
-            write_settings(reward_model)
 
 
 def test_a_plugin_adds_a_family_both_ways(tmp_path):

@@ -32,8 +32,13 @@ class MixerOptions(Section):
         """Of the output matrix's input."""
         raise NotImplementedError
 
+    @property
+    def projected_width(self) -> int:
+        """Of the outputs of all its other matrices."""
+        raise NotImplementedError
+
     def saved_bytes(self, value_bytes: int, is_compiled: bool) -> float:
-        """For each token, until the backward pass. The factors come from the emulated GPU."""
+        """For each token, until the backward pass. It is an estimate, for the planner."""
         raise NotImplementedError
 
     def _with(self, **sizes: int) -> Self:
@@ -78,12 +83,17 @@ class DeltaNetOptions(MixerOptions):
     def inner_width(self) -> int:
         return self.sizes[2] * self.sizes[3]
 
+    @property
+    def projected_width(self) -> int:
+        key_heads, key_dim, heads, _ = self.sizes
+        return 2 * (key_heads * key_dim + self.inner_width + heads)
+
     def saved_bytes(self, value_bytes: int, is_compiled: bool) -> float:
         key_heads, key_dim, heads, value_dim = self.sizes
         of_keys, of_values, of_chunks = (4, 5, 3) if is_compiled else (12, 12, 5)
         activations = of_keys * key_heads * key_dim + 2 * heads * key_dim
         activations += of_values * heads * value_dim
-        states = (4 + value_bytes) * heads * key_dim * value_dim / 64
+        states = value_bytes * heads * key_dim * value_dim / 64
         return value_bytes * activations + states + 4 * of_chunks * 64 * heads
 
 
@@ -143,6 +153,11 @@ class Mamba2Options(MixerOptions):
     def inner_width(self) -> int:
         return self.sizes[0] * self.sizes[1]
 
+    @property
+    def projected_width(self) -> int:
+        heads, _, state_dim = self.sizes
+        return 2 * (self.inner_width + self.n_groups * state_dim) + heads
+
     def saved_bytes(self, value_bytes: int, is_compiled: bool) -> float:
         heads, _, state_dim = self.sizes
         of_values, of_groups, of_chunks = (6, 4, 0.5) if is_compiled else (16, 10, 2)
@@ -153,6 +168,7 @@ class Mamba2Options(MixerOptions):
 
 class MinRnnOptions(MixerOptions):
     widening: ClassVar[float] = 2
+    projections: ClassVar[int] = 3
 
     width: PositiveInt | None = None
     """Channels of the state. Unset, 2 * dim, rounded up to model.multiple_of."""
@@ -172,12 +188,21 @@ class MinRnnOptions(MixerOptions):
         assert self.width
         return self.width
 
+    @property
+    def projected_width(self) -> int:
+        return self.projections * self.inner_width
+
     def saved_bytes(self, value_bytes: int, is_compiled: bool) -> float:
         return self.inner_width * (4 * value_bytes + 8 if is_compiled else 8 * value_bytes + 20)
 
 
+class MinLstmOptions(MinRnnOptions):
+    projections: ClassVar[int] = 4
+
+
 class HawkOptions(MinRnnOptions):
     widening: ClassVar[float] = 4 / 3
+    projections: ClassVar[int] = 4
 
     width: PositiveInt | None = None
     """Channels of the state. Unset, 4/3 of dim, rounded up to model.multiple_of."""
@@ -197,7 +222,7 @@ MIXER_OPTIONS: dict[str, type[MixerOptions]] = {
     "gated_deltanet": DeltaNetOptions,
     "mamba2": Mamba2Options,
     "min_gru": MinRnnOptions,
-    "min_lstm": MinRnnOptions,
+    "min_lstm": MinLstmOptions,
     "hawk": HawkOptions,
 }
 
