@@ -54,7 +54,7 @@ setup(
     ],
     extras_require={
         "xformers": ["xformers>=0.0.35,<0.0.36"],
-        "fla": ["flash-linear-attention>=0.4"],
+        "fla": ["flash-linear-attention>=0.6"],
         "optuna": ["hydra-optuna-sweeper>=1.2,<1.4"],
         "wandb": ["wandb>=0.20"],
         "qlora": ["torchao>=0.18"],

@@ -90,11 +90,12 @@ class DeltaNetOptions(MixerOptions):
 
     def saved_bytes(self, value_bytes: int, is_compiled: bool) -> float:
         key_heads, key_dim, heads, value_dim = self.sizes
-        of_keys, of_values, of_chunks = (4, 5, 3) if is_compiled else (12, 12, 5)
+        of_keys, of_values, of_chunks = (4, 5, 3) if is_compiled else (14, 12, 5)
         activations = of_keys * key_heads * key_dim + 2 * heads * key_dim
         activations += of_values * heads * value_dim
         states = value_bytes * heads * key_dim * value_dim / 64
-        return value_bytes * activations + states + 4 * of_chunks * 64 * heads
+        in_fp32 = of_chunks * 64 * heads + 4 * key_heads * key_dim * (not is_compiled)
+        return value_bytes * activations + states + 4 * in_fp32
 
 
 class Mamba2Options(MixerOptions):
@@ -160,15 +161,19 @@ class Mamba2Options(MixerOptions):
 
     def saved_bytes(self, value_bytes: int, is_compiled: bool) -> float:
         heads, _, state_dim = self.sizes
-        of_values, of_groups, of_chunks = (6, 4, 0.5) if is_compiled else (16, 10, 2)
+        of_values, of_groups, of_chunks = (6, 4, 0.5) if is_compiled else (9, 10, 2)
         activations = of_values * self.inner_width + of_groups * self.n_groups * state_dim
         states = (4 + value_bytes) * self.inner_width * state_dim / 64
-        return value_bytes * activations + states + 4 * of_chunks * 64 * heads
+        in_fp32 = of_chunks * 64 * heads + 3.5 * self.inner_width * (not is_compiled)
+        return value_bytes * activations + states + 4 * in_fp32
 
 
 class MinRnnOptions(MixerOptions):
     widening: ClassVar[float] = 2
     projections: ClassVar[int] = 3
+    convolutions: ClassVar[int] = 1
+    kept_in_fp32: ClassVar[int] = 4
+    """Tensors of its width, for an uncompiled backward pass."""
 
     width: PositiveInt | None = None
     """Channels of the state. Unset, 2 * dim, rounded up to model.multiple_of."""
@@ -193,16 +198,22 @@ class MinRnnOptions(MixerOptions):
         return self.projections * self.inner_width
 
     def saved_bytes(self, value_bytes: int, is_compiled: bool) -> float:
-        return self.inner_width * (4 * value_bytes + 8 if is_compiled else 8 * value_bytes + 20)
+        if is_compiled:
+            return self.inner_width * ((self.projections + 1) * value_bytes + 8)
+        tensors = 3.5 + 3 * self.convolutions * bool(self.conv_size)
+        return self.inner_width * (tensors * value_bytes + 4 * self.kept_in_fp32)
 
 
 class MinLstmOptions(MinRnnOptions):
     projections: ClassVar[int] = 4
+    convolutions: ClassVar[int] = 2
+    kept_in_fp32: ClassVar[int] = 7
 
 
 class HawkOptions(MinRnnOptions):
     widening: ClassVar[float] = 4 / 3
     projections: ClassVar[int] = 4
+    kept_in_fp32: ClassVar[int] = 11
 
     width: PositiveInt | None = None
     """Channels of the state. Unset, 4/3 of dim, rounded up to model.multiple_of."""
