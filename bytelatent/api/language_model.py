@@ -159,7 +159,8 @@ def load(
     """Loads a run folder's newest checkpoint, one checkpoint, a Hugging Face folder or hub name,
     or a Lingua checkpoint: in fp32 on a CPU, in bf16 on a GPU.
 
-    Takes `dtype` and `max_tokens`. `tokenizer`, with `name` and `path`, replaces the model's own.
+    Takes `dtype`, `max_tokens`, `max_seqlen` and `draft_tokens`.
+    `tokenizer`, with `name` and `path`, replaces the model's own.
     With `tp_size`, `ep_size` or `fsdp_type="full_shard"`, all ranks call this, and share a model.
     `plugins` are the files that register the model's own parts. No other file is ever run.
     `weights="average"` takes the running average of a run that kept one.

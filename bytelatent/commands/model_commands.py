@@ -13,6 +13,7 @@ from bytelatent.commands.prompts_file import PromptsFile
 from bytelatent.config.commands import ExportCommand, GenerateCommand
 from bytelatent.core.errors import UserError
 from bytelatent.generation.config import GeneratorConfig, Sampling
+from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.locate import locate
 from bytelatent.reporting.logs import logging_to_console
 from bytelatent.reporting.streams import show_stream
@@ -82,7 +83,7 @@ def export(command: ExportCommand) -> None:
         from bytelatent.pretrained.averaging import mean_of
         from bytelatent.pretrained.export import export, export_adapters, export_checkpoint
 
-        stored = mean_of(models)
+        stored = mean_of(_with_their_mtp_modules(models))
         if command.format == "checkpoint":
             _warn_of_idle_keys(command, "format=checkpoint", {"dtype", "shard_gb", "verify"})
             export_checkpoint(stored, out)
@@ -92,6 +93,15 @@ def export(command: ExportCommand) -> None:
             _warn_of_idle_keys(command, "merge=false", {"shard_gb", "verify"})
             export_adapters(stored, out, command.dtype)
         logger.info("Wrote %s", out)
+
+
+def _with_their_mtp_modules(models: list[Pretrained]) -> list[Pretrained]:
+    """A Hugging Face folder opens without those in its files, and an export should lose nothing."""
+    whole = [each.with_mtp(sys.maxsize) for each in models]
+    depths = {each.model.mtp.depth for each in whole}
+    if len(depths) > 1:
+        logger.warning("The mean keeps only the %d MTP module(s) that all have.", min(depths))
+    return [each.with_mtp(min(depths)) for each in models]
 
 
 def _warn_of_idle_keys(command: ExportCommand, setting: str, keys: set[str]) -> None:

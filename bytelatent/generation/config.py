@@ -19,6 +19,8 @@ CANNOT_SCORE = (
 class GeneratorConfig(InferenceConfig):
     draft_tokens: NonNegativeInt | None = None
     """That multi-token prediction drafts for each step. Unset, model.mtp.depth. 0 turns it off."""
+    max_seqlen: PositiveInt | None = None
+    """Most tokens of a prompt and its continuation together. Unset, the model's own max_seqlen."""
 
     @staticmethod
     def among(section: InferenceConfig) -> "GeneratorConfig":

@@ -8,10 +8,10 @@ from bytelatent.models.rope_config import LongRopeScaling
 if TYPE_CHECKING:
     from bytelatent.models.config import ModelConfig
 
-# Not its sizes and RoPE's keys, which every preset sets.
+# Not its sizes, its norm and RoPE's keys, which presets set.
 _OF_ATTENTION = (
     *("sliding_window", "full_layers", "mla", "attention_softcap", "attention_gate"),
-    *("attention_sinks", "rope_layers"),
+    *("attention_sinks", "rope_layers", "value_embedding_every"),
 )
 
 
@@ -71,6 +71,10 @@ def _check_blocks(model: "ModelConfig") -> None:
     _ = model.mixer_options  # which checks them
     if not model.attention_layers:
         _refuse_idle(model, _OF_ATTENTION, "no layer attends")
+        if model.positions == "alibi":
+            _refuse_idle(model, ("positions",), "no layer attends")
+        if model.attention_dropout:
+            _refuse_idle(model, ("attention_dropout",), "no layer attends")
     if not model.feed_forward_layers:
         _refuse_idle(model, ("ffn_bias",), "no layer has a feed-forward")
 

@@ -25,6 +25,7 @@ def mean_of(models: Sequence[Pretrained]) -> Pretrained:
         origin=f"the mean of {', '.join(each.origin for each in models)}",
         open_weights=lambda: partial(_read_mean, [each.open_weights() for each in models]),
         open_adapters=None,
+        open_draft_layers=None,
     )
 
 

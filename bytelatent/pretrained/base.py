@@ -58,7 +58,8 @@ class Pretrained:
     def with_mtp(self, depth: int) -> "Pretrained":
         """With as many predictions of further tokens as it has stored, up to `depth`."""
         if depth and self.open_draft_layers:
-            return self.open_draft_layers(depth)
+            whole = self.open_draft_layers(depth)
+            return replace(self, model=whole.model, open_weights=whole.open_weights)
         mtp = self.model.mtp.model_copy(update={"depth": min(depth, self.model.mtp.depth)})
         return replace(self, model=self.model.model_copy(update={"mtp": mtp}))
 

@@ -1,5 +1,6 @@
 """Loads a stored model for inference: whole on each rank, or sharded among them."""
 
+import logging
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from bytelatent.core.roles import VECTOR, parameter_roles
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.text_model import TextModel
 from bytelatent.models.building import on_meta
+from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder
 from bytelatent.parallel.device import free_memory_bytes
 from bytelatent.parallel.layout import Layout
@@ -19,6 +21,8 @@ from bytelatent.parallel.passes import parallelize_for_inference
 from bytelatent.parallel.world import World
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.system.host import keep_freed_memory
+
+logger = logging.getLogger(__name__)
 
 _MOST_OF_FREE_MEMORY = 0.6  # the rest is for the cache and the activations
 
@@ -46,10 +50,11 @@ def load_decoder(stored: Pretrained, config: GeneratorConfig, world: World) -> D
     """`world` is as `lay_out` returns it."""
     with world.together():
         stored = _with_drafts(stored, config.draft_tokens, world)
+        model = _with_context(stored.model, config.max_seqlen)
         read = stored.open_weights()
     # The kernel that training asked for may not run on this device.
     kernel = "auto" if world.device.type == "cuda" else "sdpa"
-    decoder = on_meta(stored.model.model_copy(update={"attn_impl": kernel}))
+    decoder = on_meta(model.model_copy(update={"attn_impl": kernel}))
     for parameter in decoder.eval().requires_grad_(False).parameters():  # buffers stay in fp32
         parameter.data = parameter.to(_dtype(config, world))
     parallelize_for_inference(decoder, world)
@@ -77,6 +82,21 @@ def _with_drafts(stored: Pretrained, asked: int | None, world: World) -> Pretrai
             "Lower it, or train with model.mtp.depth."
         )
     return stored
+
+
+def _with_context(model: ModelConfig, length: int | None) -> ModelConfig:
+    if length is None or length == model.context_length:
+        return model
+    if model.positions == "learned":
+        raise UserError(
+            f"This model has learned {model.context_length} positions. Leave out max_seqlen."
+        )
+    if length > model.context_length and model.attention_layers:
+        logger.warning(
+            "This model attends, and was made for %d tokens. Past them, expect worse text.",
+            model.context_length,
+        )
+    return model.model_copy(update={"max_seqlen": length})
 
 
 def _empty_pass(decoder: Decoder) -> None:

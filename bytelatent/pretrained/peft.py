@@ -67,6 +67,11 @@ def write_peft(adapters: Adapters, folder: Path, dtype: torch.dtype) -> None:
             tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
             kind = ".".join(module.split(".")[-2:])
             ranks[kind], alphas[kind] = len(a), scale * len(a)
+    if _is_mamba_to_peft(model) and any(kind.endswith(".out_proj") for kind in ranks):
+        raise UserError(
+            "PEFT refuses an adapter on a Mamba layer's output matrix. "
+            "Use merge=true, or train without out in lora.targets."
+        )
     if model.ties_head and "embedding.weight" in adapters.replaced:
         tensors[_HEAD] = adapters.replaced["embedding.weight"]
     stored = {
@@ -93,6 +98,10 @@ def write_peft(adapters: Adapters, folder: Path, dtype: torch.dtype) -> None:
         "fan_in_fan_out": any(stack.transposed for stack in layout),
     }
     write_json(folder / PEFT_SETTINGS, settings)
+
+
+def _is_mamba_to_peft(model: ModelConfig) -> bool:
+    return write_settings(_without_critic(model))["model_type"] in ("mamba2", "nemotron_h")
 
 
 def _describe(adapters: Adapters) -> str:

@@ -65,6 +65,7 @@ def from_peft(
         files=lambda: [folder / PEFT_SETTINGS, weights, *base.files()],
         chat_template=template.read_bytes() if template.is_file() else base.chat_template,
         open_adapters=open_adapters,
+        open_draft_layers=None,  # The base's would come with the base's weights.
     )
     return _with_own_tokenizer(stored, folder, base)
 

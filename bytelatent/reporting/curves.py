@@ -17,6 +17,7 @@ from bytelatent.system.long_tables import rows_within
 
 _POINTS_IN_GREY = 30
 _MOST_POINTS_IN_A_ZOOM = 2000
+_SPIKE_COLOUR = "#ff1a00"  # which no run has
 _MOST_SPIKES_OF_A_RUN, _MOST_SPIKES = 3, 9
 _MOST_SWEPT_KEYS = 5
 _ON_A_LOG_SCALE = ("loss", "grad_norm")
@@ -84,7 +85,7 @@ class Curves:
 
     def _spike_marks(self) -> list[Series]:
         points = [Point(z.spike.step, z.spike.loss) for z in self.zooms if z.spike.loss < 1e30]
-        return [Series("a spike", colour(3), points, "marks")]
+        return [Series("a spike", _SPIKE_COLOUR, points, "marks")]
 
     def _against_keys(self) -> Iterator[Chart]:
         scored = [(group, group.figure) for group in self._back_to_front if group.figure]

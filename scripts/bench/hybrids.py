@@ -158,7 +158,11 @@ def drafts(corpus: Path) -> None:
     prompts = [text[:100] for text in read_json(corpus / "held_out.json")[:8]]
     settings = "model.dim=192 model.n_heads=3 model.n_layers=8 model.mtp={depth:1,loss_weight:0.3}"
     with trained(corpus, f"{settings} steps=300") as run:
-        models = {depth: bl.load(run.path, draft_tokens=depth) for depth in (0, 1)}
+        compare_decoding(run.path, prompts)
+
+
+def compare_decoding(path: Path, prompts: list[str]) -> None:
+    models = {depth: bl.load(path, draft_tokens=depth) for depth in (0, 1)}
     accepted: list[int] = []
     judge = Sampler.judge
 

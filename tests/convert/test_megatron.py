@@ -124,6 +124,13 @@ def test_absent_flags_get_megatrons_defaults(script):
             {"model.mixers": ["mamba2", "attention", "none"]}
             | {"model.feed_forwards": [False, False, True]},
         ),
+        (
+            f"{LLAMA} --spec models.spec.qwen3_next_spec layer_spec --full-attention-interval 3 "
+            "--linear-num-key-heads 2 --linear-num-value-heads 4 --linear-key-head-dim 8 "
+            "--linear-value-head-dim 6 --partial-rotary-factor 0.5 --enable-hf2mg-convert",
+            {"model.mixers": ["gated_deltanet", "gated_deltanet", "attention"]}
+            | {"model.attention_gate": True, "model.rope_fraction": 0.5},
+        ),
         ("--train-tokens 1025", {"steps": 2}),
         ("--lr-warmup-frac 0.1 --clip-grad 0", {"optim.warmup": 20, "optim.clip": None}),
         ("--lr-warmup-samples 80 --seed 1 --seed 2", {"optim.warmup": 10, "seed": 2}),

@@ -11,6 +11,7 @@ from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 import bytelatent as bl
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.config import ModelConfig
+from bytelatent.pretrained.export import export_adapters
 from bytelatent.pretrained.hf.settings import read_settings, write_settings
 from bytelatent.pretrained.locate import locate
 from tests.helpers import ROOT, as_witness, debug_config, fit, logits_of, random_decoder, run_here
@@ -143,3 +144,19 @@ def test_a_plugin_adds_a_family_both_ways(tmp_path):
     exported = reload(tmp_path / "out")
     assert isinstance(exported, transformers.ArceeForCausalLM)
     assert_same_logits(bl.load(run), exported)
+
+
+def test_max_seqlen_lifts_the_context_unless_positions_are_learned(tmp_path):
+    random_model("mamba2", vocab_size=260).save_pretrained(tmp_path / "mamba")
+    edit_settings(tmp_path / "mamba", max_position_embeddings=8)
+    settings = [f"init_from={tmp_path}/mamba", "data.tokenizer.name=bytes", "data.seq_len=8"]
+    fit(debug_config(tmp_path / "run", *settings, "steps=1", "eval=none", "lora.rank=2"))
+    [short] = bl.load(tmp_path / "run").generate(["ab"], max_new_tokens=4)
+    [long] = bl.load(tmp_path / "run", max_seqlen=64).generate(["ab"], max_new_tokens=40)
+    assert len(long) > 20 and long.startswith(short)
+    with pytest.raises(bl.UserError, match="PEFT refuses an adapter on a Mamba"):
+        export_adapters(locate(tmp_path / "run"), tmp_path / "adapter", "fp32")
+
+    random_model("gpt2").save_pretrained(tmp_path / "gpt2")
+    with pytest.raises(bl.UserError, match="has learned"):
+        bl.load(tmp_path / "gpt2", max_seqlen=9999).logits(TOKENS)

@@ -19,9 +19,9 @@ from bytelatent.generation.decoding import decode
 from bytelatent.generation.sampling import distribution
 from bytelatent.objectives.further_tokens import WithFurtherTokens
 from bytelatent.objectives.next_token import NextToken
-from bytelatent.pretrained.export import export
+from bytelatent.pretrained.export import export, export_adapters
 from bytelatent.pretrained.locate import locate
-from tests.helpers import column, debug_config, fit, logits_of, random_decoder
+from tests.helpers import column, debug_config, fit, logits_of, random_decoder, run_here
 from tests.pretrained.families import TOKENS, random_model, reload
 
 BRIEFLY = ["steps=2", "eval=none", "data.load_async=false"]
@@ -61,6 +61,13 @@ def test_the_extra_layer_is_exported_for_transformers_and_imported_when_asked_fo
     )
     with pytest.raises(bl.UserError, match="predicts 0 further"):
         bl.load(tmp_path / "in", draft_tokens=1)
+
+    run_here("export", f"model_path=[{out},{out}]", f"out={tmp_path}/mean", "dtype=fp32")
+    torch.testing.assert_close(load_file(tmp_path / "mean/model.safetensors"), tensors)
+    fit(debug_config(tmp_path / "lora", f"init_from={out}", *BRIEFLY, "lora.rank=2"))
+    export_adapters(locate(tmp_path / "lora"), tmp_path / "adapter", "fp32")
+    with pytest.raises(bl.UserError, match="predicts 0 further"):  # and not the bare base
+        bl.load(tmp_path / "adapter", draft_tokens=1)
 
 
 def test_another_family_is_exported_without_its_further_heads(tmp_path):

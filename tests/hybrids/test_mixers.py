@@ -169,6 +169,8 @@ def test_lora_adapts_every_mixer_and_merges(tmp_path):
         ("model.mixers=[mamba2] model.part_options.mamba2.n_groups=3", "must divide its 4 heads"),
         ("model.mixers=[hawk] model.part_options.hawk.width=0", "hawk.width: Input should be"),
         ("model.mixers=[hawk] model.sliding_window=8", "does nothing, since no layer attends"),
+        ("model.mixers=[hawk] model.positions=alibi", "does nothing, since no layer attends"),
+        ("model.mixers=[mamba2] model.part_options.mamba2.initial_rates=[16,1]", "smaller number"),
         ("model.mixers=[none] model.feed_forwards=[false]", "neither a mixer nor a feed-forward"),
         ("model.part_options.hawk.width=8", "no part of this model"),
         ("model.family=lama", "is none of llama"),

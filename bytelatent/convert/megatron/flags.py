@@ -61,7 +61,7 @@ _DERIVED = {
     "model.max_seqlen": "max-position-embeddings",
     "model.positions": """position-embedding-type use-rotary-position-embeddings
         no-position-embedding""",
-    "model.rope_fraction": "use-glm-rope",
+    "model.rope_fraction": "use-glm-rope partial-rotary-factor",
     "model.rope_scaling": """rope-scaling-type rope-scaling-factor rope-scaling-mscale
         rope-scaling-mscale-all-dim rope-scaling-original-max-position-embeddings beta-fast
         beta-slow rope-scaling-beta-fast rope-scaling-beta-slow low-freq-factor high-freq-factor
@@ -82,9 +82,10 @@ _DERIVED = {
     "model.kv_share_factor": "cla-share-factor share-kvstates",
     "model.family": "spec",
     "model.mixers": """hybrid-override-pattern hybrid-attention-ratio hybrid-mlp-ratio
-        is-hybrid-model""",
+        is-hybrid-model full-attention-interval""",
     "model.part_options": """mamba-state-dim mamba-head-dim mamba-num-groups mamba-num-heads
-        mamba-expand mamba-d-conv mamba-d-ssm""",
+        mamba-expand mamba-d-conv mamba-d-ssm linear-num-key-heads linear-num-value-heads
+        linear-key-head-dim linear-value-head-dim""",
     "model.mtp": "mtp-num-layers num-nextn-predict-layers mtp-loss-scaling-factor",
     "model.mla": """multi-latent-attention multi-head-latent-attention q-lora-rank kv-lora-rank
         qk-head-dim qk-nope-head-dim qk-pos-emb-head-dim qk-rope-head-dim v-head-dim""",
@@ -116,6 +117,7 @@ _DERIVED = {
     "data.doc_masking": "reset-attention-mask reset-position-ids eod-mask-loss",
     "data.packing": "neat-pack",
     "data.shuffle": "no-shuffle",
+    "data.overlong": "cut-max-seqlen",
     "data.pad_to_multiple": "pad-to-multiple-of",
     "data.enable_thinking": "enable-thinking",
     "distributed.model_dtype": "bf16 fp16",
@@ -156,7 +158,7 @@ _IDLE = {
         abort-on-unmet-fused-kernel-constraints no-create-attention-mask-in-dataloader
         lora-register-forward-hook manual-gc manual-gc-interval empty-unused-memory-level
         use-cpu-initialization mtp-mem-efficient-logits moe-pad-expert-input-to-capacity
-        mamba-chunk-size""",
+        mamba-chunk-size use-triton-gdn no-enable-linear-qkv""",
     "It arranges or overlaps messages between ranks. The result is the same.": """
         use-ascend-mc2 use-ascend-coc coc-fused-kernel coc-parallel-num hccl-group-buffer moe-zerc
         moe-fb-overlap moe-alltoall-overlap-comm moe-allgather-overlap-comm
@@ -179,11 +181,12 @@ _IDLE = {
         checkpoint-num-layers deepspeed-activation-checkpointing partition-activations
         distribute-saved-activations moe-layer-recompute swap-modules swap-optimizer-times
         recompute-mtp-layer recompute-mtp-norm""",
-    "The head always works in chunks.": "output-layer-slice-num",
+    "The head always works in chunks.": "output-layer-slice-num loss-compute-mode loss-chunk-size",
     "Norms, softmaxes, routers and gradient sums are in fp32, and bf16 needs no loss scale.": """
         input-layernorm-in-fp32 attention-softmax-in-fp32 router-gating-in-fp32 moe-router-dtype
         accumulate-allreduce-grads-in-fp32 loss-scale initial-loss-scale min-loss-scale
-        loss-scale-window hysteresis no-query-key-layer-scaling apply-query-key-layer-scaling""",
+        loss-scale-window hysteresis no-query-key-layer-scaling apply-query-key-layer-scaling
+        rmsnorm-weight-in-fp32 topk-softmax-in-fp32""",
     "The loss is always a mean over the tokens of the global batch.": "calculate-per-token-loss",
     "Either pairing of rotary dimensions gives the same models.": "rotary-interleaved",
     "The other flags decide it.": "attention-mask-type",
@@ -193,10 +196,11 @@ _IDLE = {
         no-load-rng async-save auto-detect-ckpt-format exit-on-missing-checkpoint
         override-opt-param-scheduler use-checkpoint-opt-param-scheduler load-checkpoint-loosely
         refer-model-iter lora-ckpt-filter qlora-save-dequantize md5-validate""",
+    "init_from reads a Hugging Face folder as it is.": "enable-hf2mg-convert model-type-hf",
     "The loader indexes, shuffles, cuts and pads by itself, the same on any layout.": """
         data-impl data-cache-path num-workers dataloader-type no-shared-storage no-mmap-bin-files
         variable-seq-lengths no-pad-to-seq-lengths full-shuffle-instruction-dataset padded-samples
-        cut-max-seqlen tokenizer-padding-side tokenizer-not-use-fast
+        tokenizer-padding-side tokenizer-not-use-fast
         return-document-ids dataset-additional-keys handler-name trust-remote-code""",
     "The tokenizer's chat template is used, or the Jinja file in data.chat_template.": """
         prompt-type prompt-type-path hf-chat-template""",

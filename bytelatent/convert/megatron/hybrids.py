@@ -1,4 +1,4 @@
-"""The flags of Mamba hybrids, in which each layer is one half of a block, and of MTP."""
+"""The flags of Mamba hybrids, whose layers are halves of blocks, of Qwen3-Next, and of MTP."""
 
 import re
 
@@ -8,6 +8,12 @@ from bytelatent.models.architecture import shortest_period
 _MIXERS = {"M": "mamba2", "*": "attention", "-": "none"}
 _MAMBA, _PATTERN = "model.part_options.mamba2", "hybrid-override-pattern"
 _SHARES = ("hybrid-attention-ratio", "hybrid-mlp-ratio")
+_DELTANET_SIZES = {
+    "n_key_heads": "linear-num-key-heads",
+    "n_value_heads": "linear-num-value-heads",
+    "key_dim": "linear-key-head-dim",
+    "value_dim": "linear-value-head-dim",
+}
 
 
 def is_mamba(t: Translation) -> bool:
@@ -16,6 +22,7 @@ def is_mamba(t: Translation) -> bool:
 
 def translate(t: Translation) -> None:
     _further_tokens(t)
+    _qwen3_next(t)
     if not is_mamba(t):
         for flag in (_PATTERN, "is-hybrid-model"):
             if flag in t:
@@ -31,6 +38,8 @@ def translate(t: Translation) -> None:
     t.put("model.feed_forwards", shortest_period([each == "-" for each in pattern]), *origins)
     if "-" not in pattern:
         t.put("model.ffn_bias", False)
+    if "*" not in pattern:
+        t.put("model.attention_dropout", 0.0)
     if "M" in pattern:
         _mamba(t, is_mindspeeds="mamba_stack_spec" not in t.text("spec"))
 
@@ -68,6 +77,27 @@ def _mamba(t: Translation, is_mindspeeds: bool) -> None:
     if is_mindspeeds:  # which clamps the step in every pass, and not only at the start
         t.put(f"{_MAMBA}.min_step", 0.001, "spec")
         t.put(f"{_MAMBA}.max_step", 0.1, "spec")
+
+
+def _qwen3_next(t: Translation) -> None:
+    every = "full-attention-interval"
+    interval = int(t.number(every))
+    if not re.search(r"\bqwen3_next_spec\b", t.text("spec")):
+        if interval:
+            t.refuse("Only the --spec of Qwen3-Next builds such layers.", every)
+        return
+    t.put("model.attention_gate", True, "spec")
+    if interval <= 1:
+        return
+    mixers = ["gated_deltanet"] * (t.count(every) - 1) + ["attention"]
+    t.put("model.mixers", mixers[: t.size("model.n_layers")], every)
+    options = "model.part_options.gated_deltanet"
+    t.put(f"{options}.conv_size", t.count("mamba-d-conv", 4), "mamba-d-conv")
+    for ours, flag in _DELTANET_SIZES.items():
+        if flag in t:
+            t.copy(f"{options}.{ours}", flag)
+        else:
+            t.need(f"{options}.{ours}", "It is missing.", flag)
 
 
 def _further_tokens(t: Translation) -> None:

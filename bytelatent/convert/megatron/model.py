@@ -9,7 +9,7 @@ from bytelatent.convert.translation import Translation, as_number
 _POSITIONS = {"learned_absolute": "learned", "absolute": "learned", "rope": "rope"}
 _POSITIONS |= {"rotary": "rope", "alibi": "alibi", "none": "none"}
 # The layer specs that only assemble what the other flags describe.
-_SPECS = r"\.(deepseek|gemma2|qwen3|phi35|hunyuan|minicpm)_spec\b"
+_SPECS = r"\.(deepseek|gemma2|qwen3|qwen3_next|phi35|hunyuan|minicpm)_spec\b"
 _SCALINGS = {
     "llama3": {"low_freq_factor": ["low-freq-factor"], "high_freq_factor": ["high-freq-factor"]},
     "yarn": {
@@ -135,6 +135,8 @@ def _positions(t: Translation) -> None:
         t.put("model.positions", "none", "no-position-embedding")
     if t.is_on("use-glm-rope"):
         t.put("model.rope_fraction", 0.5, "use-glm-rope")
+    if t.number("partial-rotary-factor"):
+        t.copy("model.rope_fraction", "partial-rotary-factor")
     if t.ours.get("model.positions") != "rope":
         for ours in ("model.rope_theta", "model.rope_fraction"):
             t.ours.pop(ours, None)

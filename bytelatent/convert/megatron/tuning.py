@@ -103,6 +103,13 @@ def _examples(t: Translation) -> None:
     t.put("data.packing", any(map(t.is_on, ("neat-pack", *_RESETS))), "neat-pack", *_RESETS)
     t.put("data.shuffle", not t.is_on("no-shuffle"), "no-shuffle")
     t.copy("data.pad_to_multiple", "pad-to-multiple-of")
+    if t.is_on("cut-max-seqlen"):
+        t.put("data.overlong", "truncate", "cut-max-seqlen")
+    elif not t.ours.get("data.packing"):
+        t.notes.append(
+            "MindSpeed shortens the prompt and the answer of an overlong example in proportion. "
+            "Here data.overlong cuts its end or drops it, and an overlong pair is dropped."
+        )
     if t.text("enable-thinking", "none").lower() != "none":
         t.put("data.enable_thinking", t.is_on("enable-thinking"), "enable-thinking")
     if "data.sources" not in t.overrides:

@@ -275,6 +275,7 @@ HYBRID_FAMILIES = {
             *("num_logits_to_keep", "moe_shared_expert_overlap", "rms_norm_eps", "norm_eps"),
             *("num_nextn_predict_layers", "mtp_layers_block_type", "mtp_hybrid_override_pattern"),
             *("rope_theta", "partial_rotary_factor"),
+            *("mamba_num_groups", "mamba_state_dim", "num_query_groups"),  # copies of other keys
         ),
         aliases={"attention_head_dim": "head_dim"},
         renames={"model.": "backbone."},
