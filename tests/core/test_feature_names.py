@@ -18,6 +18,7 @@ LIBRARY = Path(bytelatent.__file__).parent
 SHARED = (
     *("core/built_ins.py", "config/schema.py", "config/refusals.py", "models/config.py"),
     *("objectives/config.py", "convert/", "pretrained/hf/", "pretrained/peft"),
+    *("models/architecture.py", "models/checks.py", "models/split_checks.py"),  # of that schema
 )
 # A feature -> the words that name it, its own modules, and where it is offered to users.
 FEATURES = {

@@ -106,13 +106,19 @@ def test_presets_have_their_published_sizes_and_their_own_family(preset, size):
     assert bl.load_config([f"model={preset}", "+scale=tiny"]).model.dim == 64
 
 
+@pytest.mark.parametrize("key", ["logit_multiplier", "depth_multiplier", "attention_scale"])
+def test_a_llama_with_one_of_granites_multipliers_is_a_granite(key):
+    ours = random_decoder(**{key: 0.3})
+    found, expected = logits_of(ours, TOKENS % 260), as_witness(ours)(TOKENS % 260).logits
+    torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
+
+
 def test_a_model_that_names_no_family_finds_the_one_that_has_its_parts():
     ours = random_decoder(mixers=["mamba2"], feed_forwards=[False])
     found, expected = logits_of(ours, TOKENS % 260), as_witness(ours)(TOKENS % 260).logits
     torch.testing.assert_close(found, expected, rtol=0, atol=1e-4)
-    assert (
-        write_settings(bl.load_config(["+experiment=hybrid"]).model)["model_type"] == "qwen3_5_text"
-    )
+    hybrid = bl.load_config(["+experiment=hybrid", "model.vocab_size=300"]).model
+    assert write_settings(hybrid)["model_type"] == "qwen3_5_text"
     with pytest.raises(bl.UserError, match=r"cannot have .*model.mixers=\['hawk'\]"):
         write_settings(ModelConfig(mixers=["hawk"]))
 

@@ -107,8 +107,6 @@ def test_logits_takes_only_rows_of_ids(ids, folder):
     "settings",
     [
         {"kv_share_factor": 2},
-        {"logit_multiplier": 0.5},
-        {"depth_multiplier": 1.4},
         {"logit_bias": True},
         {"positions": "alibi"},
     ],

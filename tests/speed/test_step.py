@@ -67,7 +67,7 @@ def test_a_compiled_block_keeps_what_the_planner_counts(moe, tmp_path, monkeypat
         trainer.step()
         activations = kept.keys() - {each.data_ptr() for each in block.parameters()}
     torch.compiler.reset()
-    planned = _saved_by_block(setting_of(arrange(config, 1), False))
+    planned = _saved_by_block(setting_of(arrange(config, 1), False), layer=0)
     assert sum(kept[address] for address in activations) == pytest.approx(planned, rel=0.08)
 
 

@@ -98,7 +98,7 @@ def test_yarn_on_the_full_layers_leaves_those_with_a_window_alone(tmp_path):
     base, full, everywhere = map(blocks_outputs, ("base", "full", "all"))
     assert torch.equal(full[0], base[0]) and not torch.allclose(everywhere[0], base[0])
     assert not torch.allclose(full[1], base[1])
-    with pytest.raises(bl.UserError, match="full_layers"):
+    with pytest.raises(bl.UserError, match="the nearest, olmo3, cannot have"):
         export(tmp_path / "full", tmp_path / "out")
 
 
@@ -109,7 +109,7 @@ def test_yarn_on_the_full_layers_leaves_those_with_a_window_alone(tmp_path):
         ("model.vocab_size=300", "decides the architecture"),
         ("model.vocab_multiple_of=128", "cannot pad"),
         ("model.full_layers.rope_theta=5", "needs layers with a window"),
-        ("data.added_tokens=[x] lora.rank=2", "lack the rows"),
+        ("data.added_tokens=[xy] lora.rank=2", "lack the rows"),
         ("data.added_tokens=[ab] data.added_special_tokens=[ab]", "is a special token"),
     ],
 )
