@@ -108,7 +108,9 @@ def test_the_commands_of_a_page_run(page, users_files, tmp_path, monkeypatch):
     for ranks, app, arguments in commands_of(page):
         if app == "train":  # as it stands, with any cluster's keys
             own = [each.replace("launcher=mine", "launcher=slurm") for each in arguments]
-            run_here(app, [*own, "init_from=null", "--cfg"], monkeypatch)
+            is_surgery = any(each.startswith("model.rope_scaling") for each in own)
+            start = "init_from=hub" if is_surgery else "init_from=null"
+            run_here(app, [*own, start, "--cfg"], monkeypatch)
         if "sources=[dclm]" in arguments:  # terabytes, from the hub
             assert load_prepare_command(arguments).launcher.nodes > 1
         elif ranks:

@@ -30,8 +30,11 @@ def test_smollm2_extended_and_with_new_tokens_is_what_transformers_loads(tmp_pat
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
     ids = tokenizer("<|tool|>def frob(x): return quux. " * 20, return_tensors="pt").input_ids
     assert {49152, 49153, 49154} <= set(ids[0].tolist())
+    # These logits reach 42, where fp32's rounding alone moves transformers' own by 2e-4.
+    ours = bl.load(tmp_path / "run")
+    ours._decoder.double()
     with torch.no_grad():
-        error = (bl.load(tmp_path / "run").logits(ids) - theirs(ids).logits).abs().max()
+        error = (ours.logits(ids) - theirs.double()(ids).logits).abs().max()
     print(f"The largest difference is {error:.2g}.")
     assert error < 1e-4
 
