@@ -112,7 +112,11 @@ def test_glob_sweeps_a_group():
 
 @pytest.mark.parametrize(
     ("typed", "offered"),
-    [("optim.lr_m", "optim.lr_min_ratio="), ("+experiment=deb", "debug"), ("model=smollm3", "smollm3_3b")],
+    [
+        ("optim.lr_m", "optim.lr_min_ratio="),
+        ("+experiment=deb", "debug"),
+        ("model=smollm3", "smollm3_3b"),
+    ],
 )
 @pytest.mark.slow
 def test_bash_completes_keys_and_options(typed, offered):
