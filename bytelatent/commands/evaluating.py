@@ -76,7 +76,7 @@ def _evaluate(command: EvalCommand, stored: Pretrained, console: Console) -> Non
     with world.together():
         scores = ScoreFolder(folder, stored) if world.is_main else None
     if command.checkpoints == "all":
-        evaluation = _still_to_do(evaluation, world.gather(_done_at(folder, step))[0])
+        evaluation = _still_to_do(evaluation, *world.gather(_done_at(folder, step))[0])
         if not evaluation.has_work:
             logger.info("Step %d has these scores already.", step)
             return
@@ -101,12 +101,9 @@ def _done_at(folder: RunFolder, step: int) -> tuple[set[str], set[str]]:
     return tasks, {row["prompt"] for row in rows_from(folder.samples) if row["step"] == step}
 
 
-def _still_to_do(evaluation: "Evaluation", done: tuple[set[str], set[str]]) -> "Evaluation":
+def _still_to_do(evaluation: "Evaluation", done_tasks: set[str], sampled: set[str]) -> "Evaluation":
     config, prefix = evaluation.config, evaluation.task_prefix
-    scored, sampled = (
-        {task.removeprefix(prefix) for task in done[0] if task.startswith(prefix)},
-        done[1],
-    )
+    scored = {task.removeprefix(prefix) for task in done_tasks if task.startswith(prefix)}
     tasks = config.harness.tasks
     if tasks:
         from bytelatent.evaluation.tasks import TaskLoader  # It takes seconds to import.

@@ -99,8 +99,9 @@ def _with_their_mtp_modules(models: list[Pretrained]) -> list[Pretrained]:
     """A Hugging Face folder opens without those in its files, and an export should lose nothing."""
     whole = [each.with_mtp(sys.maxsize) for each in models]
     depths = {each.model.mtp.depth for each in whole}
-    if len(depths) > 1:
-        logger.warning("The mean keeps only the %d MTP module(s) that all have.", min(depths))
+    if len(depths) == 1:
+        return whole
+    logger.warning("The mean keeps only the %d MTP module(s) that all have.", min(depths))
     return [each.with_mtp(min(depths)) for each in models]
 
 

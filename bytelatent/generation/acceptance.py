@@ -47,10 +47,8 @@ class Sampler:
 
         Returns the number of each row's drafts that are accepted, and the token after those.
         """
-        logits, rows = (
-            logits[..., : self.vocab_size],
-            torch.arange(len(logits), device=logits.device),
-        )
+        logits = logits[..., : self.vocab_size]
+        rows = torch.arange(len(logits), device=logits.device)
         drafted = torch.stack([draft.token for draft in drafts], dim=1)  # [rows, drafts]
         if self.sampling.temperature == 0:
             likeliest = logits.argmax(-1)

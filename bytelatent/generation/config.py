@@ -18,7 +18,7 @@ CANNOT_SCORE = (
 
 class GeneratorConfig(InferenceConfig):
     draft_tokens: NonNegativeInt | None = None
-    """That multi-token prediction drafts for each step. Unset, model.mtp.depth. 0 turns it off."""
+    """Tokens that MTP drafts in each step. Unset, model.mtp.depth. 0 turns drafting off."""
     max_seqlen: PositiveInt | None = None
     """Most tokens of a prompt and its continuation together. Unset, the model's own max_seqlen."""
 

@@ -57,16 +57,14 @@ def export(
     if is_qwen2 and stored.tokenizer_config and not splits_like_qwen(stored.tokenizer):
         stored = _as_llama(stored)
         settings = write_settings(stored.model)
+        family = find_family(settings["model_type"])
     for reader, keys in unfollowed_settings(stored.model, settings).items():
         logger.warning(
             "%s does not follow this model's %s: there it fails, or gives other logits.",
             *(reader, ", ".join(keys)),
         )
     with drafting(out) as draft:
-        name, family = (
-            str(DTYPES[dtype]).removeprefix("torch."),
-            find_family(settings["model_type"]),
-        )
+        name = str(DTYPES[dtype]).removeprefix("torch.")
         outer, carried = _carried(stored, family)
         settings |= (
             outer | _write_tokenizer(stored, draft, settings["model_type"]) | {"dtype": name}

@@ -26,7 +26,11 @@ _HEAD = "lm_head.weight"
 
 
 def family_of(model: ModelConfig) -> Family:
-    return find_family(write_settings(_without_critic(model))["model_type"])
+    return find_family(_model_type_of(model))
+
+
+def _model_type_of(model: ModelConfig) -> str:
+    return write_settings(_without_critic(model))["model_type"]
 
 
 def stacks_of(model: ModelConfig) -> list[Stack]:
@@ -67,7 +71,8 @@ def write_peft(adapters: Adapters, folder: Path, dtype: torch.dtype) -> None:
             tensors |= {f"{module}.lora_A.weight": a, f"{module}.lora_B.weight": b}
             kind = ".".join(module.split(".")[-2:])
             ranks[kind], alphas[kind] = len(a), scale * len(a)
-    if _is_mamba_to_peft(model) and any(kind.endswith(".out_proj") for kind in ranks):
+    adapts_out_proj = any(kind.endswith(".out_proj") for kind in ranks)
+    if adapts_out_proj and _model_type_of(model) in ("mamba2", "nemotron_h"):
         raise UserError(
             "PEFT refuses an adapter on a Mamba layer's output matrix. "
             "Use merge=true, or train without out in lora.targets."
@@ -98,10 +103,6 @@ def write_peft(adapters: Adapters, folder: Path, dtype: torch.dtype) -> None:
         "fan_in_fan_out": any(stack.transposed for stack in layout),
     }
     write_json(folder / PEFT_SETTINGS, settings)
-
-
-def _is_mamba_to_peft(model: ModelConfig) -> bool:
-    return write_settings(_without_critic(model))["model_type"] in ("mamba2", "nemotron_h")
 
 
 def _describe(adapters: Adapters) -> str:

@@ -42,10 +42,8 @@ def find_spikes(metrics: Path, most: int) -> list[Spike]:
         place = int(excess.argmax())
         excess[max(0, place - _ROWS_AROUND) : place + _ROWS_AROUND] = 0
         row = place + _BLOCK
-        first, last = (
-            steps[max(0, row - _ROWS_AROUND)],
-            steps[min(row + _ROWS_AROUND, len(steps) - 1)],
-        )
+        first = steps[max(0, row - _ROWS_AROUND)]
+        last = steps[min(row + _ROWS_AROUND, len(steps) - 1)]
         level = float(levels[place // _BLOCK])
         spikes.append(Spike(steps[row], float(losses[row]), level, range(first, last + 1)))
     return sorted(spikes)

@@ -134,7 +134,7 @@ class Mamba2Options(MixerOptions):
             raise ValueError(f"n_groups={self.n_groups} must divide its {heads} heads")
         if self.max_step and self.max_step <= self.min_step:
             raise ValueError("max_step must be more than min_step")
-        for key in sorted(self.only_initial):
+        for key in ("initial_rates", "initial_steps"):
             lowest, highest = getattr(self, key)
             if lowest > highest:
                 raise ValueError(f"{key} needs its smaller number first")
