@@ -5,7 +5,8 @@ from typing import Any, NamedTuple, get_args
 
 from bytelatent.core.built_ins import OBJECTIVES
 from bytelatent.core.errors import UserError
-from bytelatent.objectives.config import SECTIONS, OwnObjectiveConfig, OwnRecords
+from bytelatent.objectives.base_config import OwnRecords
+from bytelatent.objectives.config import SECTIONS, OwnObjectiveConfig
 
 
 class Replaced(NamedTuple):

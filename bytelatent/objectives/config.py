@@ -1,86 +1,30 @@
 """The `objective` group."""
 
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any, ClassVar, Literal, NamedTuple, Self, get_args
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, get_args
 
 from pydantic import (
     Discriminator,
     Field,
     NonNegativeFloat,
     PositiveFloat,
-    PositiveInt,
     Tag,
     model_validator,
 )
 
 from bytelatent.core.built_ins import OBJECTIVES
-from bytelatent.core.errors import UserError
-from bytelatent.core.inference import InferenceConfig
-from bytelatent.core.schema import Heads, RecordKind, RewardToken, Section
-
-Share = Annotated[float, Field(ge=0, le=1)]
-# What an objective asks of the head, which decides the memory that the loss takes.
-HeadWork = Literal["cross_entropy", "log_probs", "entropies", "few_logits", "values"]
-OwnRecords = Literal["text", "demonstrations", "pairs"]
-
-
-class HeldModel(NamedTuple):
-    key: str
-    """Of the section that says how it is held."""
-    config: InferenceConfig
-    ranks: int
+from bytelatent.core.schema import RecordKind, RewardToken
+from bytelatent.objectives.base_config import (
+    ObjectiveSection,
+    OwnRecords,
+    PairLoss,
+    Referenced,
+    Share,
+)
+from bytelatent.objectives.online_config import GrpoConfig, OnlineDpoConfig, PpoConfig
 
 
-class _Objective(Section):
-    reads: ClassVar[RecordKind] = "text"
-    heads: ClassVar[Heads] = "vocabulary"
-    head_work: ClassVar[HeadWork] = "cross_entropy"
-    network_section: ClassVar[str | None] = None
-    """The section of `model` that it trains, and adds to a model that lacks it."""
-    may_have_reference: ClassVar[bool] = False
-
-    @property
-    def needs_reference(self) -> bool:
-        return False
-
-    @property
-    def holds_reference(self) -> bool:
-        """Whether the reference model stays in memory while the run trains."""
-        return self.needs_reference
-
-    @property
-    def has_pairs(self) -> bool:
-        """Whether a row has two branches that share a prompt."""
-        return self.reads in ("pairs", "outcomes")
-
-    @property
-    def rows_per_record(self) -> int:
-        return 1
-
-    @property
-    def appended_tokens(self) -> int:
-        """That a row may have beyond `data.seq_len`."""
-        return 0
-
-    @property
-    def most_scored_tokens(self) -> int | None:
-        """In a row, if not all of them can be."""
-        return None
-
-    def held_models(self, ranks: int) -> list[HeldModel]:
-        """Those that it runs without gradients, in a job of so many ranks."""
-        return []
-
-    def settled(self, saved: Mapping[str, Any] | None) -> Self:
-        """With values for the keys that follow the run's start. `saved` is a checkpoint's."""
-        return self
-
-    def with_reward_function(self) -> Self:
-        """For a run whose `Trainer` is given one."""
-        raise UserError("A reward is for the objectives grpo, ppo and online_dpo.")
-
-
-class CrossEntropyConfig(_Objective):
+class CrossEntropyConfig(ObjectiveSection):
     z_loss: NonNegativeFloat = 0.0
     """next_token, sft: weight of the squared logarithm of the softmax's denominator."""
 
@@ -95,7 +39,7 @@ class SftConfig(CrossEntropyConfig):
     name: Literal["sft"] = "sft"
 
 
-class BlockDiffusionConfig(_Objective):
+class BlockDiffusionConfig(ObjectiveSection):
     reads = "canvases"
     network_section = "diffusion"
 
@@ -106,40 +50,6 @@ class BlockDiffusionConfig(_Objective):
     """block_diffusion: the chance that an example is told what a first pass predicted."""
     encoder_weight: NonNegativeFloat = 1.0
     """block_diffusion: weight of the next-token loss on the clean text."""
-
-
-class Referenced(_Objective):
-    may_have_reference = True
-
-    reference: str | None = None
-    """dpo, RL: the model to stay close to. Unset, the one that the run starts from."""
-
-    @property
-    def needs_reference(self) -> bool:
-        return True
-
-    def caveats(self) -> Iterator[str]:
-        if self.reference and not self.needs_reference:
-            yield "With objective.kl_coef=0, objective.reference is never read."
-
-
-class PairLoss(_Objective):
-    head_work = "log_probs"
-
-    beta: PositiveFloat = 0.1
-    """Preferences: multiplies the margin between the two sides."""
-    loss: Literal["sigmoid", "hinge", "ipo"] = "sigmoid"
-    """Preferences: of that margin. ipo takes each side's mean over its tokens."""
-    label_smoothing: Annotated[float, Field(ge=0, lt=0.5)] = 0.0
-    """Preferences: the chance that a label is wrong, for the sigmoid loss."""
-    sft_weight: NonNegativeFloat = 0.0
-    """Preferences: weight of an added next-token loss on the chosen side."""
-
-    @model_validator(mode="after")
-    def _check_smoothing(self) -> Self:
-        if self.label_smoothing and self.loss != "sigmoid":
-            raise ValueError("objective.label_smoothing needs objective.loss=sigmoid.")
-        return self
 
 
 class DpoConfig(Referenced, PairLoss):
@@ -163,7 +73,7 @@ class SimpoConfig(PairLoss):
     """simpo: by how much the chosen side's mean log-probability should lead."""
 
 
-class OrmConfig(_Objective):
+class OrmConfig(ObjectiveSection):
     reads, heads = "outcomes", "value"
     head_work = "values"
     free_on_resume = ("reward_token",)  # The examples are compared, in which it may change nothing.
@@ -178,7 +88,7 @@ class OrmConfig(_Objective):
         return self.model_copy(update={"reward_token": self.reward_token or began_with})
 
 
-class PrmConfig(_Objective):
+class PrmConfig(ObjectiveSection):
     reads = "steps"
     head_work = "few_logits"
     name: Literal["prm"] = "prm"
@@ -186,128 +96,6 @@ class PrmConfig(_Objective):
     """prm: the text after each step, at which the model judges it."""
     reward_tokens: tuple[str, str] = ("+", "-")
     """prm: the tokens that stand for a right and for a wrong step."""
-
-
-class RewardConfig(Section):
-    model: str | None = None
-    """RL: an outcome reward model. The rewards that are set add up."""
-    verifier: bool | None = None
-    """RL: 1 if the final number is the record's answer. Unset, only if there is no other reward."""
-    function: Annotated[str, Field(pattern=r".:\w+$")] | None = None
-    """RL: file.py:name of a function (prompt, completion, record) -> reward."""
-    missing_eos_penalty: NonNegativeFloat = 0.0
-    """RL: taken off the reward of a completion that did not end by itself."""
-
-    @property
-    def verifies(self) -> bool:
-        return not (self.model or self.function) if self.verifier is None else self.verifier
-
-    def models_to_read(self, is_resumed: bool) -> list[str]:
-        return [self.model] if self.model else []
-
-
-class RolloutConfig(InferenceConfig):
-    """It holds the sampling replica and a reward model."""
-
-    free_on_resume = ("gpus", "tp_size", "ep_size", "fsdp_type", "max_tokens")
-
-    max_new_tokens: PositiveInt = 256
-    """RL: most tokens in a completion."""
-    temperature: PositiveFloat = 1.0
-    """RL: of sampling, and so of the policy that is trained."""
-    minibatches: PositiveInt = 1
-    """RL: global batches that are sampled at once, and then trained on in turn."""
-    epochs: PositiveInt = 1
-    """RL: times that those are gone through."""
-    gpus: PositiveInt | None = None
-    """RL: GPUs of a separate job that samples. Unset, the training ranks do."""
-
-
-class Online(Referenced):
-    reads = "prompts"
-    reward: RewardConfig = RewardConfig()
-    rollout: RolloutConfig = RolloutConfig()
-
-    @property
-    def completions_per_prompt(self) -> int:
-        return 2
-
-    @property
-    def most_scored_tokens(self) -> int:
-        completions_in_a_row = self.completions_per_prompt // self.rows_per_record
-        return completions_in_a_row * self.rollout.max_new_tokens
-
-    @property
-    def appended_tokens(self) -> int:
-        """A row has room for its prompt and one completion. A pair's second one comes on top."""
-        return self.most_scored_tokens - self.rollout.max_new_tokens
-
-    def held_models(self, ranks: int) -> list[HeldModel]:
-        sampler = HeldModel("objective.rollout", self.rollout, self.rollout.gpus or ranks)
-        reward_model = HeldModel("objective.rollout", self.rollout, ranks)
-        return [sampler, reward_model] if self.reward.model else [sampler]
-
-    def with_reward_function(self) -> Self:
-        reward = self.reward.model_copy(update={"verifier": bool(self.reward.verifier)})
-        return self.model_copy(update={"reward": reward})
-
-
-class PolicyGradientConfig(Online):
-    head_work = "entropies"
-
-    samples: PositiveInt = 8
-    """grpo, ppo: completions of each prompt."""
-    clip: PositiveFloat = 0.2
-    """grpo, ppo: how far a token's probability ratio may move and still be rewarded."""
-    kl_coef: NonNegativeFloat = 0.3
-    """grpo, ppo: weight of the KL divergence from the reference. 0 needs no reference."""
-    entropy_coef: NonNegativeFloat = 0.0
-    """grpo, ppo: weight of a bonus for entropy."""
-    whiten: bool = True
-    """grpo, ppo: give advantages a deviation of 1, in each group or in the whole rollout."""
-    average: Literal["token", "sequence"] = "token"
-    """grpo, ppo: what counts equally in the loss."""
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.kl_coef > 0
-
-    @property
-    def completions_per_prompt(self) -> int:
-        return self.samples
-
-    @property
-    def rows_per_record(self) -> int:
-        return self.samples
-
-
-class GrpoConfig(PolicyGradientConfig):
-    name: Literal["grpo"] = "grpo"
-    samples: Annotated[int, Field(ge=2)] = 8
-    kl_coef: NonNegativeFloat = 0.04
-
-
-class PpoConfig(PolicyGradientConfig):
-    heads = "both"
-    name: Literal["ppo"] = "ppo"
-    samples: PositiveInt = 1
-    entropy_coef: NonNegativeFloat = 0.001
-    gamma: Share = 1.0
-    """ppo: discount for each token."""
-    lam: Share = 0.95
-    """ppo: lambda of generalised advantage estimation."""
-    value_coef: PositiveFloat = 0.5
-    """ppo: weight of the critic's loss. The critic is a second head on the policy."""
-    value_clip: PositiveFloat = 0.2
-    """ppo: how far a value may move from the rollout's and still lower that loss."""
-
-
-class OnlineDpoConfig(Online, PairLoss):
-    name: Literal["online_dpo"] = "online_dpo"
-
-    @property
-    def has_pairs(self) -> bool:
-        return True
 
 
 class OwnObjectiveConfig(Referenced):
@@ -360,14 +148,14 @@ ObjectiveConfig = Annotated[
     Discriminator(_tag_of),
 ]
 # The built-in objectives' sections, by name.
-SECTIONS: dict[str, type[_Objective]] = {
+SECTIONS: dict[str, type[ObjectiveSection]] = {
     tag.tag: section
     for section, tag in map(get_args, get_args(get_args(ObjectiveConfig)[0]))
     if OBJECTIVES.is_built_in(tag.tag)
 }
 
 
-def section_of(values: Mapping[str, Any]) -> type[_Objective]:
+def section_of(values: Mapping[str, Any]) -> type[ObjectiveSection]:
     """The class that these values will be validated as."""
     return SECTIONS.get(str(values.get("name")), OwnObjectiveConfig)
 

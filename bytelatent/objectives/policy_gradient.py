@@ -13,7 +13,7 @@ from torch import Tensor
 from bytelatent.core.batch import Batch
 from bytelatent.core.built_ins import register_objective
 from bytelatent.core.protocols import Head, Objective
-from bytelatent.objectives.config import PolicyGradientConfig, PpoConfig
+from bytelatent.objectives.online_config import PolicyGradientConfig, PpoConfig
 
 
 @register_objective("grpo")

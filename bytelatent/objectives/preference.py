@@ -10,7 +10,9 @@ from torch import Tensor
 from bytelatent.core.batch import Batch
 from bytelatent.core.built_ins import register_objective
 from bytelatent.core.protocols import Head, Objective
-from bytelatent.objectives.config import OnlineDpoConfig, PairLoss, SimpoConfig
+from bytelatent.objectives.base_config import PairLoss
+from bytelatent.objectives.config import SimpoConfig
+from bytelatent.objectives.online_config import OnlineDpoConfig
 
 
 class _OnPairs(Objective):

@@ -1,7 +1,7 @@
 """Estimates the bytes that the head and the loss take."""
 
 from bytelatent.models.ops.chunked import CHUNK_LOGITS
-from bytelatent.objectives.config import HeadWork
+from bytelatent.objectives.base_config import HeadWork
 from bytelatent.planning.setting import Setting
 
 # What is asked of the head -> the bytes for each logit of a chunk, in fp32 and in bf16.

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from bytelatent.objectives.config import GrpoConfig, PpoConfig
+from bytelatent.objectives.online_config import GrpoConfig, PpoConfig
 
 
 @dataclass

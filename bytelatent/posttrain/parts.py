@@ -2,7 +2,7 @@
 
 from bytelatent.core.errors import UserError
 from bytelatent.generation.config import GeneratorConfig, Sampling
-from bytelatent.objectives import config as configs
+from bytelatent.objectives.online_config import Online
 from bytelatent.parallel.world import World
 from bytelatent.posttrain.rewards import RewardFunction, load_function, verifier
 from bytelatent.posttrain.sampling import Judge
@@ -10,7 +10,7 @@ from bytelatent.pretrained.loading import lay_out, load_text_model
 from bytelatent.pretrained.locate import locate
 
 
-def build_judge(config: configs.Online, own: RewardFunction | None, world: World) -> Judge:
+def build_judge(config: Online, own: RewardFunction | None, world: World) -> Judge:
     """Collective. `own` takes the place of the config's function."""
     reward, model = config.reward, None
     with world.together():
@@ -31,7 +31,7 @@ def build_judge(config: configs.Online, own: RewardFunction | None, world: World
     return Judge(functions, reward.missing_eos_penalty, world, model)
 
 
-def sampling_of(config: configs.Online) -> Sampling:
+def sampling_of(config: Online) -> Sampling:
     """Only a temperature, which the trainer can apply too: a cut-off would bias its gradient."""
     rollout = config.rollout
     return Sampling(max_new_tokens=rollout.max_new_tokens, temperature=rollout.temperature)

@@ -10,7 +10,8 @@ from bytelatent.data.examples.plan import Plan
 from bytelatent.data.examples.store import Examples
 from bytelatent.data.sources import Source
 from bytelatent.data.tokenizers import Tokenizer
-from bytelatent.objectives.config import ObjectiveConfig, Online, OrmConfig, PrmConfig
+from bytelatent.objectives.config import ObjectiveConfig, OrmConfig, PrmConfig
+from bytelatent.objectives.online_config import Online
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from bytelatent.core.seeds import derive_seed
 from bytelatent.data.examples.example import Example
 from bytelatent.data.examples.loader import Collator, Cursor
 from bytelatent.data.examples.plan import Plan
-from bytelatent.objectives.config import GrpoConfig, Online, PolicyGradientConfig, PpoConfig
+from bytelatent.objectives.online_config import GrpoConfig, Online, PolicyGradientConfig, PpoConfig
 from bytelatent.parallel.world import World
 from bytelatent.posttrain.advantages import Sample, credit_by_critic, credit_within_groups
 from bytelatent.posttrain.reference import log_probs

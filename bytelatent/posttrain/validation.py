@@ -16,7 +16,7 @@ from bytelatent.generation.batching import batches_by_length
 from bytelatent.generation.config import GeneratorConfig
 from bytelatent.generation.text_model import TextModel
 from bytelatent.objectives.building import build_objective
-from bytelatent.objectives.config import Online
+from bytelatent.objectives.online_config import Online
 from bytelatent.parallel.world import World
 from bytelatent.posttrain.judging import run
 from bytelatent.posttrain.parts import build_judge, sampling_of

@@ -17,7 +17,13 @@ LIBRARY = Path(bytelatent.__file__).parent
 # and recipes have words for all of them.
 SHARED = (
     *("core/built_ins.py", "config/schema.py", "config/refusals.py", "models/config.py"),
-    *("objectives/config.py", "convert/", "pretrained/hf/", "pretrained/peft"),
+    *(
+        "objectives/config.py",
+        "objectives/base_config.py",
+        "convert/",
+        "pretrained/hf/",
+        "pretrained/peft",
+    ),
     *("models/architecture.py", "models/checks.py", "models/split_checks.py"),  # of that schema
 )
 # A feature -> the words that name it, its own modules, and where it is offered to users.
@@ -53,7 +59,7 @@ FEATURES = {
         (
             *("posttrain/", "run/posttrain/", "data/examples/"),
             *("objectives/preference.py", "objectives/policy_gradient.py"),
-            "objectives/process_reward.py",
+            *("objectives/process_reward.py", "objectives/online_config.py"),
         ),
         (
             *("api/language_model.py", "system/run_folder.py", "reporting/sections.py"),

@@ -252,7 +252,7 @@ def test_ppo_follows_the_formulas(base, tuned, tmp_path):
 
 
 def test_advantages_take_the_critics_values_into_account():
-    from bytelatent.objectives.config import PpoConfig
+    from bytelatent.objectives.online_config import PpoConfig
     from bytelatent.posttrain.advantages import Sample, credit_by_critic
 
     sample = Sample(0, [1], [5, 6], 2.0, {"old": [-1.0, -1.0], "values": [0.5, 1.0]})

@@ -5,7 +5,7 @@ A reward model is left out, since only its own files say how large it is.
 
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import ESTIMATES
-from bytelatent.objectives.config import Online, RolloutConfig
+from bytelatent.objectives.online_config import Online, RolloutConfig
 from bytelatent.planning.estimates import Estimate
 from bytelatent.planning.setting import BYTES, Setting
 

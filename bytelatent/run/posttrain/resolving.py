@@ -13,7 +13,8 @@ from bytelatent.data.examples.resuming import continued
 from bytelatent.data.repetition import warn_of_repeated_examples
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.models.config import ModelConfig
-from bytelatent.objectives.config import Online, Referenced
+from bytelatent.objectives.base_config import Referenced
+from bytelatent.objectives.online_config import Online
 from bytelatent.posttrain.recipe import Recipe
 from bytelatent.pretrained.locate import locate, origin_of
 from bytelatent.run.preflight import Preflight

@@ -17,8 +17,8 @@ from bytelatent.models.building import on_meta
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.lora.adapters import adapt
 from bytelatent.models.lora.config import LoraConfig
-from bytelatent.objectives.config import Online
 from bytelatent.objectives.next_token import NextToken
+from bytelatent.objectives.online_config import Online
 from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
 from bytelatent.posttrain import remote

@@ -7,7 +7,9 @@ from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import STAND_INS
 from bytelatent.core.byte_ids import FIRST_BYTE
 from bytelatent.data.tokenizers import ByteTokenizer
-from bytelatent.objectives.config import Online, PrmConfig, Referenced
+from bytelatent.objectives.base_config import Referenced
+from bytelatent.objectives.config import PrmConfig
+from bytelatent.objectives.online_config import Online
 from bytelatent.posttrain.rewards import Question
 from bytelatent.posttrain.rollouts import Rollouts
 from bytelatent.posttrain.sampling import Completion, Judge, Order, Replica

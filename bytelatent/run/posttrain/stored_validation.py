@@ -10,7 +10,7 @@ from bytelatent.data.formats.reading import format_of, read_records
 from bytelatent.data.sources import Source
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.validation import TextValidation, Validation
-from bytelatent.objectives.config import Online
+from bytelatent.objectives.online_config import Online
 from bytelatent.posttrain.validation import ExampleValidation
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.references import reference_of
