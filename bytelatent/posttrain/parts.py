@@ -2,7 +2,7 @@
 
 from bytelatent.core.errors import UserError
 from bytelatent.generation.config import GeneratorConfig, Sampling
-from bytelatent.objectives.online_config import Online
+from bytelatent.objectives.online_config import Online, RolloutConfig
 from bytelatent.parallel.world import World
 from bytelatent.posttrain.rewards import RewardFunction, load_function, verifier
 from bytelatent.posttrain.sampling import Judge
@@ -31,7 +31,6 @@ def build_judge(config: Online, own: RewardFunction | None, world: World) -> Jud
     return Judge(functions, reward.missing_eos_penalty, world, model)
 
 
-def sampling_of(config: Online) -> Sampling:
+def sampling_of(rollout: RolloutConfig) -> Sampling:
     """Only a temperature, which the trainer can apply too: a cut-off would bias its gradient."""
-    rollout = config.rollout
     return Sampling(max_new_tokens=rollout.max_new_tokens, temperature=rollout.temperature)

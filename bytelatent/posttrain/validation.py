@@ -91,7 +91,7 @@ class ExampleValidation:
         """Of one sample for each prompt, with the same random numbers at every step."""
         questions = [question_in(plan, row, self.recipe.data.prompts_as_chat) for row in rows]
         orders = [(q.tokens, derive_seed(0, "held out", n)) for n, q in enumerate(questions)]
-        completions = complete(model, world, sampling_of(config), orders)
+        completions = complete(model, world, sampling_of(config.rollout), orders)
         judge = build_judge(config, self.reward, world)
         return {
             "reward": fmean(judge(list(zip(questions, completions, strict=True)))),

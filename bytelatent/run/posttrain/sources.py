@@ -1,7 +1,6 @@
 """Builds the batch sources of post-training."""
 
 import hashlib
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,8 +10,6 @@ import torch
 
 from bytelatent.core.protocols import BatchSource, Executor
 from bytelatent.data.examples.loader import Collator, Cursor, PlannedRows
-from bytelatent.generation.config import GeneratorConfig
-from bytelatent.generation.text_model import TextModel
 from bytelatent.models.building import on_meta
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.lora.adapters import adapt
@@ -21,26 +18,18 @@ from bytelatent.objectives.next_token import NextToken
 from bytelatent.objectives.online_config import Online
 from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
-from bytelatent.posttrain import remote
-from bytelatent.posttrain.parts import build_judge, sampling_of
-from bytelatent.posttrain.recipe import Recipe
+from bytelatent.posttrain.parts import build_judge
 from bytelatent.posttrain.reference import WithReference, cached_scorer, log_probs
 from bytelatent.posttrain.rollouts import Rollouts
-from bytelatent.posttrain.sampling import Replica, Sampler, live_weights
-from bytelatent.pretrained.base import Pretrained
-from bytelatent.pretrained.loading import lay_out, load_decoder
 from bytelatent.pretrained.references import reference_of
 from bytelatent.pretrained.starting import fill_from, load_adapters
-from bytelatent.run.clusters import side_cluster
 from bytelatent.run.feature import SourceMaker
 from bytelatent.run.models import build_executor, materialize
-from bytelatent.run.posttrain.resolving import recipe_of
+from bytelatent.run.posttrain.samplers import build_sampler
 from bytelatent.run.preflight import Preflight
 from bytelatent.system.files import cache_dir
-from bytelatent.system.plugins import with_plugins
 
 _FLEX_BLOCK = 128
-_SAMPLING_MINUTES = 24 * 60  # After these, another job takes over.
 
 
 def prepare_source(run: Preflight, world: World) -> SourceMaker:
@@ -56,7 +45,7 @@ def prepare_source(run: Preflight, world: World) -> SourceMaker:
 
         def rollouts(model: Decoder, policy: Executor) -> BatchSource:
             reference = build_reference(run, world) if objective.needs_reference else None
-            sampler = _sampler(run, objective, model, world)
+            sampler = build_sampler(run, objective.rollout, model, world)
             source = Rollouts(
                 objective, cursor, collate, sampler, judge, policy, reference, world, config.seed
             )
@@ -126,37 +115,3 @@ def _reference_cache(run: Preflight, rows: int, world: World) -> Path:
     facts += [run.config.distributed.model_dump(exclude={"timeout_minutes"})]
     facts += [torch.__version__, device_name(world.device)]
     return cache_dir("references") / f"{hashlib.sha256(repr(facts).encode()).hexdigest()[:32]}.f32"
-
-
-def _sampler(run: Preflight, config: Online, model: Decoder, world: World) -> Sampler:
-    shape = run.manifest.model.model_copy(update={"heads": "vocabulary"})
-    holding = GeneratorConfig.among(config.rollout)
-    recipe = recipe_of(run.config, run.corpus.tokenizer)
-    build = partial(_empty_replica, Pretrained("", shape, _no_weights, None), holding, recipe)
-    weights, sampling = partial(live_weights, model, world), sampling_of(config)
-    if config.rollout.gpus is None:
-        return Replica(*build(world), sampling, weights)
-
-    def submit(function: Callable[[], None]) -> Any:
-        job = partial(with_plugins, run.plugin_copies, function)
-        minutes = getattr(run.config.launcher, "time_minutes", None) or _SAMPLING_MINUTES
-        gpus, unit = config.rollout.gpus or 1, config.rollout.tp_size
-        cluster = side_cluster(run.config, "rollouts", gpus, unit, minutes)
-        return cluster.submit(job, run.folder.logs / "rollouts")
-
-    serve = partial(remote.serve, build=build, sampling=sampling)
-    return remote.RemoteSampler(run.folder.path / ".rollouts", submit, serve, weights, world)
-
-
-def _no_weights() -> Callable[[object], None]:
-    return lambda tensors: None
-
-
-def _empty_replica(
-    shape: Pretrained, holding: GeneratorConfig, recipe: Recipe, world: World
-) -> tuple[TextModel, World]:
-    world, tokenizer = lay_out(shape, holding, world), recipe.tokenizer
-    decoder = load_decoder(shape, holding, world)
-    return TextModel(
-        decoder, tokenizer, recipe.data.add_bos, tokenizer.eos_id, holding.max_tokens
-    ), world
