@@ -62,7 +62,7 @@ LAYERS = Registry(
         "parallel_mtp": "bytelatent.models.mtp.modules",
     },
 )
-# Each is a function that yields a batch's tokens, step by step.
+# Each is a function that yields its rows' tokens, step by step.
 DECODINGS = Registry(
     "decoding",
     {

@@ -30,7 +30,7 @@ _running: ContextVar[SlotLayer] = ContextVar("running")
 
 @contextmanager
 def compiled_steps(model: Decoder) -> Iterator[None]:
-    """Within it, blocks run compiled in each pass that goes on from a `SlotCache`.
+    """Within it, blocks run compiled in each pass that goes on from a cache of slots.
 
     Prompts run uncompiled: they are read once, and their matmuls take far longer than the rest.
     """
@@ -76,9 +76,10 @@ class _StepForward:
         shortcuts: ShortcutInputs | None = None,
     ) -> Any:
         inputs = (x, rotation, attend, borrowed, token_info, shortcuts)
-        if not isinstance(attend, SlotLayer):
+        if not isinstance(attend, Cached):
             return self.otherwise(*inputs)
-        if attend.is_new:  # not by `otherwise`, which training may have compiled for its own shape
+        if attend.is_new or not isinstance(attend, SlotLayer):
+            # Prompts do not go by `otherwise`, which training may have compiled for its own shape.
             return type(self.block).forward(self.block, *inputs)
         shortcuts = tree_map_only(Tensor, _as_one_row, shortcuts)
         rotation = rotation and Rotation(*map(_as_one_row, rotation))

@@ -18,7 +18,11 @@ class Continuation:
     stop: Sequence[str]
     end_ids: Collection[int]
     context_length: int
+    limit: int | None = None
+    """Most tokens that it may get, an end token included."""
     tokens: list[int] = field(default_factory=list)
+    log_probs: list[float] = field(default_factory=list)
+    """If they were asked for: of each of `tokens`, and then of any end token."""
     has_ended: bool = False
     """By an end token or a stop string."""
     end_token: int | None = None
@@ -28,7 +32,9 @@ class Continuation:
             self.has_ended, self.end_token = True, token
             return
         self.tokens.append(token)
-        self.has_ended = bool(self.stop) and len(self.text()) < len(self._decoded())
+        if self.stop:
+            text = self._decoded()
+            self.has_ended = any(stop in text for stop in self.stop)
 
     @property
     def is_out_of_room(self) -> bool:
@@ -36,7 +42,8 @@ class Continuation:
 
     @property
     def is_finished(self) -> bool:
-        return self.has_ended or self.is_out_of_room
+        is_at_limit = self.limit is not None and len(self.tokens) >= self.limit
+        return self.has_ended or self.is_out_of_room or is_at_limit
 
     def text(self) -> str:
         text = self._decoded()

@@ -22,6 +22,9 @@ class Conversation:
     messages: list[Message] = field(default_factory=list)
     """All of the user's and the assistant's."""
 
+    def __post_init__(self) -> None:
+        self._memory = self.model.new_memory()  # So a turn reads only what is new.
+
     def say(self, text: str) -> str:
         """Returns the reply."""
         return "".join(self.stream(text))
@@ -30,7 +33,8 @@ class Conversation:
         """Yields the reply in pieces. The exchange is remembered once it is whole."""
         question, reply = {"role": "user", "content": text}, ""
         seed = derive_seed(self.seed, "turn", len(self.messages))
-        for piece in self.model.stream(self._prompt(question), self.sampling, seed, on_draft):
+        prompt = self._prompt(question)
+        for piece in self.model.stream(prompt, self.sampling, seed, on_draft, self._memory):
             reply += piece
             yield piece
         self.messages += [question, {"role": "assistant", "content": reply}]

@@ -1,22 +1,36 @@
-"""Batched generation with a key and value cache."""
+"""Generation token by token, for any number of rows."""
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from bytelatent.core.built_ins import DECODINGS
-from bytelatent.core.transfers import Download, to_device
+from bytelatent.core.transfers import Download
+from bytelatent.generation.batching import Progress, batches_by_length, classes_by_length
 from bytelatent.generation.compiled import compiled_steps
 from bytelatent.generation.config import Sampling
-from bytelatent.generation.sampling import choose
-from bytelatent.models.cache import Cache
+from bytelatent.generation.continuous import ContinuousBatch
+from bytelatent.generation.padded import PaddedBatch
+from bytelatent.generation.rows import DecodingOptions, Row, Watch
+from bytelatent.generation.sampling import choose, log_probs_of
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.head import VocabularyHead
 
-# After each pass over a draft: a row, its likeliest tokens, and which of those were accepted.
-Watch = Callable[[int, list[int], list[bool]], None]
+# A GPU takes so many steps before the host waits to read their tokens. A row that has finished
+# meanwhile wastes half as many on average.
+_GPU_STEPS_PER_WAIT = 16
+
+
+class _Batch(Protocol):
+    rows: list[Row]
+    logits: Tensor
+
+    def feed(self, tokens: Tensor) -> None: ...
+
+    def refill(self) -> None: ...
 
 
 @DECODINGS.register("token_by_token")
@@ -29,96 +43,124 @@ def decode(
     is_finished: Callable[[int], bool],
     vocab_size: int | None = None,
     watch: Watch | None = None,
+    options: DecodingOptions | None = None,
 ) -> Iterator[dict[int, int]]:
-    """Yields, step by step, each unfinished row's next token.
+    """Yields, step by step, the next token of each row that is running.
 
-    `is_finished(row)` is asked after each step. Ids from `vocab_size` on are padding that the
-    tokenizer lacks, and are never chosen. There are no drafts to `watch`.
+    `is_finished(row)` is asked after each of a row's tokens. Ids from `vocab_size` on are padding
+    that the tokenizer lacks, and are never chosen. There are no drafts to `watch`.
     """
-    texts = {row: list(prompt) for row, prompt in enumerate(prompts)}
-    streams = [random.Random(seed) for seed in seeds]
+    options, config = options or DecodingOptions(), model.config
+    limits = options.limits or [sampling.max_new_tokens] * len(prompts)
+    rows = []
+    for number, (prompt, seed, limit) in enumerate(zip(prompts, seeds, limits, strict=True)):
+        room = config.context_length + 1 - len(prompt)  # The last token needs no position.
+        rows.append(Row(number, list(prompt), random.Random(seed), min(limit, room)))
+    run = _Run(model, sampling, is_finished, vocab_size, options)
     with compiled_steps(model):
-        batch = _Batch(model, list(texts.values()), sampling.max_new_tokens)
-        for left in reversed(range(sampling.max_new_tokens)):
-            tokens = choose(batch.logits[:, :vocab_size], sampling, [streams[row] for row in texts])
-            download = Download(tokens)
-            # A GPU starts on the next step while the host reads these tokens and turns them into
-            # text. A row that turns out to have finished has then taken one step too many.
-            runs_ahead = left > 0 and _is_asynchronous(model) and _can_all_go_on(model, texts)
-            if runs_ahead:
-                batch.feed(tokens)
-            chosen = dict(zip(texts, download.result().tolist(), strict=True))
-            yield chosen
+        if config.short_context is None:
+            yield from run.steps(rows)
+        else:
+            yield from _short_and_then_long(run, rows, config.short_context)
 
-            going = {place: row for place, row in enumerate(texts) if not is_finished(row)}
-            if not going or not left:
+
+@dataclass(frozen=True)
+class _Run:
+    model: Decoder
+    sampling: Sampling
+    is_finished: Callable[[int], bool]
+    vocab_size: int | None
+    options: DecodingOptions
+
+    def steps(self, rows: Sequence[Row]) -> Iterator[dict[int, int]]:
+        rows = [row for row in rows if row.left > 0]
+        progress = Progress(len(rows))
+        for batch in self._batches(rows):
+            batch.refill()
+            while batch.rows:
+                tokens, log_probs = self._take_steps(batch)
+                yield from self._hand_out(batch.rows, tokens, log_probs)
+                if any(row.left for row in batch.rows):
+                    batch.feed(tokens[-1])
+                progress.add(sum(not row.left for row in batch.rows))
+                batch.refill()
+
+    def _batches(self, rows: Sequence[Row]) -> Iterator[_Batch]:
+        model, max_tokens, memory = self.model, self.options.max_tokens, self.options.memory
+        most = max((row.left for row in rows), default=0)
+        lengths = [len(row.prompt) + most for row in rows]
+        if not model.config.network.packs_prompts:
+            for numbers in batches_by_length(lengths, max_tokens, reports_progress=False):
+                yield PaddedBatch(model, [rows[number] for number in numbers])
+            return
+
+        if model.config.short_context is not None:
+            memory = None  # The keys of a text would not hold once it has grown long.
+        openings = [None] * len(rows) if memory is None else memory.recall([r.prompt for r in rows])
+        max_tokens -= 0 if memory is None else memory.room
+        for numbers in classes_by_length(lengths, max_tokens):
+            own_rows, own_openings = [rows[n] for n in numbers], [openings[n] for n in numbers]
+            yield ContinuousBatch(model, own_rows, own_openings, max_tokens, memory)
+
+    def _take_steps(self, batch: _Batch) -> tuple[Tensor, Tensor | None]:
+        """Tokens and any log-probabilities, [steps, rows and filler]. The last are not yet fed."""
+        steps = min(_steps_per_wait(self.model), max(row.left for row in batch.rows))
+        tokens: list[Tensor] = []
+        log_probs = []
+        idle = random.Random(0)  # for the rows whose tokens nobody will read
+        for step in range(steps):
+            if tokens:
+                batch.feed(tokens[-1])
+            logits = batch.logits[:, : self.vocab_size]
+            streams = [row.stream if step < row.left else idle for row in batch.rows]
+            streams += [idle] * (len(logits) - len(streams))
+            tokens.append(choose(logits, self.sampling, streams))
+            if self.options.on_log_prob is not None:
+                log_probs.append(log_probs_of(tokens[-1], logits, self.sampling))
+        return torch.stack(tokens), torch.stack(log_probs) if log_probs else None
+
+    def _hand_out(
+        self, rows: Sequence[Row], tokens: Tensor, log_probs: Tensor | None
+    ) -> Iterator[dict[int, int]]:
+        # As one tensor, so that the host waits once. float64 holds any id exactly.
+        both = (
+            tokens[None]
+            if log_probs is None
+            else torch.stack([tokens.double(), log_probs.double()])
+        )
+        results = Download(both).result()
+        for ids, chances in zip(results[0].long().tolist(), results[-1].tolist(), strict=True):
+            going = {place: row for place, row in enumerate(rows) if row.left}
+            if not going:
                 return
-            for row, token in chosen.items():
-                texts[row].append(token)
-            texts = {row: texts[row] for row in going.values()}
-            if any(len(text) - 1 == model.config.short_context for text in texts.values()):
-                batch = _Batch(model, list(texts.values()), left)  # its keys rotate anew
-                continue
-            if len(going) < len(chosen):
-                tokens = tokens[batch.keep(list(going))]
-            if not runs_ahead:
-                batch.feed(tokens)
+            if (on_log_prob := self.options.on_log_prob) is not None:
+                for place, row in going.items():
+                    on_log_prob(row.number, chances[place])
+            yield {row.number: ids[place] for place, row in going.items()}
+            for place, row in going.items():
+                row.tokens.append(ids[place])
+                row.left = 0 if self.is_finished(row.number) else row.left - 1
 
 
-def _is_asynchronous(model: Decoder) -> bool:
-    return model.device.type == "cuda"
+def _steps_per_wait(model: Decoder) -> int:
+    # A network that cannot pack its prompts reads each row's own bytes, and so waits anyway.
+    runs_ahead = model.device.type == "cuda" and model.config.network.packs_prompts
+    return _GPU_STEPS_PER_WAIT if runs_ahead else 1
 
 
-def _can_all_go_on(model: Decoder, texts: dict[int, list[int]]) -> bool:
-    """Whether each text has a position for its next token, and keeps its rotation with it."""
-    config = model.config
-    lengths = {len(text) for text in texts.values()}
-    return max(lengths) < config.context_length and config.short_context not in lengths
+def _short_and_then_long(run: _Run, rows: Sequence[Row], short: int) -> Iterator[dict[int, int]]:
+    """LongRoPE rotates a text of more than `short` tokens differently, from its first token on.
 
+    So a row stops where it grows long, and then waits to be read again.
+    """
+    beginnings = []
+    for row in rows:
+        most = min(row.left, short + 1 - len(row.prompt))
+        beginnings.append(Row(row.number, row.prompt, row.stream, most))
+    yield from run.steps(beginnings)
 
-class _Batch:
-    """The unfinished rows: their cache, and their next logits [rows, vocabulary]."""
-
-    def __init__(self, model: Decoder, texts: list[list[int]], new_tokens: int) -> None:
-        self._model, self._has_twin = model, False
-        self.logits, self._cache = read_prompts(model, texts, new_tokens)
-
-    def keep(self, places: list[int]) -> Tensor:
-        """Drops the other rows. Returns `places` on the device."""
-        kept = to_device(torch.tensor(places), self.logits.device)
-        self._cache.keep(places)
-        self.logits = self.logits[kept]
-        return kept
-
-    def feed(self, tokens: Tensor) -> None:
-        """Takes each row's next token, [rows]."""
-        rows = len(tokens)
-        # The compiler treats a size of 1 as a case of its own. So a lone row gets a twin, which
-        # costs a GPU next to nothing, since it reads the weights once for both.
-        if rows == 1 and _is_asynchronous(self._model):
-            if not self._has_twin:
-                self._cache.keep([0, 0])
-                self._has_twin = True
-            tokens = tokens.repeat(2)
-        positions = self._cache.advance(1)
-        logits = self._model(tokens[:, None], positions, VocabularyHead.logits, cache=self._cache)
-        self.logits = logits[:rows, 0]
-
-
-def read_prompts(model: Decoder, texts: list[list[int]], new_tokens: int) -> tuple[Tensor, Cache]:
-    """Each text's next logits, and a cache with room for the new tokens."""
-    length, device = max(map(len, texts)), model.device
-    padding = [length - len(text) for text in texts]
-    cache = model.new_cache(padding, length + new_tokens)
-    # LongRoPE must see each row's own length.
-    is_packed = model.config.short_context is None and model.config.network.packs_prompts
-    if not is_packed:
-        texts = [[0] * count + text for count, text in zip(padding, texts, strict=True)]
-    tokens = to_device(torch.tensor([token for text in texts for token in text]), device)
-    ends = to_device(torch.tensor(list(map(len, texts))).cumsum(0) - 1, device)
-
-    def last_logits(head: VocabularyHead, hidden: Tensor) -> Tensor:
-        return head.logits(hidden.flatten(0, 1)[ends])
-
-    positions = cache.advance(length, is_packed)
-    return model(tokens.view_as(positions), positions, last_logits, cache=cache), cache
+    for row, beginning in zip(rows, beginnings, strict=True):
+        has_ended = bool(beginning.tokens) and run.is_finished(row.number)
+        row.prompt = row.prompt + beginning.tokens
+        row.left = 0 if has_ended else row.left - len(beginning.tokens)
+    yield from run.steps(rows)

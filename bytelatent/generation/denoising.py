@@ -15,7 +15,8 @@ from bytelatent.core.seeds import derive_seed
 from bytelatent.core.transfers import to_device
 from bytelatent.generation.compiled import compiled_steps
 from bytelatent.generation.config import Sampling
-from bytelatent.generation.decoding import Watch, read_prompts
+from bytelatent.generation.padded import in_batches, read_prompts
+from bytelatent.generation.rows import Watch
 from bytelatent.models.cache import StackCache
 from bytelatent.models.diffusion.denoiser import Denoiser
 from bytelatent.models.head import VocabularyHead
@@ -31,6 +32,7 @@ class _Prediction(NamedTuple):
 
 
 @DECODINGS.register("denoising")
+@in_batches
 @torch.inference_mode()
 def denoise(
     model: Denoiser,

@@ -20,6 +20,13 @@ def choose(logits: Tensor, sampling: Sampling, streams: Sequence[random.Random])
     return tokens.gather(1, chosen).squeeze(1)
 
 
+def log_probs_of(tokens: Tensor, logits: Tensor, sampling: Sampling) -> Tensor:
+    """[rows]: at the temperature, which greedy decoding takes as 1, and before any cut-off."""
+    temperature = sampling.temperature or 1.0
+    scores = logits if temperature == 1 else logits / temperature
+    return scores.log_softmax(-1).gather(1, tokens[:, None]).squeeze(1)
+
+
 def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     """[..., vocabulary] -> the same: the probabilities by which `choose` samples."""
     tokens, shares, cumulative, last = _candidates(logits, sampling)

@@ -13,14 +13,15 @@ from bytelatent.core.transfers import to_device
 from bytelatent.generation.acceptance import Draft, Sampler
 from bytelatent.generation.compiled import compiled_steps
 from bytelatent.generation.config import Sampling
-from bytelatent.generation.decoding import Watch, decode
+from bytelatent.generation.decoding import decode
+from bytelatent.generation.padded import in_batches
+from bytelatent.generation.rows import DecodingOptions, Watch
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import VocabularyHead
 from bytelatent.models.slot_cache import new_stack_cache
 
 
 @DECODINGS.register("speculative")
-@torch.inference_mode()
 def decode_speculatively(
     model: Decoder,
     prompts: Sequence[Sequence[int]],
@@ -29,12 +30,28 @@ def decode_speculatively(
     is_finished: Callable[[int], bool],
     vocab_size: int | None = None,
     watch: Watch | None = None,
+    options: DecodingOptions | None = None,
 ) -> Iterator[dict[int, int]]:
     """As `decode`, but a step has tokens only for the rows that have got so far."""
     # Ranks in lockstep must all run the same blocks, and LongRoPE's keys change on the way.
-    if model.in_lockstep or model.config.short_context:
-        yield from decode(model, prompts, sampling, seeds, is_finished, vocab_size, watch)
-        return
+    cannot_draft = model.in_lockstep or model.config.short_context
+    # Whoever wants log-probabilities has many rows, which gain more from batching than from drafts.
+    wants_log_probs = options is not None and options.on_log_prob is not None
+    steps = decode if cannot_draft or wants_log_probs else _decode_with_drafts
+    return steps(model, prompts, sampling, seeds, is_finished, vocab_size, watch, options)
+
+
+@in_batches
+@torch.inference_mode()
+def _decode_with_drafts(
+    model: Decoder,
+    prompts: Sequence[Sequence[int]],
+    sampling: Sampling,
+    seeds: Sequence[int],
+    is_finished: Callable[[int], bool],
+    vocab_size: int | None,
+    watch: Watch | None,
+) -> Iterator[dict[int, int]]:
     left = dict.fromkeys(range(len(prompts)), sampling.max_new_tokens)  # by unfinished row
     sampler = Sampler(sampling, [random.Random(seed) for seed in seeds], vocab_size)
     with compiled_steps(model):

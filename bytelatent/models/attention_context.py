@@ -8,7 +8,7 @@ from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models import positions
 from bytelatent.models.block import Block
-from bytelatent.models.cache import Cache, StackCache
+from bytelatent.models.cache import Cache
 from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.mixers.mixer import MixFromCache, MixWholeRows, starts_in
 from bytelatent.models.ops import kernels
@@ -71,5 +71,4 @@ class AttentionContext:
         if self.cache is None:
             starts = starts_in(self.mask)
             return MixWholeRows(starts, self.mask.branch_ids, self.tensor_group, self.context)
-        assert isinstance(self.cache, StackCache)
         return MixFromCache(self.cache, layer, self.mask.positions, self.tensor_group)

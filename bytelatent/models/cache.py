@@ -13,6 +13,10 @@ from bytelatent.core.masks import MaskSpec
 from bytelatent.core.transfers import to_device
 from bytelatent.models.ops.kernels import Attend, Scores, Sdpa
 
+# The state before some tokens, and inputs [rows, length, ...] -> the output for those tokens, and
+# the state after them. A state is None at first, and then has tensors with the rows first.
+Recurrence = Callable[..., tuple[Tensor, Any]]
+
 
 class Cached(ABC):
     """One layer's `Attend`, which stores what it is given, and attends to all that is stored."""
@@ -32,10 +36,25 @@ class Cached(ABC):
 
 
 class Cache(ABC):
-    """Attention over everything fed so far. Call `advance` before each pass of the model."""
+    """What a model's pass needs to go on from earlier tokens."""
 
     has_open_block = False
     """The newest tokens see each other, and may be fed again and again."""
+
+    @abstractmethod
+    def attend(self, layer: int, window: int | None, scores: Scores) -> Cached: ...
+
+    def carry_state(self, layer: int, run: Recurrence, *inputs: Tensor) -> Tensor:
+        """Runs a recurrence over the newest tokens, from the state that the earlier ones left.
+
+        `inputs` and the output are laid out as the tokens are fed. Any filler before a row's
+        first token is zeros.
+        """
+        raise NotImplementedError
+
+
+class BatchCache(Cache):
+    """For rows that all start together. Call `advance` before each pass of the model."""
 
     @abstractmethod
     def advance(self, length: int, packed: bool = False, is_open_block: bool = False) -> Tensor:
@@ -49,11 +68,8 @@ class Cache(ABC):
         """Drops all other rows, which have finished. A row that is named twice gets a twin, which
         must be fed the same tokens."""
 
-    @abstractmethod
-    def attend(self, layer: int, window: int | None, scores: Scores) -> Cached: ...
 
-
-class StackCache(Cache):
+class StackCache(BatchCache):
     """The cache of one stack of blocks."""
 
     def __init__(self) -> None:
@@ -65,17 +81,15 @@ class StackCache(Cache):
         self._trial_length = 0
         self._states_on_trial: dict[int, list[Any]] = {}  # layer -> the state after each token
 
-    def carry_state(self, layer: int, run: Callable[[slice, Any], tuple[Tensor, Any]]) -> Tensor:
-        """`run` takes some of the newest tokens and the state before them, and returns its output
-        for those, [rows, tokens, ...], and the state after them."""
-        state = self.states.get(layer)
+    def carry_state(self, layer: int, run: Recurrence, *inputs: Tensor) -> Tensor:
+        state, rows = self.states.get(layer), [self.unpack(each) for each in inputs]
         if not self._trial_length:
-            output, self.states[layer] = run(slice(None), state)
-            return output
+            output, self.states[layer] = run(state, *rows)
+            return self.pack(output)
         # A state cannot be wound back, so each one is kept until it is known which is needed.
         outputs, self._states_on_trial[layer] = [], []
         for token in range(self._trial_length):
-            output, state = run(slice(token, token + 1), state)
+            output, state = run(state, *(each[:, token : token + 1] for each in rows))
             outputs.append(output)
             self._states_on_trial[layer].append(state)
         return torch.cat(outputs, dim=1)
@@ -180,9 +194,7 @@ class KVCache(StackCache):
             spec = MaskSpec(self._positions[:, seen], self._is_real[:, seen], window=window)
             spec = replace(spec, open_block_start=self._start) if self.has_open_block else spec
             kernel = Sdpa.lower(spec, scores, first_query=self._start)
-            # On a GPU, SDPA's own choice would be cuDNN, which builds a plan for each length.
-            is_on_gpu = self._positions.is_cuda
-            self._kernels[window] = replace(kernel, preferred="flash") if is_on_gpu else kernel
+            self._kernels[window] = without_plans(kernel, self._positions.device)
         return _PaddedLayer(self, layer, self._kernels[window])
 
     def store(self, layer: int, parts: Sequence[Tensor]) -> Tensor:
@@ -213,3 +225,8 @@ class _PaddedLayer(Cached):
     def store_only(self, *parts: Tensor) -> Attend:
         self.cache.store(self.layer, parts)
         return lambda *inputs: self.cache.pack(self.kernel(*map(self.cache.unpack, inputs)))
+
+
+def without_plans(kernel: Sdpa, device: torch.device) -> Sdpa:
+    """On a GPU, SDPA's own choice would be cuDNN, which builds a plan for each length."""
+    return replace(kernel, preferred="flash") if device.type == "cuda" else kernel

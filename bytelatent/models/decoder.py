@@ -14,7 +14,7 @@ from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import compute_weight
 from bytelatent.models.attention_context import AttentionContext
 from bytelatent.models.block import Block
-from bytelatent.models.cache import Cache
+from bytelatent.models.cache import BatchCache, Cache
 from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.feed_forward import TokenInfo
 from bytelatent.models.flops import attention_flops, matmul_flops
@@ -257,7 +257,7 @@ class Decoder(nn.Module):
         """The untied head, if only `_read` uses it, so that FSDP may gather it by itself."""
         return getattr(self, "output", None) if self.config.network.has_separate_head else None
 
-    def new_cache(self, padding: Sequence[int], capacity: int) -> Cache:
+    def new_cache(self, padding: Sequence[int], capacity: int) -> BatchCache:
         return new_stack_cache(self.config, padding, capacity, self.device)
 
     def keep(self, stages: Collection[Stage]) -> None:

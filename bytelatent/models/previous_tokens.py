@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.roles import Role
 from bytelatent.core.shards import compute_weight
-from bytelatent.models.cache import Cache, StackCache
+from bytelatent.models.cache import Cache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import Constant
 from bytelatent.models.layers import Embedding
@@ -31,15 +31,7 @@ class PreviousTokens(NamedTuple):
 def previous_tokens(tokens: Tensor, mask: MaskSpec, cache: Cache | None) -> PreviousTokens:
     """For each token, the last one before it that it may attend to."""
     if cache is not None:
-        assert isinstance(cache, StackCache)
-        rows = cache.unpack(tokens)
-
-        def shifted(span: slice, last: Tensor | None) -> tuple[Tensor, Tensor]:
-            new = rows[:, span]
-            before = new[:, :1] if last is None else last
-            return torch.cat([before, new[:, :-1]], dim=1), new[:, -1:].clone()
-
-        ids = cache.pack(cache.carry_state(_BEFORE_THE_LAYERS, shifted))
+        ids = cache.carry_state(_BEFORE_THE_LAYERS, _shifted, tokens)
         return PreviousTokens(ids, exist=mask.positions > 0)
 
     ids = tokens.roll(1, dims=1)
@@ -50,6 +42,11 @@ def previous_tokens(tokens: Tensor, mask: MaskSpec, cache: Cache | None) -> Prev
         begins_branch = (branches != 0) & (branches != branches.roll(1, dims=1))
         ids = torch.where(begins_branch, tokens.gather(1, end_of_prefix), ids)
     return PreviousTokens(ids, exist=(mask.positions > 0) & ~starts_in(mask))
+
+
+def _shifted(last: Tensor | None, new: Tensor) -> tuple[Tensor, Tensor]:
+    before = new[:, :1] if last is None else last
+    return torch.cat([before, new[:, :-1]], dim=1), new[:, -1:].clone()
 
 
 class Smear(nn.Module):

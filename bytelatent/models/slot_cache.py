@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 import torch
 import torch.nn.functional as F
@@ -21,12 +22,13 @@ def new_stack_cache(
     config: ModelConfig, padding: Sequence[int], capacity: int, device: torch.device
 ) -> StackCache:
     """`padding` counts each row's leading filler; `capacity` includes it."""
-    if _uses_slots(config, device):
+    if reads_ranges(config, device):
         return SlotCache(padding, capacity, device)
     return KVCache(to_device(torch.tensor(padding), device), capacity)
 
 
-def _uses_slots(config: ModelConfig, device: torch.device) -> bool:
+def reads_ranges(config: ModelConfig, device: torch.device) -> bool:
+    """Whether there is a kernel that is told a range of keys for each query, in place of a mask."""
     return device.type == "cuda" and (config.has_plain_scores or compiles_for_gpu())
 
 
@@ -153,11 +155,20 @@ class SlotCache(StackCache):
         )
 
 
+class Slots(Protocol):
+    """A cache that keeps all rows' keys in one run of slots."""
+
+    @property
+    def is_new(self) -> bool: ...
+
+    def store(self, layer: int, parts: Tensor) -> Tensor: ...
+
+
 @dataclass(frozen=True)
 class SlotLayer(Cached):
     """Its tensors may have their rows laid end to end, as [1, rows * length, heads, width]."""
 
-    cache: SlotCache
+    cache: Slots
     layer: int
     kernel: Attend
 

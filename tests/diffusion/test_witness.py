@@ -10,7 +10,7 @@ from safetensors.torch import load_file
 from transformers.models.diffusion_gemma import generation_diffusion_gemma as theirs
 
 import bytelatent as bl
-from bytelatent.generation.decoding import read_prompts
+from bytelatent.generation.padded import read_prompts
 from bytelatent.models.head import VocabularyHead
 from bytelatent.pretrained.export import export
 from bytelatent.pretrained.hf.families import FAMILIES

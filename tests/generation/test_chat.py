@@ -63,12 +63,17 @@ def test_a_template_that_fails_or_leaves_its_sandbox_is_refused(template, messag
 )
 def test_history_is_limited_by_turns_and_by_the_context(turns, context, remembered, tokenizer):
     decoder, fed = random_decoder(vocab_size=tokenizer.vocab_size, max_seqlen=context), []
-    decoder.embedding.register_forward_hook(lambda _, ids, __: fed.append(ids[0][0].tolist()))
+
+    def note_text(_, inputs):
+        tokens, positions = (each[0].tolist() for each in inputs[:2])
+        fed[positions[0] :] = tokens  # A turn may go on from the tokens of the last.
+
+    decoder.register_forward_pre_hook(note_text)
     model = TextModel(decoder, tokenizer, False, 0, 4096)
     chat = Conversation(model, Sampling(max_new_tokens=1), 0, "Be brief.", turns)
     for letter in "ABC":
         chat.say(f"#{letter}#")
-    prompt = tokenizer.decode(fed[-1])
+    prompt = tokenizer.decode(fed)
     assert "".join(letter for letter in "ABC" if f"#{letter}#" in prompt) == remembered
     assert prompt.startswith("system\nBe brief.")
     assert len(chat.messages) == 6

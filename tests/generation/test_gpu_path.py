@@ -7,14 +7,14 @@ from functools import cache
 
 import pytest
 import torch
-import torch.nn.functional as F
 
 from bytelatent.core.masks import MaskSpec
-from bytelatent.generation import compiled, decoding, denoising, speculation
+from bytelatent.generation import decoding, denoising, speculation
 from bytelatent.generation.config import Sampling
+from bytelatent.generation.rows import DecodingOptions
 from bytelatent.models import slot_cache
 from bytelatent.models.ops import kernels
-from bytelatent.models.ops.kernels import varlen
+from tests.generation.gpu_path import take_the_gpu_path
 from tests.generation.models import KINDS, small_model
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
@@ -22,76 +22,31 @@ pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 PROMPTS = [[5], [9, 8, 7, 6, 5, 4, 3], [7, 7, 9]]
 
 
-def attend_by_sequence(query, key, value, starts, key_starts, counts, is_causal, window, scale):
-    """What both kernels compute, on [tokens, heads, width]."""
-    outputs = []
-    for number, count in enumerate(counts.tolist()):
-        keys = slice(key_starts[number], key_starts[number] + count)
-        inputs = (query[starts[number] : starts[number + 1]], key[keys], value[keys])
-        distance = torch.arange(count - len(inputs[0]), count)[:, None] - torch.arange(count)
-        mask = ((distance >= 0) | (not is_causal)) & (distance < (window or count))
-        inputs = [each.transpose(0, 1) for each in inputs]
-        output = F.scaled_dot_product_attention(*inputs, mask, scale=scale, enable_gqa=True)
-        outputs.append(output.transpose(0, 1))
-    return torch.cat(outputs)
-
-
-def flash(query, key, value, **given):
-    starts, counts, left = given["cum_seq_q"], given["seqused_k"], given["window_size_left"]
-    assert given["max_q"] >= starts.diff().max() and given["max_k"] >= counts.max()
-    places = (starts, given["cum_seq_k"], counts)
-    window = None if left is None else left + 1
-    return [
-        attend_by_sequence(query, key, value, *places, given["is_causal"], window, given["scale"])
-    ]
-
-
-def efficient(query, key, value, **given):
-    starts = given["cu_seqlens_q"]
-    assert query.shape[2] == key.shape[2] and given["max_seqlen_q"] >= starts.diff().max()
-    places = (starts, given["cu_seqlens_k"], given["seqlen_k"])
-    mask = ({0: False, 2: True}[given["custom_mask_type"]], given["window_size"])
-    return [attend_by_sequence(query[0], key[0], value[0], *places, *mask, given["scale"])[None]]
-
-
-def take_the_gpu_path(monkeypatch, kernel, traces=False):
-    monkeypatch.setattr(varlen, "_flash_attention", flash)
-    monkeypatch.setattr(varlen, "_efficient_attention", efficient)
-    monkeypatch.setattr(varlen, "flash_takes", lambda query: kernel == "flash")
-    monkeypatch.setattr(slot_cache, "_uses_slots", lambda config, device: True)
-    monkeypatch.setattr(decoding, "_is_asynchronous", lambda model: True)
-    monkeypatch.setattr(compiled, "_compiles", lambda device: True)
-    block = compiled._run_block
-    block = torch.compile(block, backend="aot_eager", fullgraph=True) if traces else block
-    monkeypatch.setattr(compiled, "_compiled_block", lambda may_break: block)
-
-
 def generate(model, prompts=PROMPTS, lengths=(12, 3, 8)):
-    """Each row's tokens, and the logits that the sampler was given."""
-    rows, logits = [[] for _ in prompts], []
+    """Each row's tokens, and their log-probabilities or the logits of each canvas."""
+    rows, scores = [[] for _ in prompts], [[] for _ in prompts]
     sampling = Sampling(temperature=1.0, max_new_tokens=max(lengths))
-    sample, predict, choose = decoding.decode, denoising._Canvas._predict, decoding.choose
+    sample, predict = decoding.decode, denoising._Canvas._predict
     if model.config.diffusion:
         sample = denoising.denoise
         sampling = Sampling(max_new_tokens=max(lengths), denoising={"steps": 2})
 
-    def noting_choice(given, *others):
-        logits.append(given.cpu())
-        return choose(given, *others)
-
     def noting_prediction(canvas, head, hidden, temperature):
-        logits.append(head.logits(hidden).cpu())
+        scores.append(head.logits(hidden).cpu())
         return predict(canvas, head, hidden, temperature)
 
+    def is_finished(row):
+        return len(rows[row]) == lengths[row]
+
+    options = DecodingOptions(on_log_prob=lambda row, score: scores[row].append(score))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(decoding, "choose", noting_choice)
         patch.setattr(denoising._Canvas, "_predict", noting_prediction)
         for step in sample(
-            model, prompts, sampling, range(3), lambda n: len(rows[n]) == lengths[n]
+            model, prompts, sampling, range(len(prompts)), is_finished, options=options
         ):
             for row, token in step.items():
                 rows[row].append(token)
-    return rows, logits
+    return rows, scores
 
 
 @cache
@@ -106,7 +61,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("kernel", ["flash", "efficient"])
-def test_slots_give_the_logits_and_samples_of_the_padded_cache(kind, kernel, monkeypatch):
+def test_slots_give_the_scores_and_samples_that_masks_do(kind, kernel, monkeypatch):
     plain, model = expected(kind), small_model(kind)
     if kernel == "efficient" and kind in ("alibi", "soft-capping", "sinks", "capped diffusion"):
         plain = generate(model, PROMPTS[1:2], [5])  # both are FlexAttention's, so try a lone row

@@ -8,7 +8,7 @@ from transformers.models.recurrent_gemma.modeling_recurrent_gemma import Recurre
 
 import bytelatent as bl
 from bytelatent.core.shards import fill
-from bytelatent.generation.decoding import read_prompts
+from bytelatent.generation.padded import read_prompts
 from bytelatent.models.head import VocabularyHead
 from bytelatent.models.initial_values import initial_values
 from bytelatent.models.mixers.linear_rnns import channel_scan

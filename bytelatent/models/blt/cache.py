@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from bytelatent.core.transfers import to_device
-from bytelatent.models.cache import Cache, Cached
+from bytelatent.models.cache import BatchCache, Cached
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.ops.kernels import Scores
 from bytelatent.models.slot_cache import new_stack_cache
 
 
-class PatchCache(Cache):
+class PatchCache(BatchCache):
     """The caches of a BLT's four networks. It attends as that of the local decoder."""
 
     def __init__(

@@ -14,7 +14,7 @@ from bytelatent.models.blt.cache import PatchCache
 from bytelatent.models.blt.crossing import Pooling, Reading
 from bytelatent.models.blt.patcher import Patcher
 from bytelatent.models.blt.patching import Sample, entropy_of, hashes, offsets_in, patch_ends
-from bytelatent.models.cache import Cache
+from bytelatent.models.cache import BatchCache, Cache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder, Result, Unit
 from bytelatent.models.flops import attention_flops, matmul_flops
@@ -83,7 +83,7 @@ class ByteLatent(Decoder):
         constant = [Unit(each.module) for each in self.entropy.units] if self.entropy else []
         return [*constant, *tables, *map(Unit, before), *super().units]
 
-    def new_cache(self, padding: Sequence[int], capacity: int) -> Cache:
+    def new_cache(self, padding: Sequence[int], capacity: int) -> BatchCache:
         return PatchCache(self.config, padding, capacity, self.device)
 
     def forward(

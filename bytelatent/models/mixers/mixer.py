@@ -11,7 +11,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import compute_weight
-from bytelatent.models.cache import StackCache
+from bytelatent.models.cache import Cache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.splits import ContextSplit, TensorSplit
 
@@ -104,21 +104,18 @@ class MixWholeRows:
 class MixFromCache:
     """Runs a mixer over the newest tokens, from the state that the cache keeps for its layer."""
 
-    cache: StackCache
+    cache: Cache
     layer: int
     positions: Tensor
     tensor_group: Group
 
     @torch.compiler.disable
     def __call__(self, mixer: Mixer, x: Tensor) -> Tensor:
-        # A short prompt's filler comes first, and has position 0 as the prompt's first token does.
-        starts = self.cache.unpack(self.positions) == 0
-        x = self.cache.unpack(x)
+        def mix(state: Any, rows: Tensor, positions: Tensor) -> tuple[Tensor, Any]:
+            # A short prompt's filler comes first, and has position 0 as its first token does.
+            return _run(mixer, rows, positions == 0, state, self.tensor_group)
 
-        def mix(tokens: slice, state: Any) -> tuple[Tensor, Any]:
-            return _run(mixer, x[:, tokens], starts[:, tokens], state, self.tensor_group)
-
-        return self.cache.pack(self.cache.carry_state(self.layer, mix))
+        return self.cache.carry_state(self.layer, mix, x, self.positions)
 
 
 def _run(

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from bytelatent.generation.decoding import read_prompts
+from bytelatent.generation.padded import read_prompts
 from bytelatent.models.blt.model import ByteLatent
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.diffusion.denoiser import Denoiser

@@ -72,6 +72,16 @@ class FlexRanges:
         return cls(*_prepare(_Ranges(*ranges), keys, device), scores)
 
     @classmethod
+    def along_one_row(
+        cls, first: Tensor, own: Tensor, keys: int, scores: Scores, device: torch.device
+    ) -> "FlexRanges":
+        """Each of [queries] sees the keys from its `first` to its `own`."""
+        missing = max(0, FEWEST_KEYS - len(own))
+        first, own = (torch.cat([x, x[-1:].expand(missing)])[None] for x in (first, own))
+        prepared = _prepare(_Ranges(first, own, own), max(keys, FEWEST_KEYS), device)
+        return cls(*prepared, scores, is_one_row=True)
+
+    @classmethod
     def lower(cls, spec: MaskSpec, scores: Scores, device: torch.device) -> "FlexRanges":
         """For rows that attend to themselves. The tensors of `spec` may be on the host."""
         tokens = spec.positions.numel()

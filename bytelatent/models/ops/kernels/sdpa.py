@@ -37,13 +37,19 @@ class Sdpa:
     def lower(cls, spec: MaskSpec, scores: Scores, first_query: int = 0) -> "Sdpa":
         if spec.is_plain_causal and scores.are_plain and first_query == 0:
             return cls(None, scores)
-        allowed = spec.dense(first_query)
+        distance = None if scores.slopes is None else spec.distance(*spec.grid(first_query))
+        return cls.under(spec.dense(first_query), distance, scores)
+
+    @classmethod
+    def under(cls, allowed: Tensor, distance: Tensor | None, scores: Scores) -> "Sdpa":
+        """Both are [rows or 1, 1, queries, keys]. Only ALiBi needs each key's distance."""
         if scores.are_plain:
             return cls(allowed, scores)
         bias = torch.zeros((), device=allowed.device)
         if scores.slopes is not None:
+            assert distance is not None
             # From the query rather than from 0, so that bf16 is exact where attention is strong.
-            bias = -scores.slopes[:, None, None] * spec.distance(*spec.grid(first_query))
+            bias = -scores.slopes[:, None, None] * distance
         return cls(to_compute_dtype(torch.where(allowed, bias, -torch.inf)), scores)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
