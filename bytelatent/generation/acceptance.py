@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.generation.config import Sampling
-from bytelatent.generation.sampling import distribution, draw
+from bytelatent.generation.sampling import distribution, draw, draws_by_race, race
 
 
 class Draft(NamedTuple):
@@ -68,6 +68,8 @@ class Sampler:
 
     def _sample(self, weights: Tensor) -> Tensor:
         """[rows, vocabulary] -> [rows]. A token whose weight is 0 is never taken."""
+        if draws_by_race(self.sampling, weights.shape[1]):
+            return race(weights, self.streams)
         cumulative = weights.double().cumsum(1)
         reach = (1 - draw(self.streams, weights.device)).clamp(min=2**-24) * cumulative[:, -1:]
         return torch.searchsorted(cumulative, reach).squeeze(1)

@@ -1,6 +1,6 @@
 """How a model is held for inference, and how its tokens are chosen."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
@@ -66,6 +66,8 @@ class Sampling(Section):
     """Sample among this many of the likeliest tokens."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample among the fewest tokens whose probabilities reach this."""
+    draw: Literal["race", "by_rank"] | None = None
+    """How a seed picks tokens. Unset, by a race from 8,192 tokens on, which no batch changes."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """Strings that end a continuation, and are left out of it."""
     end_tokens: list[NonNegativeInt | str] = []

@@ -41,6 +41,8 @@ class RolloutConfig(InferenceConfig):
     """RL: most tokens in a completion."""
     temperature: PositiveFloat = 1.0
     """RL: of sampling, and so of the policy that is trained."""
+    draw: Literal["race", "by_rank"] = "by_rank"
+    """RL: how a seed picks tokens. With a large vocabulary, only a race is alike on any layout."""
     minibatches: PositiveInt = 1
     """RL: global batches that are sampled at once, and then trained on in turn."""
     epochs: PositiveInt = 1

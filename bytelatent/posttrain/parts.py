@@ -33,4 +33,6 @@ def build_judge(config: Online, own: RewardFunction | None, world: World) -> Jud
 
 def sampling_of(rollout: RolloutConfig) -> Sampling:
     """Only a temperature, which the trainer can apply too: a cut-off would bias its gradient."""
-    return Sampling(max_new_tokens=rollout.max_new_tokens, temperature=rollout.temperature)
+    return Sampling(
+        max_new_tokens=rollout.max_new_tokens, temperature=rollout.temperature, draw=rollout.draw
+    )

@@ -23,6 +23,7 @@ PARTS = {
     "waiting": "waiting",
     "scoring": "scoring {data}/eval",
     "generation": "generation --rounds 4",
+    "sampling": "sampling {data} ragged gsm8k",
     "tuning": "tuning {data} --rounds 1",
     "experts": "experts --rounds 2 --steps 4",
     "hybrids": "hybrids {data}",

@@ -175,10 +175,13 @@ def test_greedy_text_is_the_same_with_drafts(settings, monkeypatch):
     assert accepted[0] and accepted[1], "Both rejection and acceptance are to be tried."
 
 
-@pytest.mark.parametrize(("kind", "top_k"), [("sequential", None), ("parallel", 3)])
-def test_sampled_text_has_the_trunks_distribution(kind, top_k):
+@pytest.mark.parametrize(
+    ("kind", "top_k", "draw"),
+    [("sequential", None, None), ("parallel", 3, None), ("parallel", None, "race")],
+)
+def test_sampled_text_has_the_trunks_distribution(kind, top_k, draw):
     model = random_decoder(vocab_size=4, mtp={"depth": 2, "kind": kind})
-    sampling, rows = Sampling(max_new_tokens=4, temperature=2.0, top_k=top_k), 4000
+    sampling, rows = Sampling(max_new_tokens=4, temperature=2.0, top_k=top_k, draw=draw), 4000
     texts = texts_of(
         speculation.decode_speculatively, model, [[1, 2]] * rows, sampling, range(rows)
     )

@@ -35,6 +35,9 @@ def _plain(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """
     if torch.compiler.is_compiling() or not (torch.is_inference_mode_enabled() and x.is_cpu):
         return products.linear(x, weight, bias)
+    if products.suits_onednn_in_one_piece(x, weight):  # It is faster still, at any number of rows.
+        y = products.onednn_linear(x, weight)
+        return y if bias is None else y.add_(bias)
     outputs, inputs = weight.shape
     rows, slabs = x.numel() // inputs, torch.get_num_threads()
     if rows > _FEW_ROWS or x.dtype != torch.float32 or outputs < slabs:

@@ -59,22 +59,27 @@ def suits_onednn(left: Tensor, right: Tensor, weights: int) -> bool:
     return ONEDNN_IS_FASTER and left.is_cpu and is_fp32 and weights >= _FEWEST_WEIGHTS
 
 
+def suits_onednn_in_one_piece(x: Tensor, weight: Tensor) -> bool:
+    return suits_onednn(x, weight, weight.numel()) and weight.numel() <= _MOST_WEIGHTS
+
+
 @torch.library.custom_op("bytelatent::linear", mutates_args=())
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
     if x.shape[:-1].numel() < _FEWEST_ROWS:
         return F.linear(x, weight)
     if weight.numel() <= _MOST_WEIGHTS:
-        return _product(x, weight)
+        return onednn_linear(x, weight)
     if len(weight) < weight.shape[1]:
-        terms = map(_product, x.split(_SLAB, -1), weight.split(_SLAB, 1))
+        terms = map(onednn_linear, x.split(_SLAB, -1), weight.split(_SLAB, 1))
         return reduce(Tensor.add_, terms)
     y = x.new_empty(*x.shape[:-1], len(weight))
     for columns, slab in zip(y.split(_SLAB, -1), weight.split(_SLAB), strict=True):
-        columns.copy_(_product(x, slab))
+        columns.copy_(onednn_linear(x, slab))
     return y
 
 
-def _product(x: Tensor, weight: Tensor) -> Tensor:
+def onednn_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """It has no gradient."""
     return torch.ops.mkldnn._linear_pointwise(x, weight, None, "none", [], "")
 
 
