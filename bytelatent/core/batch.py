@@ -2,12 +2,29 @@
 
 from dataclasses import dataclass, field, fields, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from bytelatent.core.transfers import to_device, to_device_keeping_original
+
+
+@dataclass(frozen=True)
+class SoftTargets:
+    """A distribution for each weighted position, as another model's hidden states and its head.
+
+    They are on the device already. Their logits would be far larger, so the head forms them.
+    """
+
+    hidden: Tensor
+    """[n, that model's dim]."""
+    weight: Tensor
+    """A row for each of those that this rank holds of the trained model's head."""
+    bias: Tensor | None
+    softcap: float | None
+    vocab_size: int
+    """The ids that both models have. Any rows beyond are padding."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +50,7 @@ class Batch:
     """[rows]: the tokens before each row's padding. None where there is no padding."""
     model_inputs: dict[str, Tensor] = field(default_factory=dict)
     """What only some models read, as keywords of their forward pass."""
+    soft_targets: SoftTargets | None = None
 
     def to(self, device: torch.device) -> Self:
         move = partial(to_device, device=device)
@@ -40,11 +58,14 @@ class Batch:
         values["scored"] = self._find_scored()
         if self.segment_ids is not None:  # xformers counts the documents on the host
             values["segment_ids"] = to_device_keeping_original(self.segment_ids, device)
+        moved: dict[str, Any] = {
+            name: move(value) for name, value in values.items() if isinstance(value, Tensor)
+        }
         return replace(
             self,
             extras={name: move(tensor) for name, tensor in self.extras.items()},
             model_inputs={name: move(tensor) for name, tensor in self.model_inputs.items()},
-            **{name: move(value) for name, value in values.items() if isinstance(value, Tensor)},
+            **moved,
         )
 
     def select(self, values: Tensor) -> Tensor:

@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Any, Protocol
 
 from torch import Tensor
 
-from bytelatent.core.batch import Batch
+from bytelatent.core.batch import Batch, SoftTargets
+from bytelatent.core.schema import Divergence
 
 
 class BatchSource(Protocol):
@@ -26,6 +27,17 @@ class Head(Protocol):
 
     def cross_entropy(self, hidden: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
         """The weighted sum of the targets' negative log-probabilities."""
+
+    def divergence(
+        self,
+        hidden: Tensor,
+        targets: SoftTargets,
+        weights: Tensor,
+        kind: Divergence = "forward_kl",
+        temperature: float = 1.0,
+        beta: float = 0.5,
+    ) -> Tensor:
+        """The weighted sum of the divergences from the targets. `beta` is their share in jsd."""
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """[n]: each target's log-probability. Its backward pass computes the logits again."""

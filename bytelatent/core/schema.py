@@ -11,6 +11,8 @@ Heads = Literal["vocabulary", "value", "both"]
 Weights = Literal["last", "average"]
 # Where an outcome reward model is read: at a text's last token, or at its reply's terminator.
 RewardToken = Literal["last", "terminator"]
+# Between a target distribution and a model's. jsd is the generalized Jensen-Shannon divergence.
+Divergence = Literal["forward_kl", "reverse_kl", "jsd"]
 # What an objective takes from a record.
 RecordKind = Literal["text", "demonstrations", "pairs", "outcomes", "steps", "prompts", "canvases"]
 

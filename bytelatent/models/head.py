@@ -8,12 +8,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from bytelatent.core.batch import SoftTargets
 from bytelatent.core.errors import UserError
 from bytelatent.core.groups import ALONE, Group
 from bytelatent.core.precision import to_compute_dtype
+from bytelatent.core.schema import Divergence
 from bytelatent.core.transfers import to_device
-from bytelatent.models.ops.chunked import CrossEntropy, Mixed, Moments, Vocabulary, aligned
+from bytelatent.models.ops.chunked import (
+    CrossEntropy,
+    Mixed,
+    Moments,
+    Vocabulary,
+    aligned,
+    total_loss,
+)
 from bytelatent.models.ops.cross_entropy import find_targets
+from bytelatent.models.ops.divergence import DivergenceKernel
 from bytelatent.models.ops.kernels import softcapped
 from bytelatent.models.ops.matmul import linear
 
@@ -80,6 +90,28 @@ class VocabularyHead:
         own = (*self._own(hidden, targets), self.sharers.own(weights))
         total = CrossEntropy.apply(own[0], self.weight, self.bias, *own[1:], self.vocabulary)
         return self.sharers.sum(self.vocabulary.holders.sum(total))
+
+    def divergence(
+        self,
+        hidden: Tensor,
+        targets: SoftTargets,
+        weights: Tensor,
+        kind: Divergence = "forward_kl",
+        temperature: float = 1.0,
+        beta: float = 0.5,
+    ) -> Tensor:
+        holders, own = self.vocabulary.holders, self.sharers.own
+        first_id = holders.span(self.vocabulary.size).start
+        shared_entries = min(max(0, targets.vocab_size - first_id), len(self.weight))
+        weight, bias = aligned(targets.weight, targets.bias)
+        kernel = DivergenceKernel(
+            weight, bias, targets.softcap, shared_entries, kind, temperature, beta
+        )
+        vocabulary = replace(self.vocabulary, loss_kernel=kernel)
+        states = to_compute_dtype(own(hidden))
+        operands = (states, self.weight, self.bias, own(targets.hidden), own(weights), vocabulary)
+        total = CrossEntropy.apply(*operands) if torch.is_grad_enabled() else total_loss(*operands)
+        return self.sharers.sum(holders.sum(total))
 
     def log_probs(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         wanted, totals = self._moments(hidden, targets, temperature, with_mean=False)

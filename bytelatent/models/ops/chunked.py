@@ -156,7 +156,10 @@ def _tempered(logits: Tensor, softcap: float | None, temperature: float) -> Tens
 
 
 class CrossEntropy(torch.autograd.Function):
-    """Forms the gradients while each chunk's logits are at hand, so none is computed twice."""
+    """Forms the gradients while each chunk's logits are at hand, so none is computed twice.
+
+    The vocabulary's `loss_kernel` decides the loss, and what a row of the `targets` is.
+    """
 
     @staticmethod
     def forward(
@@ -197,6 +200,23 @@ class CrossEntropy(torch.autograd.Function):
         if not comes_again:
             del ctx.gradients  # Autograd adopts a gradient that nothing else holds.
         return *gradients, None, None, None
+
+
+def total_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    scales: Tensor,
+    vocabulary: Vocabulary,
+) -> Tensor:
+    """What `CrossEntropy` gives, without the matmuls of its gradients."""
+    total = hidden.new_zeros((), dtype=torch.float32)
+    projection = _Projection(hidden, weight, bias)
+    settings = projection.entries, vocabulary.softcap, vocabulary.holders
+    for chunk, wanted, scale in vocabulary.chunks(hidden, targets, scales):
+        total += vocabulary.loss_kernel(projection.logits(chunk), wanted, scale, *settings).total
+    return total
 
 
 class Mixed(torch.autograd.Function):
