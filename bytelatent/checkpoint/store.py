@@ -50,6 +50,7 @@ class Manifest(BaseModel):
     base: Origin | None = None
     """Of a checkpoint that has only what LoRA trains."""
     reference: Origin | None = None
+    teacher: Origin | None = None
     plugins: list[PluginRecord] = []
 
     @property

@@ -56,6 +56,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
     tokens = data.rows_in(config.steps) * data.seq_len
     memory = [peak_memory(setting, rank) for rank in range(setting.layout.pipeline)]
     peak, flops = max(map(_total_gib, memory)), tokens * parts.flops_per_token
+    other_flops = tokens * sum(each.other_flops(setting) for each in setting.estimates)
     figures = {
         "name": config.name,
         "parameters": parts.total,
@@ -66,6 +67,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
         "tokens_per_step": data.rows_per_update * data.seq_len,
         "flops_per_token": parts.flops_per_token,
         "flops": flops,
+        "other_flops": other_flops,
         "world_size": ranks,
         "mesh": vars(setting.layout) | {"shards": setting.layout.shards},
         "layout": str(setting.layout),
@@ -76,7 +78,7 @@ def size_up(config: RunConfig, settings: PlanConfig) -> dict[str, Any]:
         "memory_gib": peak,
         "memory_by_stage": [{kind: n / _GIB for kind, n in each.items()} for each in memory],
         "fits": peak <= _USABLE * gpu.memory_gib,
-        "hours": flops / (ranks * gpu.teraflops * 1e12 * settings.mfu) / 3600,
+        "hours": (flops + other_flops) / (ranks * gpu.teraflops * 1e12 * settings.mfu) / 3600,
         "checkpoint_gib": parts.total * (setting.weight_bytes + setting.moment_bytes) / _GIB,
         "layouts": _ranked(config, ranks, settings) if settings.layouts else None,
         "estimates": _ESTIMATES,
@@ -162,6 +164,7 @@ def _show(figures: dict[str, Any], console: Console) -> None:
         "Tokens": "{tokens:,}, {tokens_per_step:,} in each of {steps:,} steps",
         "Note": "epochs={epochs:g} needs the data, so steps stands in" if figures["epochs"] else "",
         "FLOPs": "{flops:.3g}, {flops_per_token:.4g} for a token",
+        "Other models": "{other_flops:.3g} FLOPs more" if figures["other_flops"] else "",
         "Layout": "{layout}, on {world_size} x {gpu}",
         "Pipeline": "{pipeline}" if figures["pipeline"] else "",
         "Time (estimate)": "{hours:,.1f} hours, at an assumed MFU of {mfu:.0%}",

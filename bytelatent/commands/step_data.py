@@ -70,7 +70,7 @@ def rows_of_step(folder: RunFolder, command: DataCommand) -> tuple[list[SeenRow]
 
     position = _position_before(folder, command.step)
     config = validate(RunConfig, _reading_config(position))
-    if config.objective.reads == "prompts":
+    if config.objective.trains_on_own_samples:
         raise UserError(f"This run trains on its own rollouts. {folder.rollouts} has samples.")
     if command.root_dir:
         config = changed(config, {"data.root_dir": command.root_dir})

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from bytelatent.config.overrides import keys_given
+from bytelatent.core.built_ins import OBJECTIVES
 from bytelatent.core.nested import look_up, replaced_at
 from bytelatent.objectives.config import first_that_reads
 
@@ -16,7 +17,8 @@ def apply_cases(values: Values, given: Mapping[str, str]) -> Values:
     Without `is`, the key must merely be set. `experiment` counts as a key. The command line wins.
     """
     facts = {"experiment": given.get("experiment")}
-    if records := look_up(values, ["objective", "records"]):
+    records = look_up(values, ["objective", "records"])
+    if records and not OBJECTIVES.is_built_in(str(look_up(values, ["objective", "name"]))):
         # An objective of the user's own is scaled as the built-in one that reads the same records.
         facts["objective.name"] = first_that_reads(str(records))
     for case in values.pop("where", []):

@@ -1,4 +1,4 @@
-"""A run knows its base and its reference by their hashes, so it can follow them when they move."""
+"""A run knows its base, its reference and its teacher by their hashes, and follows their moves."""
 
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from bytelatent.pretrained.locate import locate_weights
 
 def follow_moves(saved: Manifest, config: RunConfig) -> Manifest:
     """The manifest as it would be had the run begun with the weights where they are now."""
-    origins = {"base": saved.base, "reference": saved.reference}
+    origins = {"base": saved.base, "reference": saved.reference, "teacher": saved.teacher}
     before, now = _paths(saved.config), _paths(config.model_dump())
     keys = {"base": "init_from", "reference": next(filter(before.get, before), "init_from")}
+    keys["teacher"] = "objective.teacher"
     mounted = getattr(config.launcher, "inputs", {})  # These have another path in each job.
     values = saved.config
     for role, origin in origins.items():
@@ -45,4 +46,5 @@ def _paths(config: dict[str, Any]) -> dict[str, str | None]:
         "objective.reference": config.get("objective", {}).get("reference"),
         "lora.load": config.get("lora", {}).get("load"),
         "init_from": config.get("init_from"),
+        "objective.teacher": config.get("objective", {}).get("teacher"),
     }

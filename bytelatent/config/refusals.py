@@ -79,7 +79,15 @@ REFUSED = (
         "LoRA does not train multi-token prediction. Set model.mtp.depth=0.",
     ),
     Rule(
-        lambda c: c.objective.reads == "prompts" and c.data.packing,
+        lambda c: (
+            bool(c.model.blt)
+            and c.objective.name == "distill"
+            and c.objective.trains_on_own_samples
+        ),
+        "A BLT is not trained on its own samples. Set objective.on_policy=0.",
+    ),
+    Rule(
+        lambda c: c.objective.trains_on_own_samples and c.data.packing,
         "Rollouts are not packed. Set data.packing=false.",
     ),
     Rule(

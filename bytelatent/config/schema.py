@@ -74,6 +74,7 @@ class RunConfig(Section):
         """The names of those that take part in resolving and building the run."""
         is_wanted = {
             "pretraining": self.objective.reads == "text",
+            "distillation": self.objective.name == "distill",
             "posttrain": self.objective.reads != "text",
             "lora": self.lora.rank is not None,
             "experts": self.model.moe is not None,

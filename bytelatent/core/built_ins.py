@@ -17,6 +17,7 @@ OBJECTIVES = Registry(
     {
         "next_token": "bytelatent.objectives.next_token",
         "sft": "bytelatent.objectives.next_token",
+        "distill": "bytelatent.objectives.distillation",
         "block_diffusion": "bytelatent.objectives.block_diffusion",
         "dpo": "bytelatent.objectives.preference",
         "simpo": "bytelatent.objectives.preference",
@@ -88,6 +89,7 @@ RESOLVERS = Registry(
     {
         "pretraining": "bytelatent.run.resumed_sources",
         "posttrain": "bytelatent.run.posttrain.resolving",
+        "distillation": "bytelatent.run.distillation.resolving",
         "lora": "bytelatent.run.lora.resolving",
         "blt": "bytelatent.run.blt.resolving",
     },
@@ -97,6 +99,7 @@ FEATURES = Registry(
     {
         "pretraining": "bytelatent.run.pretraining",
         "posttrain": "bytelatent.run.posttrain.building",
+        "distillation": "bytelatent.run.distillation.building",
         "lora": "bytelatent.run.lora.building",
         "experts": "bytelatent.run.experts.building",
         "mtp": "bytelatent.run.mtp",
@@ -105,12 +108,17 @@ FEATURES = Registry(
 )
 ESTIMATES = Registry(
     "estimate",
-    {"posttrain": "bytelatent.run.posttrain.estimates", "blt": "bytelatent.run.blt.estimates"},
+    {
+        "posttrain": "bytelatent.run.posttrain.estimates",
+        "distillation": "bytelatent.run.distillation.estimates",
+        "blt": "bytelatent.run.blt.estimates",
+    },
 )
 STAND_INS = Registry(
     "stand-in",
     {
         "posttrain": "bytelatent.run.posttrain.stand_ins",
+        "distillation": "bytelatent.run.distillation.stand_ins",
         "experts": "bytelatent.run.experts.stand_ins",
         "blt": "bytelatent.run.blt.stand_ins",
         "diffusion": "bytelatent.run.diffusion.stand_ins",

@@ -14,6 +14,7 @@ MountedKey = Literal[
     "data.root_dir",
     "data.tokenizer.path",
     "init_from",
+    "objective.teacher",
     "patching.entropy_model",
     "eval.data_dir",
     "eval.harness.include_path",

@@ -16,7 +16,7 @@ from bytelatent.core.schema import Heads, RecordKind, Section
 
 Share = Annotated[float, Field(ge=0, le=1)]
 # What an objective asks of the head, which decides the memory that the loss takes.
-HeadWork = Literal["cross_entropy", "log_probs", "entropies", "few_logits", "values"]
+HeadWork = Literal["cross_entropy", "divergence", "log_probs", "entropies", "few_logits", "values"]
 OwnRecords = Literal["text", "demonstrations", "pairs"]
 
 
@@ -34,6 +34,8 @@ class ObjectiveSection(Section):
     network_section: ClassVar[str | None] = None
     """The section of `model` that it trains, and adds to a model that lacks it."""
     may_have_reference: ClassVar[bool] = False
+    has_own_validation: ClassVar[bool] = False
+    """Its held-out examples need more than its `sums`, so a feature of its own scores them."""
 
     @property
     def needs_reference(self) -> bool:
@@ -48,6 +50,11 @@ class ObjectiveSection(Section):
     def has_pairs(self) -> bool:
         """Whether a row has two branches that share a prompt."""
         return self.reads in ("pairs", "outcomes")
+
+    @property
+    def trains_on_own_samples(self) -> bool:
+        """Whether some of its batches are not in the data."""
+        return self.reads == "prompts"
 
     @property
     def rows_per_record(self) -> int:

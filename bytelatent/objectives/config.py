@@ -21,6 +21,7 @@ from bytelatent.objectives.base_config import (
     Referenced,
     Share,
 )
+from bytelatent.objectives.distillation_config import DistillConfig
 from bytelatent.objectives.online_config import GrpoConfig, OnlineDpoConfig, PpoConfig
 
 
@@ -31,7 +32,8 @@ class CrossEntropyConfig(ObjectiveSection):
 
 class NextTokenConfig(CrossEntropyConfig):
     name: Literal["next_token"] = "next_token"
-    """next_token, sft, block_diffusion, dpo, simpo, orm, prm, grpo, ppo, online_dpo, or yours."""
+    """next_token, sft, distill, block_diffusion, dpo, simpo, orm, prm, grpo, ppo, online_dpo, or
+    yours."""
 
 
 class SftConfig(CrossEntropyConfig):
@@ -144,6 +146,7 @@ ObjectiveConfig = Annotated[
     | Annotated[GrpoConfig, Tag("grpo")]
     | Annotated[PpoConfig, Tag("ppo")]
     | Annotated[OnlineDpoConfig, Tag("online_dpo")]
+    | Annotated[DistillConfig, Tag("distill")]
     | Annotated[OwnObjectiveConfig, Tag("your own")],
     Discriminator(_tag_of),
 ]

@@ -9,7 +9,7 @@ from bytelatent.parallel.config import DistributedConfig, Schedule
 
 ONE_STAGE_EACH = ("gpipe", "1f1b")
 # Out along the ranks and back again, so that rank 0 has both the embedding and the head.
-_V_SHAPED = ("zero_bubble_v", "dual_pipe_v")
+V_SHAPED = ("zero_bubble_v", "dual_pipe_v")
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Pipeline:
     microbatches: int
 
     def rank_of(self, stage: int) -> int:
-        if self.schedule in _V_SHAPED:
+        if self.schedule in V_SHAPED:
             return min(stage, len(self.stages) - 1 - stage)
         return stage % self.ranks
 
@@ -87,7 +87,7 @@ def _balanced(layers: int, count: int) -> list[int]:
 def _check(pipeline: Pipeline) -> None:
     count, ranks, batches = len(pipeline.stages), pipeline.ranks, pipeline.microbatches
     name = f"The pipeline schedule {pipeline.schedule}"
-    each = 1 if pipeline.schedule in ONE_STAGE_EACH else 2 if pipeline.schedule in _V_SHAPED else 0
+    each = 1 if pipeline.schedule in ONE_STAGE_EACH else 2 if pipeline.schedule in V_SHAPED else 0
     if count % ranks or (each and count != each * ranks):
         needed = f"{each} stage(s)" if each else "equally many stages"
         raise UserError(f"{name} needs {needed} on each of its {ranks} ranks, but has {count}.")

@@ -7,7 +7,11 @@ if TYPE_CHECKING:
 
 
 class Estimate:
-    """Each figure is in bytes, on one rank."""
+    """Each figure is in bytes, on one rank, unless it says otherwise."""
+
+    def other_flops(self, setting: "Setting") -> float:
+        """That other models spend on each token that is trained on."""
+        return 0
 
     def resident(self, setting: "Setting", rank: int) -> float:
         """Of other models, which a pipeline rank holds all the time."""

@@ -43,8 +43,10 @@ class Recipe:
             return replace(encoder, placeholder=objective.placeholder, right_mark=right_mark)
         if isinstance(objective, OrmConfig):
             return replace(encoder, reward_token=objective.reward_token or "last")
-        if not isinstance(objective, Online):
+        if objective.reads != "prompts":
             return replace(encoder, canvas_length=self.appended_tokens)
+        if not isinstance(objective, Online):  # It samples replies, and has no reward.
+            return replace(encoder, longest=self.data.seq_len - (objective.most_scored_tokens or 0))
         longest = self.data.seq_len - objective.rollout.max_new_tokens
         if longest < 1:
             raise UserError(

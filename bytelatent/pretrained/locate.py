@@ -132,8 +132,8 @@ def find_origin(
         cause = "They are not there now." if is_gone else str(error)
     remedy = f"Set {key} to where they are." if key else "Put them back there, or a link to them."
     raise UserError(
-        f"This run needs the weights that {origin.path} had when it began, as its base or its "
-        f"reference. {cause} {remedy}"
+        f"This run needs the weights that {origin.path} had when it began, as its base, its "
+        f"reference or its teacher. {cause} {remedy}"
     )
 
 

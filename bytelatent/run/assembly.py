@@ -81,6 +81,8 @@ def build_loop(run: Preflight, world: World, objective: Objective | None = None)
     materialize(model, run, world)
     executor = build_executor(model, objective, run, world)
     source = make_source(model, executor)
+    for feature in features:
+        source = feature.extend_source(source, model, run, world)
 
     own_peak = peak_flops(world.device, DTYPES[config.distributed.precision_on(world.device.type)])
     timeout_minutes = config.distributed.timeout_minutes if world.size > 1 else None

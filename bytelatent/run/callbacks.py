@@ -92,7 +92,7 @@ def _saving_and_evaluating(run: Preflight, world: World) -> Iterator[Callback]:
     saver = Saver(store, config.checkpoint, run.corpus.tokenizer, world.background_group, carried)
     evaluation = Evaluation(config.eval, folder, _validations(run))
     yield Spikes(config.optim.spikes, config.logging.freq, saver, folder)
-    if config.objective.reads != "prompts":  # Its batches are the model's own rollouts.
+    if not config.objective.trains_on_own_samples:  # which cannot be read again
         yield Positions(
             PositionStore(folder.positions), config.logging.position_freq, _reading(run)
         )

@@ -67,6 +67,12 @@ class Feature:
     def after_parallelizing(self, model: Decoder, run: Preflight, world: World) -> None:
         """The model now has storage, but no values."""
 
+    def extend_source(
+        self, source: BatchSource, model: Decoder, run: Preflight, world: World
+    ) -> BatchSource:
+        """May add to the batches, or put others in their place."""
+        return source
+
     def rules(
         self, model: Decoder, source: BatchSource, run: Preflight, world: World
     ) -> Iterable[Rule]:

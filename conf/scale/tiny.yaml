@@ -63,7 +63,7 @@ logging:
 # Settings that depend on the kind of run.
 where:
   - key: objective.name
-    is: [sft, block_diffusion, dpo, simpo, orm, prm, grpo, ppo, online_dpo]
+    is: [sft, distill, block_diffusion, dpo, simpo, orm, prm, grpo, ppo, online_dpo]
     set:
       data.sources: {sums: 1}
       data.chat_template: plain
@@ -90,6 +90,20 @@ where:
       objective.rollout.tp_size: 1
       objective.rollout.ep_size: 1
       objective.rollout.gpus: null
+  - key: objective.name
+    is: [distill]
+    set:
+      objective.teacher: "untrained:"
+  - key: objective.on_policy
+    set:
+      objective.rollout.max_new_tokens: 24
+      objective.rollout.tp_size: 1
+      objective.rollout.ep_size: 1
+  - key: objective.records
+    is: [text]
+    set:
+      data.sources: {python_docs: 0.25, python_code: 0.75}
+      data.chat_template: null
   - key: objective.reward.model
     set:
       objective.reward.model: null

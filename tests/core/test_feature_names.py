@@ -48,6 +48,17 @@ FEATURES = {
             *("data/examples/encoding.py", "posttrain/recipe.py"),
         ),
     ),
+    "distillation": (
+        "distill|distillation|teacher",
+        (
+            "run/distillation/",
+            "objectives/distillation",
+            "posttrain/teacher.py",
+            "posttrain/student_samples.py",
+        ),
+        # A checkpoint knows the teacher's hash, by which a resume follows it.
+        ("checkpoint/store.py", "config/moved_origins.py"),
+    ),
     "experts": (
         "moe|experts|router|routers|routing",
         ("models/moe/", "run/experts/", "parallel/experts.py"),
@@ -58,6 +69,7 @@ FEATURES = {
         "posttrain|dpo|simpo|grpo|ppo|orm|prm|rollout|rollouts",
         (
             *("posttrain/", "run/posttrain/", "data/examples/"),
+            *("run/distillation/", "objectives/distillation_config.py"),
             *("objectives/preference.py", "objectives/policy_gradient.py"),
             *("objectives/process_reward.py", "objectives/online_config.py"),
         ),

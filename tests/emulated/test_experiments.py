@@ -72,6 +72,18 @@ def test_dpo_does_not_wait_for_a_reference_in_memory(layout, rank, tmp_path):
     assert_steady(later_updates(tmp_path, settings, ranks=2, rank=rank))
 
 
+@pytest.mark.parametrize(
+    ("settings", "rank"),
+    [
+        ("objective.divergence=jsd objective.label_weight=1 distributed.tp_size=2", 0),
+        ("objective.divergence=reverse_kl objective.records=text distributed.pp_size=2", 1),
+    ],
+)
+def test_a_student_does_not_wait_for_its_teacher(settings, rank, tmp_path):
+    settings = [*settings_of("distill"), *settings.split()]
+    assert_steady(later_updates(tmp_path, settings, ranks=2, rank=rank))
+
+
 def test_a_separate_sampling_job_is_not_submitted(tmp_path):
     settings = [*settings_of("ppo"), "objective.rollout.gpus=1"]
     seen = later_updates(tmp_path, settings, updates=1)

@@ -312,7 +312,9 @@ def _answered(opening: Exchange, fields: Fields, name: str) -> Exchange:
 
 
 def _unknown(fields: Fields, expected: str) -> BadRecord:
-    hint = " Plain text is for objective=next_token." * ("text" in fields)
+    hint = ""
+    if "text" in fields:
+        hint = " Plain text is for objective=next_token, or objective.records=text."
     return BadRecord(
         f"its fields {str(list(fields)[:10])[:200]} are no shape that this objective reads. "
         f"It takes: {expected}.{hint}"

@@ -26,6 +26,8 @@ _ALIGNED_LENGTH = 8  # Rows of a multiple of this take the same kernels as the r
 @FEATURES.register("posttrain")
 class PostTraining(Feature):
     def validations(self, run: Preflight) -> list[Validation]:
+        if run.config.objective.has_own_validation:
+            return []
         recipe, inference = recipe_of(run.config, run.corpus.tokenizer), run.config.eval.generator
         return [
             ExampleValidation(source, recipe, run.manifest, inference, run.reward)

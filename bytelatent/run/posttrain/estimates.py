@@ -20,21 +20,24 @@ class OtherModels(Estimate):
         objective = self.objective
         total = 4 * setting.shard_of(rank) if objective.holds_reference else 0.0
         if isinstance(objective, Online) and objective.rollout.gpus is None:
-            total += _sampler_weights(setting, objective.rollout)
+            total += sampler_weights(setting, objective.rollout)
         return total
 
     def between_updates(self, setting: Setting) -> float | None:
         if isinstance(self.objective, Online):
-            return _sampling_workspace(setting, self.objective)
+            completions = self.objective.completions_per_prompt
+            return sampling_workspace(setting, self.objective.rollout, completions)
         return None
 
 
-def _sampling_workspace(setting: Setting, objective: Online) -> float:
+def sampling_workspace(
+    setting: Setting, rollout: RolloutConfig, completions_per_prompt: int
+) -> float:
     """The cache of the sampler's fullest batch, and one block's work on its prompts."""
-    model, data, rollout = setting.model, setting.data, objective.rollout
+    model, data = setting.model, setting.data
     if rollout.gpus is not None:
         return 0
-    completions = data.rows_per_update * rollout.minibatches * objective.completions_per_prompt
+    completions = data.rows_per_update * rollout.minibatches * completions_per_prompt
     own_completions = -(-completions // (setting.layout.ranks // rollout.tp_size))
     tokens = min(own_completions * data.seq_len, max(rollout.max_tokens, data.seq_len))
     cached = 2 * len(model.attention_layers) * model.kv_heads * model.head_width
@@ -42,7 +45,7 @@ def _sampling_workspace(setting: Setting, objective: Online) -> float:
     return tokens * (cached + in_a_block) * _value_bytes(setting, rollout) / rollout.tp_size
 
 
-def _sampler_weights(setting: Setting, rollout: RolloutConfig) -> float:
+def sampler_weights(setting: Setting, rollout: RolloutConfig) -> float:
     stacks = sum(setting.anatomy.stacks)
     held = setting.anatomy.total - stacks + stacks / rollout.ep_size
     if rollout.fsdp_type == "full_shard":

@@ -12,7 +12,7 @@ from bytelatent.objectives.config import PrmConfig
 from bytelatent.objectives.online_config import Online
 from bytelatent.posttrain.rewards import Question
 from bytelatent.posttrain.rollouts import Rollouts
-from bytelatent.posttrain.sampling import Completion, Judge, Order, Replica
+from bytelatent.posttrain.sampling import Completion, Judge, Order, Replica, Sampler
 from bytelatent.run.stand_in import StandIn, words
 from bytelatent.system.files import Row
 from bytelatent.train.loop import Loop
@@ -66,12 +66,18 @@ class FullRows(StandIn):
 
 def _make_rollouts_typical(rollouts: Rollouts, vocab_size: int) -> None:
     """Every completion is as long as it may be, and neighbours get different rewards."""
-    replica = None
-    if isinstance(rollouts.sample, Replica):
-        model = replace(rollouts.sample.model, tokenizer=_EndlessTokenizer(vocab_size))
-        replica = replace(rollouts.sample, model=model)
-    rollouts.sample = _FullLengthSampler(replica, rollouts.config.rollout.max_new_tokens)
+    length = rollouts.config.rollout.max_new_tokens
+    rollouts.sample = full_length_sampler(rollouts.sample, length, vocab_size)
     rollouts.judge = _AlternatingJudge([], 0.0, rollouts.world)
+
+
+def full_length_sampler(sampler: Sampler, length: int, vocab_size: int) -> Sampler:
+    """It does the work of `sampler` for completions that never end by themselves."""
+    replica = None
+    if isinstance(sampler, Replica):
+        model = replace(sampler.model, tokenizer=_EndlessTokenizer(vocab_size))
+        replica = replace(sampler, model=model)
+    return _FullLengthSampler(replica, length)
 
 
 class _EndlessTokenizer(ByteTokenizer):

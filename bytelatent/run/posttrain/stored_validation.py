@@ -24,8 +24,10 @@ def stored_validations(
 ) -> list[Validation]:
     """By the run's own objective, except on plain text. Warns where there can be none."""
     assert stored.manifest is not None
-    if _holds_text(source):
+    if holds_text(source):
         return [TextValidation(source)]
+    if run.objective.has_own_validation:
+        return []
     if obstacle := _obstacle(run, stored.manifest):
         logger.warning("%s", obstacle)
         return []
@@ -53,7 +55,7 @@ def _obstacle(run: RunConfig, manifest: Manifest) -> str | None:
     return None
 
 
-def _holds_text(source: Source) -> bool:
+def holds_text(source: Source) -> bool:
     path, names = (source.validation or source.training)[0], source.config.text_fields
     if format_of(path.name) == "megatron":
         return True

@@ -1,0 +1,1 @@
+"""How distillation takes part in resolving, building and planning a run."""
