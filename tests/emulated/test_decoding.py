@@ -5,9 +5,11 @@ import logging
 import pytest
 import torch
 
+from bytelatent.emulation.events import take_events
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.decoding import decode
 from bytelatent.generation.denoising import denoise
+from bytelatent.generation.rows import DecodingOptions
 from bytelatent.generation.scoring import Request, score
 from bytelatent.generation.speculation import decode_speculatively
 from bytelatent.system import compilers
@@ -46,9 +48,24 @@ def generate(model, prompt_lengths, tokens):
     return steps
 
 
+LATER_CALLS = [([1], 3), ([300, 2, 140, 9], 8), ([17] * 16, 4)]
+
+
 def later_calls(model):
-    calls = [([1], 3), ([300, 2, 140, 9], 8), ([17] * 16, 4)]
-    return sum(generate(model, lengths, tokens) for lengths, tokens in calls)
+    for lengths, tokens in LATER_CALLS:
+        generate(model, lengths, tokens)
+
+
+def come_and_go(model):
+    """30 rows of ragged lengths take turns in 12 places. Returns each pass's shape."""
+    shots = list(range(10, 40))
+    prompts = [[*shots, *[50 + row // 3] * (1 + row // 3)] for row in range(30)]
+    options = DecodingOptions(max_tokens=12 * 80, limits=[40 - 7 * row % 33 for row in range(30)])
+    sampling, shapes = Sampling(max_new_tokens=40, temperature=1.0, draw="race", top_p=0.9), []
+    with model.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape)):
+        steps = list(decode(model, prompts, sampling, range(30), {}.get, options=options))
+    assert [sum(row in step for step in steps) for row in range(30)] == options.limits
+    return shapes
 
 
 @pytest.mark.parametrize("kind", COMPILED)
@@ -59,11 +76,33 @@ def test_decoding_compiles_only_for_its_first_tokens(kind, gpu):
     # One graph for all layers, and FlexAttention's two: for prompts, and for steps.
     assert first.compilations == (3 if kind == "soft-capping" else 1)
     with gpu.watch() as later:
-        steps = later_calls(model)
+        later_calls(model)
     assert (later.compilations, first.cudnn_plans, later.cudnn_plans) == (0, 0, 0)
     assert set(later.attention) == {"flex" if kind == "soft-capping" else "flash"}
-    # The one wait for each token is for its copy alone, behind which the next step is queued.
-    assert (later.host_syncs, later.sync_sites) == (steps, {})
+    assert (later.host_syncs, later.sync_sites) == (len(LATER_CALLS), {})
+
+
+@pytest.mark.parametrize("kind", ["windows", "soft-capping", "hybrid"])
+def test_rows_that_come_and_go_compile_nothing_and_wait_once_in_eight_tokens(kind, gpu):
+    model = on_gpu(kind)
+    generate(model, [3], 2)
+    with gpu.watch() as seen:
+        shapes = come_and_go(model)
+    steps = [rows for rows, length in shapes if length == 1]
+    assert len(shapes) - len(steps) > 2, "Later rows are to be read while others are running."
+    assert (seen.compilations, seen.cudnn_plans, seen.sync_sites) == (0, 0, {})
+    assert seen.host_syncs <= len(steps) / 8
+    assert set(steps) <= {2, 8, 12}
+
+
+def test_each_step_launches_the_same_kernels_as_a_cuda_graph_would(gpu):
+    model, passes = on_gpu("windows"), []
+    generate(model, [3], 2)
+    model.register_forward_pre_hook(lambda *_: passes.append(take_events()))
+    with gpu.watch():
+        generate(model, [3, 20, 9], 12)
+    launches = [[event for event in events if event.is_launch] for events in passes[2:]]
+    assert len(launches) > 8 and launches[0] and all(each == launches[0] for each in launches)
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind not in COMPILED + NEED_A_COMPILER])
@@ -73,7 +112,9 @@ def test_every_kind_of_model_waits_only_where_it_must(kind, gpu, no_compiler):
         steps = generate(model, [7, 2, 4], 8)
     assert seen.cudnn_plans == 0 and set(seen.attention) == {"flash"}
     # A BLT asks whether a patch has ended. Each of two canvases has two passes, and is then read.
-    assert seen.host_syncs == {"blt": 2 * steps, "diffusion": 2 * (2 + 1)}.get(kind, steps)
+    # LongRoPE reads a row again once it has grown long.
+    waits = {"blt": 2 * steps, "diffusion": 2 * (2 + 1), "longrope": 2}
+    assert seen.host_syncs == waits.get(kind, 1)
 
 
 def test_sinks_and_drafts_compile_only_at_first_and_wait_once_for_each_pass(gpu):
@@ -90,14 +131,6 @@ def test_sinks_and_drafts_compile_only_at_first_and_wait_once_for_each_pass(gpu)
             count = steps([40, 2, 7])
     assert later.compilations == 0 and set(later.attention) == {"flex"}
     assert 0 < later.host_syncs <= count
-
-
-def test_the_next_step_is_queued_before_the_host_waits(gpu, no_compiler):
-    model = on_gpu("grouped queries")
-    with gpu.watch() as seen:
-        generate(model, [3], 2)
-    first_wait = [event.kind for event in seen.events].index("sync")
-    assert [event.kind for event in seen.events[first_wait:]].count("matmul") == 0
 
 
 def test_fp32_decodes_with_the_memory_efficient_kernel(gpu, no_compiler):
