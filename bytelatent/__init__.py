@@ -16,16 +16,19 @@ if TYPE_CHECKING:
     from bytelatent.core.batch import Batch
     from bytelatent.core.built_ins import (
         register_callback,
+        register_environment,
         register_family,
         register_objective,
         register_optimizer,
         register_part,
+        register_reward,
     )
     from bytelatent.core.errors import UserError
     from bytelatent.core.protocols import Objective
     from bytelatent.models.attention import Attention
     from bytelatent.models.feed_forward import FeedForward
     from bytelatent.models.mixers.mixer import Mixer
+    from bytelatent.posttrain.environment import Environment
     from bytelatent.pretrained.hf.families import built_in_family
     from bytelatent.pretrained.hf.family import Family, Link
     from bytelatent.reporting.run import Run
@@ -38,6 +41,7 @@ __all__ = [
     "Attention",
     "Batch",
     "Callback",
+    "Environment",
     "Family",
     "FeedForward",
     "Job",
@@ -56,16 +60,19 @@ __all__ = [
     "load_config",
     "load_sweep",
     "register_callback",
+    "register_environment",
     "register_family",
     "register_objective",
     "register_optimizer",
     "register_part",
+    "register_reward",
 ]
 
 _HOMES = {
     "Attention": "models.attention",
     "Batch": "core.batch",
     "Callback": "train.loop",
+    "Environment": "posttrain.environment",
     "Family": "pretrained.hf.family",
     "FeedForward": "models.feed_forward",
     "Job": "api.job",
@@ -84,10 +91,12 @@ _HOMES = {
     "load_config": "config.compose",
     "load_sweep": "config.sweeps",
     "register_callback": "core.built_ins",
+    "register_environment": "core.built_ins",
     "register_family": "core.built_ins",
     "register_objective": "core.built_ins",
     "register_optimizer": "core.built_ins",
     "register_part": "core.built_ins",
+    "register_reward": "core.built_ins",
 }
 
 

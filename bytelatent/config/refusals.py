@@ -91,6 +91,14 @@ REFUSED = (
         "Rollouts are not packed. Set data.packing=false.",
     ),
     Rule(
+        lambda c: (
+            getattr(c.objective, "share_prompts", False)
+            and bool(c.model.recurrent_mixers or c.model.moe or c.model.attn_impl == "xformers")
+        ),
+        "Recurrent mixers, experts and xformers need a row for each completion. "
+        "Set objective.share_prompts=false.",
+    ),
+    Rule(
         lambda c: (c.objective.reads == "canvases") != (c.model.diffusion is not None),
         "A model with model.diffusion trains by objective=block_diffusion, and no other does.",
     ),

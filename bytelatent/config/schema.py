@@ -51,7 +51,7 @@ class RunConfig(Section):
     async_eval_gpus: PositiveInt | None = None
     """GPUs of the separate job that evaluates each checkpoint. Unset, training pauses for it."""
     plugins: list[Name] = []
-    """Python files that register optimizers, objectives, callbacks or parts of a model."""
+    """Python files that register optimizers, objectives, callbacks, rewards or parts of a model."""
     callbacks: list[str | dict[str, Any]] = []
     """Registered callbacks: each a name, or {name: NAME, ...} with its keyword arguments."""
     model: ModelConfig = ModelConfig()

@@ -29,6 +29,8 @@ OBJECTIVES = Registry(
     },
 )
 CALLBACKS = Registry("callback", {})
+REWARDS = Registry("reward", {})
+ENVIRONMENTS = Registry("environment", {})
 # The first release left every name of a part free, so a user's may be that of a built-in one.
 PARTS = Registry(
     "part",
@@ -146,6 +148,23 @@ def register_objective(name: str) -> Callable[[Registered], Registered]:
 def register_callback(name: str) -> Callable[[Registered], Registered]:
     """Decorates a subclass of `Callback`, which `callbacks` may then list."""
     return CALLBACKS.register(name)
+
+
+def register_reward(name: str) -> Callable[[Registered], Registered]:
+    """Decorates a function, plain or async, which `objective.reward.functions` may then list.
+
+    It is called as `function(prompt, completion, record, **options)`, and is also given `turns` if
+    it names that. It returns a number, or None to abstain.
+    """
+    return REWARDS.register(name)
+
+
+def register_environment(name: str) -> Callable[[Registered], Registered]:
+    """Decorates a subclass of `Environment`, which `objective.environment.name` may then name.
+
+    It is built for each completion, as `cls(prompt, record, **objective.environment.options)`.
+    """
+    return ENVIRONMENTS.register(name)
 
 
 def register_part(name: str) -> Callable[[Registered], Registered]:

@@ -56,6 +56,6 @@ class Recipe:
         return replace(
             encoder,
             longest=longest,
-            needs_number=objective.reward.verifies,
-            has_reward_function=objective.reward.function is not None,
+            needs_number=objective.verifies,
+            has_reward_function=objective.has_own_rewards,
         )

@@ -1,19 +1,23 @@
 """What a completion is worth."""
 
+import inspect
 import math
 import runpy
-import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from bytelatent.core.built_ins import REWARDS
 from bytelatent.core.errors import UserError
-from bytelatent.data.chat.messages import parsed, with_arguments
+from bytelatent.core.registry import check_options
+from bytelatent.data.chat.messages import Message, parsed, with_arguments
 from bytelatent.data.examples import shapes
 from bytelatent.data.examples.numbers import expected_number, final_number
-from bytelatent.generation.text_model import Prompt
+from bytelatent.posttrain.calling import Call, Failure
 
+Prompt = str | Sequence[Message]
 # The prompt (text, or a list of messages), the completion and the whole record -> a reward.
 RewardFunction = Callable[[Prompt, str, Mapping[str, Any]], float]
 
@@ -35,6 +39,11 @@ class Question:
             prompt = with_arguments(opening.messages, parsed)
         return cls(tokens, prompt, note["record"], note["place"])
 
+    @property
+    def task(self) -> dict[str, Any]:
+        """What an environment is told."""
+        return {"prompt": self.prompt, "record": self.record, "place": self.place}
+
 
 def verifier(prompt: Prompt, completion: str, record: Mapping[str, Any]) -> float:
     return float(final_number(completion) == expected_number(shapes.tidied(record)))
@@ -52,30 +61,41 @@ def load_function(name: str) -> RewardFunction:
     return found
 
 
-def call_each(functions: Sequence[RewardFunction], question: Question, completion: str) -> float:
-    """The sum of their rewards."""
-    total = 0.0
-    for function in functions:
-        who = f"The reward function {getattr(function, '__name__', function)}"
-        case = f"{question.place}, with the completion {completion[:200]!r}"
-        try:
-            reward = function(question.prompt, completion, question.record)
-        except Exception as error:  # the user's own code
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise UserError(
-                f"{who} raised {error!r} at {frame.filename}, line {frame.lineno}, for {case}. "
-                "Mend it, and run the command again."
-            ) from error
-        if not _is_finite(reward):
-            raise UserError(
-                f"{who} returned {reward!r} for {case}. It must return a finite number."
-            )
-        total += float(reward)
-    return total
+def registered_reward(name: str, options: Mapping[str, Any]) -> "Reward":
+    function = REWARDS.find(name, "objective.reward.functions")
+    wants_turns = "turns" in inspect.signature(function).parameters
+    offered: dict[str, Any] = {"turns": []} if wants_turns else {}
+    key = f"A call with (prompt, completion, record) and objective.reward.options.{name}"
+    check_options(function, key, "", "", {}, **(offered | dict(options)))
+    return Reward(name, name, partial(function, **options), wants_turns)
+
+
+@dataclass(frozen=True)
+class Reward:
+    name: str
+    """Under which it is weighted and logged."""
+    title: str
+    """By which an error names it."""
+    function: Callable[..., Any]
+    wants_turns: bool = False
+    may_abstain: bool = True
+
+    def call_for(self, question: Question, text: str, turns: Sequence[Message]) -> Call:
+        extras = {"turns": turns} if self.wants_turns else {}
+        return partial(self.function, question.prompt, text, question.record, **extras)
+
+
+def fault_of(outcome: Any, may_abstain: bool = True) -> str | None:
+    """What is wrong with the outcome of a call that was to give a reward, if anything is."""
+    if isinstance(outcome, Failure):
+        return outcome.description
+    if _is_finite(outcome) or (outcome is None and may_abstain):
+        return None
+    return f"returned {outcome!r:.200}"
 
 
 def _is_finite(reward: Any) -> bool:
     try:
         return math.isfinite(reward)
-    except (TypeError, ValueError, OverflowError):
+    except (TypeError, ValueError, OverflowError, RuntimeError):
         return False

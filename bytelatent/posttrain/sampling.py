@@ -1,8 +1,8 @@
-"""Completions of prompts, and their rewards."""
+"""Completions of prompts, from the policy's newest weights."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol, TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bytelatent.core.shards import fill, whole
 from bytelatent.generation.config import Sampling
+from bytelatent.generation.continuation import Continuation
 from bytelatent.generation.text_model import TextModel
 from bytelatent.models.building import parameter_shapes
 from bytelatent.models.decoder import Decoder
@@ -18,26 +19,68 @@ from bytelatent.models.lora import nf4
 from bytelatent.models.lora.adapters import Adapter
 from bytelatent.parallel.mesh import Mesh
 from bytelatent.parallel.world import World
-from bytelatent.posttrain.judging import outcome_rewards
-from bytelatent.posttrain.rewards import Question, RewardFunction, call_each
 from bytelatent.pretrained.loading import working_apart
 
 Item = TypeVar("Item")
 Answer = TypeVar("Answer")
-# A prompt's tokens, and a seed.
-Order = tuple[list[int], int]
+
+
+class Order(NamedTuple):
+    """Of one completion. It travels to a sampling job as JSON."""
+
+    tokens: list[int]
+    seed: int
+    task: Mapping[str, Any] | None = None
+    """For an environment: the `prompt`, the `record` and its `place`."""
 
 
 class Completion(NamedTuple):
+    """It travels, and is saved, as JSON."""
+
     tokens: list[int]
-    """With the token that ended it."""
+    """With the token that ended it, and with an environment's results."""
     text: str
+    """What the model itself wrote."""
     has_ended: bool
+    log_probs: list[float] | None = None
+    """The sampler's, of each sampled token, if they were asked for."""
+    is_sampled: list[bool] | None = None
+    """For each token, where there is an environment."""
+    episode: Mapping[str, Any] | None = None
+    """What happened there: `turns`, `own_turns`, `tool_errors`, `reward` and `reward_failure`."""
+
+
+# A model, its ranks, how it samples and the orders -> all completions, on every rank.
+Completer = Callable[[TextModel, World, Sampling, Sequence[Order]], list[Completion]]
+
+
+class Promise(Protocol):
+    """Of completions that may still be under way. Both methods are collective."""
+
+    def result(self) -> list[Completion]: ...
+
+    def result_for_checkpoint(self) -> list[Completion] | None:
+        """None rather than an error, or a wait that would outlast a signal to stop."""
+
+
+@dataclass(frozen=True)
+class Fulfilled:
+    completions: list[Completion]
+
+    def result(self) -> list[Completion]:
+        return self.completions
+
+    def result_for_checkpoint(self) -> list[Completion]:
+        return self.completions
 
 
 class Sampler(Protocol):
     def __call__(self, orders: Sequence[Order]) -> list[Completion]:
         """Collective. From the policy's present weights; every rank gets all completions."""
+
+    def start(self, orders: Sequence[Order]) -> Promise:
+        """The same, but a sampler with ranks of its own lets training go on meanwhile."""
+        return Fulfilled(self(orders))
 
     def close(self) -> None: ...
 
@@ -56,34 +99,45 @@ def shared_out(
 
 
 def complete(
-    model: TextModel, world: World, sampling: Sampling, orders: Sequence[Order]
+    model: TextModel,
+    world: World,
+    sampling: Sampling,
+    orders: Sequence[Order],
+    with_log_probs: bool = False,
 ) -> list[Completion]:
+    """Each in a single turn."""
+
     def sample(mine: Sequence[Order]) -> list[Completion]:
-        rows = model.go_on([tokens for tokens, _ in mine], sampling, [seed for _, seed in mine])
-        return [
-            Completion(
-                [*row.tokens, *[row.end_token or 0] * row.has_ended], row.text(), row.has_ended
-            )
-            for row in rows
-        ]
+        prompts = [order.tokens for order in mine]
+        seeds = [order.seed for order in mine]
+        rows = model.go_on(prompts, sampling, seeds, with_log_probs=with_log_probs)
+        return [completion_of(row, with_log_probs) for row in rows]
 
     return shared_out(orders, sample, model.decoder, world)
 
 
+def completion_of(row: Continuation, with_log_probs: bool) -> Completion:
+    """A stop string stays in the text, as its tokens do."""
+    tokens = row.tokens if row.end_token is None else [*row.tokens, row.end_token]
+    log_probs = list(row.log_probs) if with_log_probs else None
+    return Completion(list(tokens), replace(row, stop=()).text(), row.has_ended, log_probs)
+
+
 @dataclass(frozen=True)
-class Replica:
+class Replica(Sampler):
     """A copy of the policy on the training ranks, in a layout for generating."""
 
     model: TextModel
     world: World
     sampling: Sampling
     weights: Callable[[], Iterator[tuple[str, Tensor]]]
+    completer: Completer = complete
 
     def __call__(self, orders: Sequence[Order]) -> list[Completion]:
         state = self.model.decoder.state_dict()
         for name, weight in self.weights():
             fill({name: state[name]}, lambda _, region, weight=weight: weight[region])  # type: ignore[misc]
-        return complete(self.model, self.world, self.sampling, orders)
+        return self.completer(self.model, self.world, self.sampling, orders)
 
     def close(self) -> None:
         """It holds nothing open."""
@@ -119,32 +173,3 @@ def _effective(model: Decoder, name: str) -> Tensor:
     if isinstance(adapter := module.adapter, Adapter):
         weight = weight + adapter.scale * whole(adapter.b) @ whole(adapter.a)
     return weight
-
-
-@dataclass(frozen=True)
-class Judge:
-    functions: Sequence[RewardFunction]
-    missing_eos_penalty: float
-    world: World
-    model: TextModel | None = None
-    """A reward model, held as `world` says."""
-
-    def __call__(self, cases: Sequence[tuple[Question, Completion]]) -> list[float]:
-        """Collective. Every rank gives all cases, and gets all rewards."""
-        world = self.world
-        with world.together():
-            mine = [
-                call_each(self.functions, question, completion.text)
-                - self.missing_eos_penalty * (not completion.has_ended)
-                for question, completion in cases[world.rank :: world.size]
-            ]
-        shares = world.gather(mine)
-        rewards = [shares[n % world.size][n // world.size] for n in range(len(cases))]
-        if (model := self.model) is None:
-            return rewards
-
-        def judge(some: Sequence[tuple[Question, Completion]]) -> list[float]:
-            return outcome_rewards(model, [q.prompt for q, _ in some], [c.text for _, c in some])
-
-        judged = shared_out(cases, judge, model.decoder, world)
-        return [first + second for first, second in zip(rewards, judged, strict=True)]

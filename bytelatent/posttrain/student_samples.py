@@ -15,7 +15,7 @@ from bytelatent.data.examples.loader import PlannedRows
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.objectives.distillation import IS_SAMPLED
 from bytelatent.objectives.distillation_config import DistillConfig
-from bytelatent.posttrain.sampling import Sampler
+from bytelatent.posttrain.sampling import Order, Sampler
 from bytelatent.system.files import Row, append_rows
 from bytelatent.train.loop import Callback, Loop
 
@@ -72,7 +72,7 @@ class StudentSamples:
             if len(prompt := prompt_of(example)) <= longest:
                 prompts[number] = prompt
         orders = [
-            (prompt, derive_seed(self.seed, "rollout", number))
+            Order(prompt, derive_seed(self.seed, "rollout", number))
             for number, prompt in prompts.items()
         ]
         completions = self.sample(orders) if orders else []

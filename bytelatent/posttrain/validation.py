@@ -19,12 +19,13 @@ from bytelatent.objectives.building import build_objective
 from bytelatent.objectives.online_config import Online
 from bytelatent.parallel.world import World
 from bytelatent.posttrain.judging import run
-from bytelatent.posttrain.parts import build_judge, sampling_of
+from bytelatent.posttrain.parts import build_judge, completer_of, sampling_of
 from bytelatent.posttrain.recipe import Recipe
 from bytelatent.posttrain.reference import log_probs, with_reference
 from bytelatent.posttrain.rewards import RewardFunction
-from bytelatent.posttrain.rollouts import question_in
-from bytelatent.posttrain.sampling import complete
+from bytelatent.posttrain.rollout_log import mean_reward, reward_figures, turn_figures
+from bytelatent.posttrain.rollout_queue import question_in
+from bytelatent.posttrain.sampling import Order
 from bytelatent.pretrained.loading import load_decoder, working_apart
 from bytelatent.pretrained.references import reference_of
 
@@ -90,10 +91,13 @@ class ExampleValidation:
     ) -> dict[str, float]:
         """Of one sample for each prompt, with the same random numbers at every step."""
         questions = [question_in(plan, row, self.recipe.data.prompts_as_chat) for row in rows]
-        orders = [(q.tokens, derive_seed(0, "held out", n)) for n, q in enumerate(questions)]
-        completions = complete(model, world, sampling_of(config.rollout), orders)
+        orders = [
+            Order(question.tokens, derive_seed(0, "held out", number), question.task)
+            for number, question in enumerate(questions)
+        ]
+        completions = completer_of(config)(model, world, sampling_of(config.rollout), orders)
         judge = build_judge(config, self.reward, world)
-        return {
-            "reward": fmean(judge(list(zip(questions, completions, strict=True)))),
-            "length": fmean(len(each.tokens) for each in completions),
-        }
+        verdicts = judge(list(zip(questions, completions, strict=True)))
+        figures = reward_figures(verdicts) if len(judge.names) > 1 else mean_reward(verdicts)
+        figures["length"] = fmean(len(each.tokens) for each in completions)
+        return figures | turn_figures(completions)

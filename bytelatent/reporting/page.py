@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jinja2
 
-from bytelatent.reporting import charts, sections
+from bytelatent.reporting import charts, rollouts, sections
 from bytelatent.reporting.curves import Curves
 from bytelatent.reporting.ladder import Ladder
 from bytelatent.system.display import printable
@@ -25,6 +25,7 @@ def _template() -> jinja2.Template:
     environment.filters |= {"short": charts.short, "printable": lambda x: printable(str(x))}
     environment.filters |= {"shell": lambda path: shlex.quote(str(path))}
     environment.globals |= {"GREY": charts.GREY, "sections": sections, "read_rows": read_rows}
+    environment.globals["rollouts_by_step"] = rollouts.rollouts_by_step
     return environment.get_template("page.html")
 
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from bytelatent.reporting.charts import Chart, Series, colour, shade
 from bytelatent.reporting.curves import Curves
 from bytelatent.reporting.record import Record
+from bytelatent.reporting.rollouts import prompt_as_text
 from bytelatent.system.files import Row, read_json
 from bytelatent.system.long_tables import count_lines, rows_from, rows_of_last_step
 
@@ -28,6 +29,26 @@ _GROUPS = {
         "experts/max_load": "Busiest expert, over the mean",
         "experts/min_load": "Idlest expert, over the mean",
         "experts/dropped": "Share of choices dropped",
+    },
+}
+# The same for a run that learns from rewards. These charts stay where a metric is 0 throughout.
+_ROLLOUT_GROUPS = {
+    "Rewards": {"reward": "Reward", "tied": "Share of groups that tie"},
+    "Completions": {
+        "length": "Length, mean",
+        "longest": "Length, longest",
+        "ended": "Share that ended by themselves",
+        "turns": "Turns of the model",
+        "tool_errors": "Errors of the environment",
+    },
+    "Policy": {
+        "entropy": "Entropy, nats",
+        "clipped": "Share of tokens clipped",
+        "ratio": "Ratio to the old policy",
+        "kl": "KL from the reference",
+        "sampler_ratio": "Ratio of the old policy to the sampler",
+        "sampler_clipped": "Share of importance weights out of bounds",
+        "staleness": "Updates since sampling",
     },
 }
 _SHOWN_ELSEWHERE = ("step", "loss", "tokens", "flops", "passes")
@@ -49,9 +70,12 @@ def shared_sections(curves: Curves) -> list[Section]:
     """Those in which each run, or each group of seeds, is a line."""
     records, chart = curves.comparison.records, curves.of_metric
     logged = dict.fromkeys(k for each in records for row in each.metrics for k in row if row[k])
-    named = {key for titles in _GROUPS.values() for key in titles} | {*_SHOWN_ELSEWHERE}
+    of_rollouts = _rollout_groups(records)
+    logged |= dict.fromkeys(key for titles in of_rollouts.values() for key in titles)
+    groups = of_rollouts | _GROUPS
+    named = {key for titles in groups.values() for key in titles} | {*_SHOWN_ELSEWHERE}
     others = {key: key for key in logged if not {key, key.partition("/")[0]} & named}
-    groups = _GROUPS | {"Other metrics": others}
+    groups |= {"Other metrics": others}
     sections = {
         "Loss": [chart("Training loss", "loss", x) for x in ("step", "tokens", "flops")],
         "Evaluations": list(
@@ -61,6 +85,20 @@ def shared_sections(curves: Curves) -> list[Section]:
     for name, titles in groups.items():
         sections[name] = [chart(title, key) for key, title in titles.items() if key in logged]
     return [Section(name, [*filter(None, each)]) for name, each in sections.items() if any(each)]
+
+
+def _rollout_groups(records: Iterable[Record]) -> dict[str, dict[str, str]]:
+    """With a chart for each reward. Empty unless a run has rollouts."""
+    sampling = (each for each in records if each.folder.rollouts.exists())
+    present = dict.fromkeys(key for each in sampling for row in each.metrics for key in row)
+    groups = {
+        heading: {key: title for key, title in titles.items() if key in present}
+        for heading, titles in _ROLLOUT_GROUPS.items()
+    }
+    for key in present:
+        if key.startswith("reward/"):
+            groups["Rewards"][key] = f"Reward: {key.removeprefix('reward/')}"
+    return groups
 
 
 def figure_names(records: Iterable[Record]) -> list[str]:
@@ -134,12 +172,6 @@ def profiles(record: Record) -> dict[str, Row]:
 
 
 def samples(record: Record) -> list[Row]:
-    """The newest evaluation's, and the newest rollouts."""
-    newest = rows_of_last_step(record.folder.samples) + rows_of_last_step(record.folder.rollouts)
-    return [row | {"prompt": _as_text(row["prompt"])} for row in newest]
-
-
-def _as_text(prompt: str | list[Row]) -> str:
-    if isinstance(prompt, str):
-        return prompt
-    return "".join(f"{turn['role']}: {turn.get('content')}\n" for turn in prompt)
+    """The newest evaluation's."""
+    newest = rows_of_last_step(record.folder.samples)
+    return [row | {"prompt": prompt_as_text(row["prompt"])} for row in newest]

@@ -72,10 +72,11 @@ FEATURES = {
             *("run/distillation/", "objectives/distillation_config.py"),
             *("objectives/preference.py", "objectives/policy_gradient.py"),
             *("objectives/process_reward.py", "objectives/online_config.py"),
+            "reporting/rollouts.py",
         ),
         (
             *("api/language_model.py", "system/run_folder.py", "reporting/sections.py"),
-            "commands/step_data.py",
+            *("commands/step_data.py", "reporting/page.py", "__init__.py"),
         ),
     ),
 }

@@ -122,7 +122,7 @@ def test_the_commands_of_a_page_run(page, users_files, tmp_path, monkeypatch):
 def test_the_python_pages_code_runs(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     names = {"__name__": "__main__"}
-    for page in ("python.md", "plugins.md"):
+    for page in ("python.md", "plugins.md", "rl.md"):
         for block in blocks_of(ROOT / "docs" / page, "python"):
             exec(block, names)
     assert len(bl.Report("runs").table) > 5

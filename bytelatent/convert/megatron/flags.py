@@ -227,7 +227,7 @@ _UNSUPPORTED = {
     "The critic is a head on the policy, and is updated with it.": """critic-mini-batch-size=1
         critic-update-epochs=1""",
     "objective.rollout.minibatches sets how much is sampled at once.": "num-samples-per-step=1",
-    "Rewards apply to every source. objective.reward.function can tell records apart.": (
+    "Rewards apply to every source. One in objective.reward.functions may abstain for some.": (
         "dataset-category"
     ),
     "A tokenizer's files decide how it works. Save a changed copy instead.": "tokenizer-kwargs",

@@ -42,7 +42,10 @@ class Example:
     def positions(self) -> NDArray[np.int64]:
         """Each branch goes on from the trunk."""
         branches = self.cells["branch"]
-        return np.arange(len(self)) - (branches == 2) * np.count_nonzero(branches == 1)
+        sizes = np.bincount(branches, minlength=1)
+        sizes[0] = 0
+        in_earlier_branches = sizes.cumsum() - sizes
+        return np.arange(len(self)) - in_earlier_branches[branches]
 
     def with_scores(self, scores: Mapping[str, Sequence[float]]) -> "Example":
         """Each has a value for every scored cell."""

@@ -22,7 +22,7 @@ from bytelatent.parallel.world import World
 from bytelatent.posttrain.judging import run
 from bytelatent.posttrain.parts import sampling_of
 from bytelatent.posttrain.recipe import Recipe
-from bytelatent.posttrain.sampling import complete
+from bytelatent.posttrain.sampling import Order, complete
 from bytelatent.posttrain.student_samples import prompt_of, with_reply
 from bytelatent.posttrain.teacher import Teacher
 from bytelatent.pretrained.loading import load_decoder, working_apart
@@ -76,7 +76,7 @@ class DivergenceValidation:
         """With the same random numbers at every step."""
         sampling = sampling_of(self.objective.rollout.as_rollout())
         prompts = [prompt_of(example) for example in examples]
-        orders = [(prompt, derive_seed(0, "held out", n)) for n, prompt in enumerate(prompts)]
+        orders = [Order(prompt, derive_seed(0, "held out", n)) for n, prompt in enumerate(prompts)]
         completions = complete(model, world, sampling, orders)
         return [
             with_reply(prompt, completion.tokens)

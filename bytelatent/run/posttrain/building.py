@@ -9,7 +9,8 @@ from bytelatent.data.sources import Source
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.validation import Validation
 from bytelatent.parallel.world import World
-from bytelatent.posttrain.rollouts import RolloutLog, Rollouts
+from bytelatent.posttrain.rollout_log import RolloutLog
+from bytelatent.posttrain.rollouts import Rollouts
 from bytelatent.posttrain.validation import ExampleValidation
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.run.feature import Feature, SourceMaker

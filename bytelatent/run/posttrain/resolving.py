@@ -15,7 +15,9 @@ from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.models.config import ModelConfig
 from bytelatent.objectives.base_config import Referenced
 from bytelatent.objectives.online_config import Online
+from bytelatent.posttrain.environment import environment_class
 from bytelatent.posttrain.recipe import Recipe
+from bytelatent.posttrain.rewards import registered_reward
 from bytelatent.pretrained.locate import locate, origin_of
 from bytelatent.run.preflight import Preflight
 from bytelatent.run.resumed_sources import source_names_in
@@ -31,6 +33,8 @@ def recipe_of(config: RunConfig, tokenizer: Tokenizer) -> Recipe:
 @RESOLVERS.register("posttrain")
 def with_examples(run: Preflight) -> Preflight:
     config, model = run.config, run.manifest.model
+    if isinstance(config.objective, Online):
+        _check_own_code(config.objective)
     plan = recipe_of(config, run.corpus.tokenizer).plan(run.corpus.sources)
     if run.resumes:
         old_names = source_names_in(run.resumes.manifest.config["data"])
@@ -41,6 +45,13 @@ def with_examples(run: Preflight) -> Preflight:
         raise UserError("Rollouts need all of data.seq_len. Lower it to model.max_seqlen.")
     run = replace(run, config=_with_steps(config, plan), plan=plan)
     return run.with_manifest(reference=run.manifest.reference or _reference_of(config, model))
+
+
+def _check_own_code(objective: Online) -> None:
+    for name in objective.reward.functions:
+        registered_reward(name, objective.reward.options.get(name, {}))
+    if objective.environment.name is not None:
+        environment_class(objective.environment)
 
 
 def _with_steps(config: RunConfig, plan: Plan) -> RunConfig:

@@ -12,7 +12,7 @@ from bytelatent.parallel.world import World
 from bytelatent.posttrain import remote
 from bytelatent.posttrain.parts import sampling_of
 from bytelatent.posttrain.recipe import Recipe
-from bytelatent.posttrain.sampling import Replica, Sampler, live_weights
+from bytelatent.posttrain.sampling import Completer, Replica, Sampler, complete, live_weights
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.pretrained.loading import lay_out, load_decoder
 from bytelatent.run.clusters import side_cluster
@@ -23,7 +23,13 @@ from bytelatent.system.plugins import with_plugins
 _SAMPLING_MINUTES = 24 * 60  # After these, another job takes over.
 
 
-def build_sampler(run: Preflight, rollout: RolloutConfig, model: Decoder, world: World) -> Sampler:
+def build_sampler(
+    run: Preflight,
+    rollout: RolloutConfig,
+    model: Decoder,
+    world: World,
+    completer: Completer = complete,
+) -> Sampler:
     """Collective. A copy of `model` on these ranks, or with `rollout.gpus` in a job of its own."""
     shape = run.manifest.model.model_copy(update={"heads": "vocabulary"})
     holding = GeneratorConfig.among(rollout)
@@ -31,7 +37,7 @@ def build_sampler(run: Preflight, rollout: RolloutConfig, model: Decoder, world:
     build = partial(_empty_replica, Pretrained("", shape, _no_weights, None), holding, recipe)
     weights, sampling = partial(live_weights, model, world), sampling_of(rollout)
     if rollout.gpus is None:
-        return Replica(*build(world), sampling, weights)
+        return Replica(*build(world), sampling, weights, completer)
 
     def submit(function: Callable[[], None]) -> Any:
         job = partial(with_plugins, run.plugin_copies, function)
@@ -40,7 +46,7 @@ def build_sampler(run: Preflight, rollout: RolloutConfig, model: Decoder, world:
         cluster = side_cluster(run.config, "rollouts", gpus, unit, minutes)
         return cluster.submit(job, run.folder.logs / "rollouts")
 
-    serve = partial(remote.serve, build=build, sampling=sampling)
+    serve = partial(remote.serve, build=build, sampling=sampling, completer=completer)
     return remote.RemoteSampler(run.folder.path / ".rollouts", submit, serve, weights, world)
 
 
@@ -53,6 +59,7 @@ def _empty_replica(
 ) -> tuple[TextModel, World]:
     world, tokenizer = lay_out(shape, holding, world), recipe.tokenizer
     decoder = load_decoder(shape, holding, world)
+    reading = {"enable_thinking": recipe.data.enable_thinking}
     return TextModel(
-        decoder, tokenizer, recipe.data.add_bos, tokenizer.eos_id, holding.max_tokens
+        decoder, tokenizer, recipe.data.add_bos, tokenizer.eos_id, holding.max_tokens, reading
     ), world

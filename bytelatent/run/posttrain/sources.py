@@ -18,7 +18,7 @@ from bytelatent.objectives.next_token import NextToken
 from bytelatent.objectives.online_config import Online
 from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
-from bytelatent.posttrain.parts import build_judge
+from bytelatent.posttrain.parts import build_judge, completer_of
 from bytelatent.posttrain.reference import WithReference, cached_scorer, log_probs
 from bytelatent.posttrain.rollouts import Rollouts
 from bytelatent.pretrained.references import reference_of
@@ -45,7 +45,7 @@ def prepare_source(run: Preflight, world: World) -> SourceMaker:
 
         def rollouts(model: Decoder, policy: Executor) -> BatchSource:
             reference = build_reference(run, world) if objective.needs_reference else None
-            sampler = build_sampler(run, objective.rollout, model, world)
+            sampler = build_sampler(run, objective.rollout, model, world, completer_of(objective))
             source = Rollouts(
                 objective, cursor, collate, sampler, judge, policy, reference, world, config.seed
             )
@@ -94,9 +94,11 @@ def _collator(run: Preflight, world: World) -> Collator:
     if world.device.type != "cuda":
         return collate
     # On a GPU attention under a mask is compiled, so every microbatch should take the same graph.
-    has_pairs = config.objective.has_pairs
+    has_branches = config.objective.has_pairs or config.objective.appended_tokens > 0
     has_window = any(map(model.window_of, range(model.n_layers)))
-    has_mask = has_pairs or has_window or model.network.has_own_mask or not model.has_plain_scores
+    has_mask = (
+        has_branches or has_window or model.network.has_own_mask or not model.has_plain_scores
+    )
     # FlexAttention's mask has blocks of 128, and the compiler takes 1 block as a case of its own.
     shortest = _FLEX_BLOCK + 1 if has_mask and config.data.seq_len > _FLEX_BLOCK else 1
     return replace(collate, shortest=shortest, always_has_segments=config.data.packing)

@@ -9,10 +9,11 @@ from bytelatent.core.byte_ids import FIRST_BYTE
 from bytelatent.data.tokenizers import ByteTokenizer
 from bytelatent.objectives.base_config import Referenced
 from bytelatent.objectives.config import PrmConfig
-from bytelatent.objectives.online_config import Online
+from bytelatent.objectives.online_config import EnvironmentConfig, Online, RewardConfig
 from bytelatent.posttrain.rewards import Question
 from bytelatent.posttrain.rollouts import Rollouts
-from bytelatent.posttrain.sampling import Completion, Judge, Order, Replica, Sampler
+from bytelatent.posttrain.sampling import Completion, Order, Replica, Sampler
+from bytelatent.posttrain.verdicts import Judge, Verdict
 from bytelatent.run.stand_in import StandIn, words
 from bytelatent.system.files import Row
 from bytelatent.train.loop import Loop
@@ -46,9 +47,8 @@ class FullRows(StandIn):
         if isinstance(config.objective, Referenced):
             changes["objective.reference"] = None
         if isinstance(config.objective, Online):
-            changes["objective.reward.model"] = None
-            changes["objective.reward.function"] = None
-            changes["objective.reward.verifier"] = True
+            changes["objective.reward"] = RewardConfig(verifier=True)
+            changes["objective.environment"] = EnvironmentConfig()
         if isinstance(config.objective, PrmConfig):
             changes["objective.placeholder"] = "|"
             changes["objective.reward_tokens"] = ("+", "-")
@@ -68,7 +68,7 @@ def _make_rollouts_typical(rollouts: Rollouts, vocab_size: int) -> None:
     """Every completion is as long as it may be, and neighbours get different rewards."""
     length = rollouts.config.rollout.max_new_tokens
     rollouts.sample = full_length_sampler(rollouts.sample, length, vocab_size)
-    rollouts.judge = _AlternatingJudge([], 0.0, rollouts.world)
+    rollouts.judge = _AlternatingJudge(rollouts.config, [], rollouts.world)
 
 
 def full_length_sampler(sampler: Sampler, length: int, vocab_size: int) -> Sampler:
@@ -96,7 +96,7 @@ class _EndlessTokenizer(ByteTokenizer):
 
 
 @dataclass(frozen=True)
-class _FullLengthSampler:
+class _FullLengthSampler(Sampler):
     replica: Replica | None
     """None where a separate job samples. That job is never submitted."""
     length: int
@@ -107,12 +107,13 @@ class _FullLengthSampler:
             missing = -len(orders) % self.replica.world.layout.data
             self.replica([*orders, *[orders[-1]] * missing])
         tokens = ([FIRST_BYTE + number % 2] * self.length for number in range(len(orders)))
-        return [Completion(each, "", has_ended=False) for each in tokens]
+        return [Completion(each, "", False, log_probs=[0.0] * self.length) for each in tokens]
 
     def close(self) -> None:
         """It holds nothing open."""
 
 
 class _AlternatingJudge(Judge):
-    def __call__(self, cases: Sequence[tuple[Question, Completion]]) -> list[float]:
-        return [float(number % 2) for number in range(len(cases))]
+    def __call__(self, cases: Sequence[tuple[Question, Completion]]) -> list[Verdict]:
+        rewards = (float(number % 2) for number in range(len(cases)))
+        return [Verdict(reward, {"verifier": reward}) for reward in rewards]

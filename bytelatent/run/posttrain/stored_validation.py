@@ -4,7 +4,7 @@ import logging
 
 from bytelatent.checkpoint.store import Manifest
 from bytelatent.config.schema import RunConfig
-from bytelatent.core.built_ins import OBJECTIVES
+from bytelatent.core.built_ins import ENVIRONMENTS, OBJECTIVES, REWARDS
 from bytelatent.core.errors import UserError
 from bytelatent.data.formats.reading import format_of, read_records
 from bytelatent.data.sources import Source
@@ -39,8 +39,16 @@ def _obstacle(run: RunConfig, manifest: Manifest) -> str | None:
     objective = run.objective
     if isinstance(objective, Online):
         reward = objective.reward
-        if reward.function or not (reward.verifies or reward.model):
+        if reward.function or not (objective.verifies or reward.model or objective.has_own_rewards):
             return "No held-out reward: code that a checkpoint names is never run."
+        missing = [name for name in reward.functions if name not in REWARDS]
+        if (environment := objective.environment.name) and environment not in ENVIRONMENTS:
+            missing.append(environment)
+        if missing:
+            return (
+                f"No held-out reward: {missing[0]} is not registered. Add its file to plugins. "
+                "The run folder has copies in plugins/."
+            )
         return None
     if objective.name not in OBJECTIVES:
         return (
