@@ -1,5 +1,18 @@
 """Trains a model, or resumes the run that is in dump_dir.
 
+The keys that most runs set:
+  name=mine                        the run's folder, runs/mine
+  +experiment=fast_lm              a whole recipe: sft, dpo, grpo, distill, large_lm, ...
+  'data.sources={my_text.txt:1}'   your files or folders, with their weights
+  init_from=org/model              start from a hub model, an export or another run
+  steps=1000                       updates in the whole run
+  data.batch_size=8                rows in a microbatch, on each GPU
+  data.seq_len=2048                tokens in a row
+  optim.lr=3e-4                    the peak learning rate
+  model.n_layers=12                the depth; model.dim is the width
+  launcher=slurm                   where it runs; launcher.gpus_per_node=8 on how many GPUs
+
+Commands:
   python -m apps.train                                   the quickstart
   python -m apps.train +experiment=large_lm +scale=tiny  any experiment, shrunk to seconds
   python -m apps.train +experiment=my_run.yaml           your own file, or a run's config.yaml

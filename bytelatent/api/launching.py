@@ -34,6 +34,7 @@ from bytelatent.run.publishing import write_report
 from bytelatent.run.status import claiming, is_being_written, is_finished, training_job
 from bytelatent.system.ranks import is_main_process, own_place
 from bytelatent.system.run_folder import RunFolder
+from bytelatent.system.silence import breaking_silence
 
 logger = logging.getLogger(__name__)
 
@@ -71,7 +72,8 @@ def train(configs: Sequence[RunConfig], hydra_overrides: Sequence[str] = ()) -> 
             checked = _check(configs)
             is_one_local_run = len(configs) == 1 and configs[0].launcher.name == "local"
             if is_one_local_run and configs[0].launcher.ranks == 1:
-                checked[0].index_texts()
+                with breaking_silence("indexing the data"):
+                    checked[0].index_texts()
             settled = {} if is_one_local_run else _needing_no_job(configs)
             left = [config for config in configs if config.dump_dir not in settled]
             _send_away(left)
@@ -91,6 +93,7 @@ def _going_to(launcher: str, configs: Sequence[RunConfig]) -> list[RunConfig]:
     return [config for config in configs if config.launcher.name == launcher]
 
 
+@breaking_silence("checking the config, and fetching what it names")
 def _check(configs: Sequence[RunConfig], ranks: int | None = None) -> list[Preflight]:
     """With `ranks`, something else has launched the job, or will."""
     folders = [RunFolder.at(config.dump_dir).path.resolve() for config in configs]

@@ -24,6 +24,7 @@ from bytelatent.run.publishing import publish, write_report
 from bytelatent.system.long_tables import rows_from
 from bytelatent.system.ranks import is_main_process
 from bytelatent.system.run_folder import RunFolder
+from bytelatent.system.silence import breaking_silence
 
 if TYPE_CHECKING:
     from bytelatent.evaluation.job import Evaluation
@@ -34,7 +35,7 @@ logger = logging.getLogger(__name__)
 
 def evaluate(command: EvalCommand) -> None:
     console = Console(highlight=False)
-    with logging_to_console(console, is_main_process()):
+    with logging_to_console(console, is_main_process()), breaking_silence("evaluating"):
         paths = _checkpoints_of(command) if command.checkpoints == "all" else [command.model_path]
         for path in paths:
             _evaluate(command, locate(path, command.data.tokenizer, command.weights), console)

@@ -19,6 +19,7 @@ from bytelatent.reporting.logs import logging_to_console
 from bytelatent.reporting.streams import show_stream
 from bytelatent.run.blt.pictures import picture_path, save_picture
 from bytelatent.system.ranks import is_main_process
+from bytelatent.system.silence import breaking_silence
 
 logger = logging.getLogger(__name__)
 
@@ -73,7 +74,7 @@ def generate(command: GenerateCommand) -> None:
 
 
 def export(command: ExportCommand) -> None:
-    with logging_to_console(Console(highlight=False)):
+    with logging_to_console(Console(highlight=False)), breaking_silence("exporting"):
         paths = [command.model_path] if isinstance(command.model_path, str) else command.model_path
         models = [locate(path, command.data.tokenizer, command.weights) for path in paths]
         out = Path(command.out).expanduser().absolute()

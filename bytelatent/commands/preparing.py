@@ -22,6 +22,7 @@ from bytelatent.reporting.logs import logging_to_console
 from bytelatent.run.blt.marking import check_entropy_model, marker_for
 from bytelatent.run.fetching import fetch_model
 from bytelatent.system.host import usable_cores
+from bytelatent.system.silence import breaking_silence
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +30,7 @@ _BYTES_WORTH_A_PROCESS = 2**24
 
 
 def prepare(command: PrepareCommand) -> None:
-    with logging_to_console(Console(highlight=False)):
+    with logging_to_console(Console(highlight=False)), breaking_silence("preparing"):
         preparation, launcher = Preparation.plan(command), command.launcher
         check_entropy_model(command)
         is_finished = all(job.summary() for job in preparation.jobs)

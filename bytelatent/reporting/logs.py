@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.text import Text
 
 from bytelatent.core.errors import explaining_file_errors
+from bytelatent.system.silence import note_output
 
 _LIBRARY = logging.getLogger("bytelatent")
 
@@ -31,6 +32,7 @@ class _ConsoleHandler(logging.Handler):
             self._warnings.add(line.plain)
             line = Text.assemble((f"{record.levelname.lower()}: ", "bold yellow"), line)
         self._console.print(line, soft_wrap=True)
+        note_output()
 
 
 class _FileHandler(logging.FileHandler):

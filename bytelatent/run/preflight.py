@@ -28,6 +28,7 @@ from bytelatent.parallel.layout import Layout
 from bytelatent.parallel.stages import Pipeline
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.run.folder_checks import check_folder, check_retention
+from bytelatent.run.missing_data import fetching_advice
 from bytelatent.system.plugins import Plugin
 from bytelatent.system.run_folder import RunFolder
 
@@ -216,7 +217,11 @@ def _find_corpus(config: RunConfig, checkpoint: Checkpoint | None) -> Corpus:
     if is_gone and checkpoint and checkpoint.manifest.config["data"]["chat_template"] == template:
         data = data.model_copy(update={"chat_template": str(checkpoint.template_file)})
     chats = config.objective.reads != "text"
-    return Corpus.find(data, _inherited_tokenizer(config, checkpoint), chats)
+    tokenizer = _inherited_tokenizer(config, checkpoint)
+    try:
+        return Corpus.find(data, tokenizer, chats)
+    except UserError as error:
+        raise UserError(f"{error}{fetching_advice(data)}") from None
 
 
 def _inherited_tokenizer(config: RunConfig, checkpoint: Checkpoint | None) -> Tokenizer | None:

@@ -9,7 +9,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -27,6 +27,7 @@ from bytelatent.system import locks, signals
 from bytelatent.system.files import read_json, write_file, write_json
 from bytelatent.system.ranks import MEETING_FILE, is_main_process, own_place
 from bytelatent.system.run_folder import RunFolder
+from bytelatent.system.silence import breaking_silence
 
 
 def train_locally(config: RunConfig, plugins: Sequence[str] | None = None) -> None:
@@ -77,7 +78,8 @@ def train_here(config: RunConfig, plugins: Sequence[str] | None = None) -> None:
     with (
         logging_to_console(console, is_main_process()),
         using_copies(plugins),
-        _preemptible() if is_slurms else nullcontext(),
+        # Nobody sits and waits for a job's log.
+        _preemptible() if is_slurms else breaking_silence("working"),
     ):
         import torch
 

@@ -7,6 +7,8 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
+from bytelatent.system.silence import note_output
+
 _SECONDS_BETWEEN_DRAWINGS = 0.5
 
 
@@ -35,6 +37,7 @@ class _TerminalBar(Bar):
     def show(self, done: int, total: int, text: str) -> None:
         self._progress.update(self._task, completed=done, total=total, description=text)
         self._progress.start()
+        note_output()
 
     def close(self) -> None:
         if self._progress.live.is_started:
