@@ -3,7 +3,7 @@
 import json
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,18 @@ class ConvertCommand(Section):
     """Values of a script's variables and arguments, as in {NNODES:2,1:data}. They win over it."""
 
 
+class Refusal(UserError):
+    """A recipe has keys that no run here would honour."""
+
+    def __init__(self, reasons: Mapping[str, str], lacking: Sequence[str]) -> None:
+        self.reasons, self.lacking = reasons, lacking
+        lines = "".join(f"\n  {key}: {text}" for key, text in reasons.items())
+        super().__init__(
+            f"Nothing was written, since the run would not be the recipe's:{printable(lines)}\n"
+            "To convert it as if a key were absent, add ignore=[KEY]."
+        )
+
+
 def convert(recipe: str, arguments: Sequence[str]) -> None:
     """Prints the account of every key, whether or not the file can be written."""
     own = [each for each in arguments if re.split("[.=]", each)[0] in ConvertCommand.model_fields]
@@ -69,11 +81,7 @@ def convert(recipe: str, arguments: Sequence[str]) -> None:
         k: text for k, (status, text) in t.findings().items() if status is Status.UNSUPPORTED
     }
     if refused:
-        lines = "".join(f"\n  {key}: {text}" for key, text in refused.items())
-        raise UserError(
-            f"Nothing was written, since the run would not be the recipe's:{printable(lines)}\n"
-            "To convert it as if a key were absent, add ignore=[KEY]."
-        )
+        raise Refusal(refused, t.lacking)
     settings = experiment.settings_of(t)
     try:
         notes = t.notes + experiment.check(settings)

@@ -40,6 +40,8 @@ class Translation:
         self.notes: list[str] = []
         self.implied: list[str] = []
         """Our keys that follow from their defaults."""
+        self.lacking: list[str] = []
+        """The families and methods that the recipe needs, and that we do not have."""
         self.theirs: Values = {}
         self._recipe, self._findings = recipe, dict[str, Finding]()
         self._around: dict[str, Finding] = {}
@@ -150,6 +152,11 @@ class Translation:
 
     def refuse(self, reason: str, key: str) -> None:
         self._findings[key] = Finding(Status.UNSUPPORTED, reason)
+
+    def lack(self, what: str, reason: str, key: str) -> None:
+        """Refuses `key` for a family of models or a method that we do not have, named by `what`."""
+        self.lacking.append(what)
+        self.refuse(reason, key)
 
     def need(self, ours: str, reason: str, key: str) -> None:
         """Refuses `key`, unless the user says what our key is to be instead."""
