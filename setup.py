@@ -36,7 +36,7 @@ setup(
         "omegaconf>=2.3,<2.4",
         "orjson>=3.9",
         "pandas>=2.1,<4",
-        "protobuf>=4",
+        "protobuf>=4.21.1",
         "psutil>=5.9",
         "pyarrow>=20",
         "pydantic>=2.10,<3",
@@ -49,7 +49,7 @@ setup(
         "tiktoken>=0.11,<1",  # earlier ones turn text that spells a special token into that token
         "tokenizers>=0.20,<1",  # 1.0 cannot train a tokenizer
         "torch>=2.11,<2.15",  # the releases that are tried; each one changes its private names
-        "xxhash>=3",
+        "xxhash>=3.1",
         "zstandard>=0.22,<1",
     ],
     extras_require={

@@ -1,6 +1,5 @@
 """What a new user meets first: the install, waits, missing data and --help."""
 
-import ast
 import os
 import re
 import shlex
@@ -20,6 +19,7 @@ from bytelatent.config.commands import load_prepare_command
 from bytelatent.preparation.inputs import name_of
 from bytelatent.run.preflight import preflight
 from bytelatent.system import silence
+from tests.apps.requirements import install_requires
 from tests.helpers import ROOT
 
 # It stands in for every interpreter: it makes a venv of itself, and notes its calls.
@@ -31,11 +31,7 @@ if [ -n "$FAILS" ] && [[ "$*" =~ $FAILS ]]; then echo "No matching distribution"
 
 
 def needed_by_the_library():
-    keywords = (
-        n for n in ast.walk(ast.parse((ROOT / "setup.py").read_text())) if hasattr(n, "arg")
-    )
-    [listed] = [each.value for each in keywords if each.arg == "install_requires"]
-    waiting, seen = list(map(Requirement, ast.literal_eval(listed))), set()
+    waiting, seen = install_requires(), set()
     while waiting:
         wanted = waiting.pop()
         for extra in ["", *wanted.extras]:

@@ -1,4 +1,4 @@
-"""Installs as a user's are: into an empty environment, with the newest versions that pip finds."""
+"""Installs as a user's are: into an empty environment, with the newest or oldest versions."""
 
 import os
 import shutil
@@ -8,10 +8,12 @@ import sys
 import pytest
 
 import bytelatent as bl
+from tests.apps.requirements import install_requires
 from tests.helpers import ROOT, column, fit
 
 pytestmark = pytest.mark.slow
-EXPERIMENT = ["+experiment=large_lm", "+scale=tiny"]
+PLUGIN = [f"plugins=['{ROOT}/examples/lion.py']", "optim.name=lion"]
+EXPERIMENT = ["+experiment=large_lm", "+scale=tiny", *PLUGIN]
 
 
 def call(*command, cwd):
@@ -51,19 +53,32 @@ def environment(tmp_path):
     shutil.rmtree(folder)
 
 
-def test_an_install_into_an_empty_environment_trains_and_evaluates(environment, tmp_path):
+def oldest_versions():
+    return [
+        f"{each.name}=={bound.version}"
+        for each in install_requires()
+        for bound in each.specifier
+        if bound.operator == ">="
+    ]
+
+
+@pytest.mark.parametrize(
+    "pins", [[], pytest.param(oldest_versions(), marks=pytest.mark.exhaustive)], ids=["new", "old"]
+)
+def test_an_install_into_an_empty_environment_trains_and_evaluates(pins, environment, tmp_path):
     """Both packages ask for the same dependencies, so the second finds those of the first."""
     for package in (as_git_url, as_wheel):
         (folder := tmp_path / package.__name__).mkdir()
-        assert_installs_and_trains(package, environment, folder)
+        assert_installs_and_trains(package, pins, environment, folder)
         call(environment / "bin/pip", "uninstall", "--quiet", "--yes", "bytelatent", cwd=folder)
 
 
-def assert_installs_and_trains(package, environment, tmp_path):
+def assert_installs_and_trains(package, pins, environment, tmp_path):
     source, python = tmp_path / "source", environment / "bin/python"
     left_out = shutil.ignore_patterns(".*", "runs", "build", "dist", "*.egg-info", "__pycache__")
     shutil.copytree(ROOT, source, ignore=left_out)
-    call(python, "-m", "pip", "install", "--quiet", "--no-compile", package(source), cwd=tmp_path)
+    install = ["-m", "pip", "install", "--quiet", "--no-compile"]
+    call(python, *install, package(source), *pins, cwd=tmp_path)
 
     [installed] = environment.glob("lib/*/site-packages/bytelatent")
     assert files_in(source / "bytelatent") - files_in(installed) == set()
