@@ -7,7 +7,7 @@ from bytelatent.config.keys import all_keys
 from scripts import config_reference
 from tests.helpers import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def test_the_config_reference_is_the_schemas():
@@ -30,6 +30,6 @@ def test_links_lead_somewhere(page):
 
 def test_the_readme_lists_every_page_and_the_python_page_every_public_name():
     readme, python = (ROOT / "README.md").read_text(), (ROOT / "docs/python.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}" not in readme] == []
+    assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in readme] == []
     assert [name for name in bl.__all__ if f"bl.{name}" not in python] == []
     assert all(getattr(bl, name).__name__ == name for name in bl.__all__)
