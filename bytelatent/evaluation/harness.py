@@ -177,6 +177,7 @@ def _sampling(task: str | None, options: dict[str, Any]) -> Sampling:
     do_sample = options.pop("do_sample", None)
     temperature = options.pop("temperature", 1.0 if do_sample else 0.0)
     top_k, top_p = options.pop("top_k", None), options.pop("top_p", None)
+    draw = options.pop("draw", None)
     if options.get("num_beams") == 1:
         del options["num_beams"]
     if options:
@@ -189,6 +190,7 @@ def _sampling(task: str | None, options: dict[str, Any]) -> Sampling:
         temperature=0.0 if do_sample is False else temperature,
         top_k=top_k if top_k and top_k > 0 else None,
         top_p=top_p or 1.0,
+        draw=draw,
         stop=list(filter(None, [until] if isinstance(until, str) else until)),
     )
 

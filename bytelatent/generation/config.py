@@ -67,7 +67,7 @@ class Sampling(Section):
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
     """Sample among the fewest tokens whose probabilities reach this."""
     draw: Literal["race", "by_rank"] | None = None
-    """How a seed picks tokens. Unset, by a race from 8,192 tokens on, which no batch changes."""
+    """How a seed picks tokens. Unset, race for a vocabulary of 8,192 or more, else by_rank."""
     stop: list[Annotated[str, Field(min_length=1)]] = []
     """Strings that end a continuation, and are left out of it."""
     end_tokens: list[NonNegativeInt | str] = []

@@ -28,6 +28,9 @@ _MOST_CPU_ROWS = 512
 _KEYS_WORTH_A_TRUNK = 1024
 # A recurrence runs once for each length of node, which a shorter shared one does not make up for.
 _FEWEST_RECURRENT_TOKENS = 8
+# What follows a shared node needs a mask, so one that is so much shorter than the prompts, as a BOS
+# is, costs more than it saves.
+_PROMPT_PER_NODE = 64
 
 
 class ContinuousBatch:
@@ -45,10 +48,11 @@ class ContinuousBatch:
         self._model, self._memory, config = model, memory, model.config
         # LongRoPE would rotate a short node as a short text, even within a long one.
         short = config.short_context or 0
+        fewest = _FEWEST_RECURRENT_TOKENS if config.recurrent_mixers else 1
         leaves = grow_tree(
             [row.prompt for row in rows],
             openings,
-            fewest_tokens=_FEWEST_RECURRENT_TOKENS if config.recurrent_mixers else 1,
+            fewest_tokens=max(fewest, min(len(row.prompt) for row in rows) // _PROMPT_PER_NODE),
             first_fork=short + 1 if len(rows[0].prompt) > short else 0,
         )
         # Nothing else refers to a node, so it is freed once its last row has got a place.
@@ -67,7 +71,10 @@ class ContinuousBatch:
             trunk = _trunk_of([node for _, node in self._waiting])
         shared = 0 if trunk is None else trunk.stop
         capacity = max(node.stop + row.left for row, node in self._waiting) - shared
-        places = max(1, min((max_tokens - shared) // capacity, len(self._waiting)))
+        places = (max_tokens - shared) // capacity
+        if self._model.config.recurrent_mixers:  # A trunk spares no row a state of its own.
+            places = max_tokens // (shared + capacity)
+        places = max(1, min(places, len(self._waiting)))
         if self._by_ranges:
             return places, RangedRows(places, capacity, device)
         places = min(places, _MOST_CPU_ROWS)

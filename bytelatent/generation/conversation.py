@@ -24,6 +24,7 @@ class Conversation:
 
     def __post_init__(self) -> None:
         self._memory = self.model.new_memory()  # So a turn reads only what is new.
+        self._weights = self._state_of_weights()
 
     def say(self, text: str) -> str:
         """Returns the reply."""
@@ -34,10 +35,17 @@ class Conversation:
         question, reply = {"role": "user", "content": text}, ""
         seed = derive_seed(self.seed, "turn", len(self.messages))
         prompt = self._prompt(question)
+        if self._weights != self._state_of_weights():
+            self.__post_init__()
         for piece in self.model.stream(prompt, self.sampling, seed, on_draft, self._memory):
             reply += piece
             yield piece
         self.messages += [question, {"role": "assistant", "content": reply}]
+
+    def _state_of_weights(self) -> list[tuple[int, int]]:
+        """It changes when a weight is replaced or written to, which makes the memory stale."""
+        weights = self.model.decoder.parameters()
+        return [(id(each), 0 if each.is_inference() else each._version) for each in weights]
 
     def _prompt(self, question: Message) -> list[Message]:
         opening = [] if self.system is None else [{"role": "system", "content": self.system}]

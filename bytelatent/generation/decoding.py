@@ -18,6 +18,7 @@ from bytelatent.generation.padded import PaddedBatch
 from bytelatent.generation.rows import DecodingOptions, Row, Watch
 from bytelatent.generation.sampling import choose, log_probs_of
 from bytelatent.models.decoder import Decoder
+from bytelatent.models.prefixes import Prefix
 
 # A GPU takes so many steps before the host waits to read their tokens. A row that has finished
 # meanwhile wastes half as many on average.
@@ -96,8 +97,10 @@ class _Run:
 
         if model.config.short_context is not None:
             memory = None  # The keys of a text would not hold once it has grown long.
-        openings = [None] * len(rows) if memory is None else memory.recall([r.prompt for r in rows])
-        max_tokens -= 0 if memory is None else memory.room
+        openings: list[Prefix | None] = [None] * len(rows)
+        if memory is not None:
+            openings = memory.keep_only_prefixes_of([row.prompt for row in rows])
+            max_tokens -= memory.room
         for numbers in classes_by_length(lengths, max_tokens):
             own_rows, own_openings = [rows[n] for n in numbers], [openings[n] for n in numbers]
             yield ContinuousBatch(model, own_rows, own_openings, max_tokens, memory)
@@ -123,17 +126,16 @@ class _Run:
         self, rows: Sequence[Row], tokens: Tensor, log_probs: Tensor | None
     ) -> Iterator[dict[int, int]]:
         # As one tensor, so that the host waits once. float64 holds any id exactly.
-        both = (
-            tokens[None]
-            if log_probs is None
-            else torch.stack([tokens.double(), log_probs.double()])
-        )
-        results = Download(both).result()
-        for ids, chances in zip(results[0].long().tolist(), results[-1].tolist(), strict=True):
+        both = tokens[None].double()
+        if log_probs is not None:
+            both = torch.cat([both, log_probs[None].double()])
+        results = Download(both).result()  # [ids and any log-probabilities, steps, rows]
+        for step, ids in enumerate(results[0].long().tolist()):
             going = {place: row for place, row in enumerate(rows) if row.left}
             if not going:
                 return
             if (on_log_prob := self.options.on_log_prob) is not None:
+                chances = results[1, step].tolist()
                 for place, row in going.items():
                     on_log_prob(row.number, chances[place])
             yield {row.number: ids[place] for place, row in going.items()}

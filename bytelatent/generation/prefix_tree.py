@@ -28,12 +28,16 @@ class PrefixMemory:
                 self._used += node.page.tokens
             self._children[node.parent][node] = None
 
-    def recall(self, prompts: Sequence[list[int]]) -> list[Prefix | None]:
+    def keep_only_prefixes_of(self, prompts: Sequence[list[int]]) -> list[Prefix | None]:
         """For each prompt, the longest text that it goes on from. All others are forgotten."""
         found = [self._longest_opening(prompt) for prompt in prompts]
         self._children, self._pages, self._used = defaultdict(dict), set(), 0
         for node in filter(None, found):
             self.keep(node)
+        # A recurrent state is as large as many tokens' keys, and each turn of a chat leaves two.
+        ancestors = {each for node in filter(None, found) for each in node.chain()} - set(found)
+        for node in ancestors:
+            node.drop_states()
         return found
 
     def _longest_opening(self, prompt: list[int]) -> Prefix | None:
@@ -43,7 +47,7 @@ class PrefixMemory:
             # At least one token must be left to read, for the logits that follow the prompt.
             if node.stop < len(prompt) and prompt[node.start : node.stop] == node.tokens:
                 candidates += self._children[node]
-                if longest is None or node.stop > longest.stop:
+                if node.can_be_continued and (longest is None or node.stop > longest.stop):
                     longest = node
         return longest
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -12,7 +13,8 @@ from bytelatent.generation.config import Sampling
 
 # From about this size on, many tokens have less probability than a batch's rounding can shift.
 _LARGE_VOCABULARY = 8192
-_TOKENS_IN_A_HEAT = 256
+_BUCKET = 256  # tokens
+_COLDEST = torch.finfo(torch.float32).tiny
 
 
 def choose(logits: Tensor, sampling: Sampling, streams: Sequence[random.Random]) -> Tensor:
@@ -21,10 +23,30 @@ def choose(logits: Tensor, sampling: Sampling, streams: Sequence[random.Random])
         return logits.argmax(-1)
     if draws_by_race(sampling, logits.shape[-1]):
         return race(distribution(logits, sampling), streams)
-    tokens, _, cumulative, last = _candidates(logits, sampling)
-    draws = draw(streams, logits.device)
-    chosen = torch.searchsorted(cumulative, draws * cumulative.gather(1, last)).minimum(last)
-    return tokens.gather(1, chosen).squeeze(1)
+    return _by_rank(logits, sampling, draw(streams, logits.device))
+
+
+def _by_rank(logits: Tensor, sampling: Sampling, draws: Tensor) -> Tensor:
+    """Inverts the cumulative distribution, with the likeliest tokens first."""
+    count = _candidate_count(logits, sampling)
+    if not _numpy_sorts_sooner(logits, count):
+        scores, tokens = logits.topk(count)
+        return tokens.gather(1, _rank_of(draws, scores, sampling)).squeeze(1)
+
+    # The scores alone are sorted sooner still, and nearly always one token has the chosen score.
+    scores = -torch.from_numpy(np.sort((-logits.float()).numpy()))[:, :count]
+    ranks = _rank_of(draws, scores, sampling)
+    has_the_score = (logits == scores.gather(1, ranks)).numpy()
+    chosen = torch.from_numpy(has_the_score.argmax(1))
+    for row in np.flatnonzero(np.count_nonzero(has_the_score, axis=1) != 1):
+        chosen[row] = logits[row].topk(count).indices[ranks[row, 0]]
+    return chosen
+
+
+def _rank_of(draws: Tensor, scores: Tensor, sampling: Sampling) -> Tensor:
+    """[rows, 1], among `scores` that descend."""
+    _, cumulative, last = _nucleus(scores, sampling)
+    return torch.searchsorted(cumulative, draws * cumulative.gather(1, last)).minimum(last)
 
 
 def draws_by_race(sampling: Sampling, vocab_size: int) -> bool:
@@ -38,16 +60,16 @@ def race(weights: Tensor, streams: Sequence[random.Random]) -> Tensor:
 
     A matmul rounds a row differently in each batch. That shifts every step of a cumulative
     distribution, and so changes about one token in 600 that is drawn by rank. A race changes only
-    if it was all but tied. Heats race first and then the winner's tokens, which takes far fewer
-    random numbers than one for each token.
+    if it was all but tied. The vocabulary is cut into buckets: those race first, and then the
+    winner's tokens, which takes far fewer random numbers than one for each token.
     """
-    if lacking := -weights.shape[1] % _TOKENS_IN_A_HEAT:
+    if lacking := -weights.shape[1] % _BUCKET:
         weights = F.pad(weights, (0, lacking))
-    heats = weights.unflatten(1, (-1, _TOKENS_IN_A_HEAT))  # [rows, heats, tokens]
-    times = _exponentials(streams, heats.shape[1] + _TOKENS_IN_A_HEAT, weights.device)
-    heat = (heats.sum(2) / times[:, _TOKENS_IN_A_HEAT:]).argmax(1)
-    runners = heats[torch.arange(len(heats), device=heats.device), heat]
-    return heat * _TOKENS_IN_A_HEAT + (runners / times[:, :_TOKENS_IN_A_HEAT]).argmax(1)
+    buckets = weights.unflatten(1, (-1, _BUCKET))  # [rows, buckets, tokens]
+    times = _exponentials(streams, buckets.shape[1] + _BUCKET, weights.device)
+    bucket = (buckets.sum(2) / times[:, _BUCKET:]).argmax(1)
+    finalists = buckets[torch.arange(len(buckets), device=buckets.device), bucket]
+    return bucket * _BUCKET + (finalists / times[:, :_BUCKET]).argmax(1)
 
 
 def _exponentials(streams: Sequence[random.Random], count: int, device: torch.device) -> Tensor:
@@ -69,7 +91,12 @@ def distribution(logits: Tensor, sampling: Sampling) -> Tensor:
     """[..., vocabulary] -> the same: the probabilities by which `choose` samples."""
     if sampling.top_k is None and sampling.top_p == 1:
         return _shares(logits, sampling.temperature)
-    tokens, shares, cumulative, last = _candidates(logits, sampling)
+    count = _candidate_count(logits, sampling)
+    if _numpy_sorts_sooner(logits, count):
+        tokens = torch.from_numpy((-logits.float()).numpy().argsort())[..., :count]
+    else:
+        tokens = logits.topk(count).indices
+    shares, cumulative, last = _nucleus(logits.gather(-1, tokens), sampling)
     is_kept = torch.arange(tokens.shape[-1], device=logits.device) <= last
     kept = shares * is_kept / cumulative.gather(-1, last)
     return torch.zeros_like(logits).scatter(-1, tokens, kept)
@@ -81,25 +108,24 @@ def draw(streams: Sequence[random.Random], device: torch.device, count: int = 1)
     return to_device(torch.tensor(numbers), device)
 
 
-def _candidates(logits: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The top k tokens, their shares, the running sum of those, and the last place in the top p."""
-    top_k = min(sampling.top_k or logits.shape[-1], logits.shape[-1])
-    scores, tokens = _likeliest(logits, top_k)
+def _candidate_count(logits: Tensor, sampling: Sampling) -> int:
+    return min(sampling.top_k or logits.shape[-1], logits.shape[-1])
+
+
+def _numpy_sorts_sooner(logits: Tensor, count: int) -> bool:
+    """It sorts a large vocabulary in a sixth of the time that `topk` takes."""
+    return logits.is_cpu and count >= _LARGE_VOCABULARY
+
+
+def _nucleus(scores: Tensor, sampling: Sampling) -> tuple[Tensor, Tensor, Tensor]:
+    """Of `scores` that descend: their shares, the running sum, and the last rank in the top p."""
     shares = _shares(scores, sampling.temperature)
     cumulative = shares.cumsum(-1)
-    last = (cumulative < sampling.top_p).sum(-1, keepdim=True).clamp(max=top_k - 1)
-    return tokens, shares, cumulative, last
-
-
-def _likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor]:
-    """As `topk`. numpy sorts a large vocabulary in a sixth of the time."""
-    if not logits.is_cpu or count < _LARGE_VOCABULARY:
-        return logits.topk(count)
-    tokens = torch.from_numpy((-logits.float()).numpy().argsort())[..., :count]
-    return logits.gather(-1, tokens), tokens
+    last = (cumulative < sampling.top_p).sum(-1, keepdim=True).clamp(max=scores.shape[-1] - 1)
+    return shares, cumulative, last
 
 
 def _shares(logits: Tensor, temperature: float) -> Tensor:
     if temperature != 1:  # With the largest at 0, no temperature is so low that it overflows.
-        logits = (logits - logits.amax(-1, keepdim=True)).div_(temperature)
+        logits = (logits - logits.amax(-1, keepdim=True)).div_(max(temperature, _COLDEST))
     return logits.softmax(-1)

@@ -1,4 +1,7 @@
-"""How a CPU attends to rows that come and go: under a mask, and to a shared trunk at once."""
+"""How a CPU attends to rows that come and go: under a mask, and to a shared trunk at once.
+
+The trunk of the tree of prompts is the prefix that all rows have.
+"""
 
 from dataclasses import dataclass
 from math import prod
@@ -14,7 +17,8 @@ from bytelatent.models.ops.kernels import Attend, Scores, Sdpa
 from bytelatent.models.prefixes import KeyTable, Prefix
 from bytelatent.models.row_cache import RowCache
 
-# Unlike SDPA, it also returns the log of each softmax's denominator.
+# Unlike SDPA, it also returns the log of each softmax's denominator. It also reads its inputs as
+# if their last dimension were contiguous, without checking that.
 _cpu_attention = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 
 
@@ -62,7 +66,8 @@ class MaskedRows(RowCache):
         if self._trunk is None:
             return _MaskedLayer(self, layer, seen, kernel)
         if layer not in self._trunk_keys:
-            self._trunk_keys[layer] = KeyTable(self._trunk.chain()).of_layer(layer).transpose(1, 2)
+            keys = KeyTable(self._trunk.chain()).of_layer(layer)
+            self._trunk_keys[layer] = keys.transpose(1, 2).contiguous()
         return _MaskedLayer(self, layer, seen, _WithTrunk(kernel, self._trunk_keys[layer]))
 
     def store(self, layer: int, parts: Tensor) -> Tensor:
@@ -99,7 +104,7 @@ class _WithTrunk:
     def __call__(self, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         assert self.own.mask is not None
         rows, scale, key_heads = len(query), self.own.scores.scale, key.shape[2]
-        grouped = query.reshape(rows, key_heads, -1, query.shape[3])
+        grouped = query.reshape(rows, key_heads, -1, query.shape[3]).contiguous()
         bias = torch.where(self.own.mask, 0.0, -torch.inf).to(query.dtype)
         own, own_total = _cpu_attention(
             grouped, key.transpose(1, 2), value.transpose(1, 2), attn_mask=bias, scale=scale

@@ -157,6 +157,7 @@ class PrefixCache(Cache):
     def _group_of(self, nodes: list[Prefix]) -> _Group:
         starts = torch.tensor([node.place_in_page for node in nodes])[:, None]
         lengths = torch.tensor([len(node.tokens) for node in nodes])[:, None]
+        # The nodes end together, and filler comes before the shorter ones.
         sources = starts + lengths + torch.arange(-int(lengths.max()), 0)
         sources = sources.where(sources >= starts, self.page.tokens)
         return _Group(nodes, to_device(sources, self._device))

@@ -1,6 +1,10 @@
 """Prompts as a tree, in which what several of them begin with is one node.
 
 As in SGLang's RadixAttention (https://arxiv.org/abs/2312.07104), a node's keys are computed once.
+
+A `Prefix` is a node. A pass through the model reads some nodes with a `PrefixCache`, and leaves
+their keys in a `Page`. A `KeyTable` collects nodes' keys from their pages, for a later pass to
+attend to or for a `RowCache` to decode from. A `PrefixMemory` keeps nodes from call to call.
 """
 
 from collections.abc import Iterable, Sequence
@@ -37,6 +41,12 @@ class Prefix:
         """By layer: the states after the last token, and which of their rows is this one's."""
         self.logits: Tensor | None = None
         """[vocabulary], of the next token. Only if it ends a prompt."""
+        self.can_be_continued = True
+
+    def drop_states(self) -> None:
+        """A recurrent model can then go on only from the nodes below this one."""
+        if self.states:
+            self.states, self.can_be_continued = {}, False
 
     def chain(self, after: int = 0) -> list["Prefix"]:
         """From the first node that starts at position `after` down to this one."""
@@ -60,17 +70,17 @@ class KeyTable:
         for node in unique:
             assert node.page is not None
             start, stop = node.place_in_page, node.place_in_page + len(node.tokens)
-            if (
-                self._slices
-                and (last := self._slices[-1])[0] is node.page
-                and last[1].stop == start
-            ):
-                start = self._slices.pop()[1].start
+            if self._slices:
+                page, span = self._slices[-1]
+                if page is node.page and span.stop == start:
+                    start = span.start
+                    self._slices.pop()
             self._slices.append((node.page, slice(start, stop)))
 
     def places(self, nodes: Iterable[Prefix]) -> Tensor:
         """Where each token of these nodes is in the table, on the host."""
-        spans = (range(start := self._starts[node], start + len(node.tokens)) for node in nodes)
+        starts = [(self._starts[node], len(node.tokens)) for node in nodes]
+        spans = [range(start, start + count) for start, count in starts]
         return torch.tensor([place for span in spans for place in span], dtype=torch.int64)
 
     def of_layer(self, layer: int) -> Tensor:

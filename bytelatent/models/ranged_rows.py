@@ -21,9 +21,10 @@ class RangedRows(RowCache):
     is_new = False
 
     def __init__(self, places: int, capacity: int, device: torch.device) -> None:
-        # The compiler treats a size of 1 as a case of its own, so a lone row gets a filler.
-        places = max(places, 2)
         super().__init__(places, max(capacity, -(-FEWEST_KEYS // places)), device)
+        # The compiler treats a size of 1 as a case of its own, so a lone row gets a filler. That
+        # needs just one slot, where a second place would begin.
+        self._slots_in_a_place = self._capacity + (places == 1)
         self._kernels: dict[int | None, Attend] = {}  # by window
         self._destinations = torch.empty(0)  # [rows]: the newest slots, counted over all places
 
@@ -31,11 +32,11 @@ class RangedRows(RowCache):
     def rows_in_a_step(self) -> int:
         rows = len(self.lengths)
         tile = 2 if rows <= 2 else _ROWS_IN_A_TILE
-        return min(-(-rows // tile) * tile, self._places)
+        return min(-(-rows // tile) * tile, max(self._places, 2))
 
     def _allocate(self, like: Tensor) -> Tensor:
         parts, _, heads, width = widen_heads(like[:, :1]).shape
-        return like.new_zeros(parts, self._places, self._capacity, heads, width)
+        return like.new_zeros(parts, self._places, self._slots_in_a_place, heads, width)
 
     def _begin_step(self) -> None:
         self._kernels.clear()
@@ -60,7 +61,8 @@ class RangedRows(RowCache):
         first = self._starts().maximum(last - most_keys + 1)
         if not scores.are_plain:
             ranges = (first[:, None], last[:, None], last[:, None])
-            return FlexRanges.to_cache(ranges, self._places * self._capacity, scores, self._device)
+            slots = self._places * self._slots_in_a_place
+            return FlexRanges.to_cache(ranges, slots, scores, self._device)
 
         counts = last - first + 1
         table = torch.stack([torch.arange(rows + 1), F.pad(first, (0, 1)), F.pad(counts, (0, 1))])

@@ -7,11 +7,14 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import bytelatent as bl
+from bytelatent.data.chat.renderer import with_template
 from bytelatent.data.tokenizers import ByteTokenizer
 from bytelatent.generation import continuous
 from bytelatent.generation.config import Sampling
+from bytelatent.generation.conversation import Conversation
 from bytelatent.generation.text_model import TextModel
 from bytelatent.models.masked_rows import MaskedRows
+from bytelatent.models.ranged_rows import RangedRows
 from tests.generation.gpu_path import take_the_gpu_path
 from tests.generation.models import KINDS, small_model
 from tests.helpers import logits_of
@@ -86,7 +89,8 @@ def test_a_trunk_takes_no_slots_and_changes_no_score(kind, endings, monkeypatch)
     prompts, passes = [[*SHOTS, *ending] for ending in endings] * 6, fed_tokens(decoder)
     budget = len(SHOTS) + 5 * (SAMPLING.max_new_tokens + len(endings[-1]))
     rows = text_model(decoder, budget).go_on(prompts, SAMPLING, range(len(prompts)), None, True)
-    assert max(count for count, _ in passes) == 5
+    # Each row of a recurrent model has a state, and so counts in full.
+    assert max(count for count, _ in passes) == (2 if kind == "hybrid" else 5)
     assert_is_of_plain_passes(decoder, rows)
 
 
@@ -197,3 +201,59 @@ def test_no_prompts_and_a_limit_of_zero_give_nothing():
     assert model.go_on([], SAMPLING, []) == []
     rows = model.go_on([[5], [6]], Sampling(), [0, 1], limits=[0, 2])
     assert [len(row.tokens) for row in rows] == [0, 2]
+
+
+@bl.register_part("strided")
+class Strided(bl.Attention):
+    def forward(self, x, rotation, attend, borrowed):
+        def transposed(*inputs):
+            return attend(*(each.mT.contiguous().mT for each in inputs))
+
+        return super().forward(x, rotation, transposed, borrowed)
+
+
+@pytest.mark.parametrize("key_heads", [2, 4])
+def test_an_attention_may_hand_over_tensors_with_any_strides(key_heads, monkeypatch):
+    monkeypatch.setattr(continuous, "_KEYS_WORTH_A_TRUNK", 1)
+    decoder = small_model("grouped queries", attention_part="strided", n_kv_heads=key_heads)
+    rows = text_model(decoder, 4096).go_on([SHOTS] * 3, SAMPLING, range(3), None, True)
+    assert_is_of_plain_passes(decoder, rows)
+
+
+@pytest.mark.parametrize("kind", ["grouped queries", "soft-capping", "hybrid"])
+def test_a_lone_row_on_a_gpu_takes_one_slot_more_than_its_budget(kind, monkeypatch):
+    take_the_gpu_path(monkeypatch, "flash")
+    slots, allocate = [], RangedRows._allocate
+
+    def noting(cache, like):
+        slots.append((stored := allocate(cache, like)).shape[1:3].numel())
+        return stored
+
+    monkeypatch.setattr(RangedRows, "_allocate", noting)
+    decoder = small_model(kind)
+    rows = text_model(decoder, 297).go_on([SHOTS * 12], SAMPLING, [0], None, True)
+    assert set(slots) == {298}
+    assert_is_of_plain_passes(decoder, rows)
+
+
+def test_a_memory_keeps_no_states_of_old_turns_and_reads_again_if_a_text_goes_back_there():
+    decoder = small_model("hybrid")
+    model, prompts = text_model(decoder, 4096), [SHOTS]
+    with model.remembering():
+        for _ in range(5):
+            [row] = model.go_on(prompts[-1:], SAMPLING, [0])
+            prompts.append([*row.prompt, *row.tokens, 70, 71])
+        nodes = [node for each in model._memories[0]._children.values() for node in each]
+        assert len(nodes) > 5 and sum(bool(node.states) for node in nodes) <= 3
+        assert_is_of_plain_passes(decoder, model.go_on([prompts[2]], SAMPLING, [0], None, True))
+
+
+def test_a_chat_forgets_the_keys_of_weights_that_have_changed():
+    decoder = small_model("grouped queries")
+    model = TextModel(decoder, with_template(ByteTokenizer({}), "plain"), False, 1, 4096)
+    chat = Conversation(model, Sampling(max_new_tokens=9), 0)
+    chat.say("A long first question, whose keys are kept.")
+    for weight in decoder.layers.parameters():
+        weight.neg_()
+    fresh = Conversation(model, chat.sampling, 0, messages=list(chat.messages))
+    assert chat.say("And?") == fresh.say("And?")

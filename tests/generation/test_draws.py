@@ -54,8 +54,17 @@ def test_a_draw_by_rank_inverts_the_cumulative_distribution(vocab_size, draw):
     assert found.tolist() == expected
 
 
+def test_a_draw_by_rank_takes_tied_tokens_in_the_order_of_topk():
+    logits = long_tailed(LARGE).bfloat16().float()
+    scores, tokens = logits.topk(LARGE)
+    cumulative = scores.double().softmax(0).cumsum(0)
+    expected = [tokens[(cumulative < each.random()).sum()] for each in streams(20)]
+    found = choose(logits.expand(20, -1), Sampling(temperature=1.0, draw="by_rank"), streams(20))
+    assert found.tolist() == expected
+
+
 @pytest.mark.parametrize("draw", ["race", "by_rank"])
 def test_a_temperature_near_zero_takes_the_likeliest(draw):
     logits = long_tailed(LARGE) * 100 + 50
-    found = choose(logits.expand(5, -1), Sampling(temperature=1e-38, draw=draw), streams(5))
+    found = choose(logits.expand(5, -1), Sampling(temperature=1e-60, draw=draw), streams(5))
     assert found.tolist() == [logits.argmax()] * 5

@@ -77,7 +77,7 @@ def shrunk(app, arguments):
         return [*arguments, "eval.harness.limit=2", "eval.validation.max_steps=2"]
     if app != "train" or "--help" in arguments:
         return arguments
-    arguments = [each for each in arguments if not each.startswith("epochs=")]
+    arguments = [each for each in arguments if not each.startswith(("epochs=", "steps="))]
     given = dict(each.partition("=")[::2] for each in arguments)
     name = given.get("+experiment", "quickstart").removesuffix(".yaml")
     keeps_name = "+scale" in given or "name" in given
