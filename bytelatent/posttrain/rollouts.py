@@ -133,7 +133,10 @@ class Rollouts:
         return {name for name in is_needed if is_needed[name]}
 
     def _mine(self, items: Sequence[Any]) -> Sequence[Any]:
-        rank, ranks = self.world.data_rank, self.world.layout.data
+        return self._share_of(self.world.data_rank, items)
+
+    def _share_of(self, rank: int, items: Sequence[Any]) -> Sequence[Any]:
+        ranks = self.world.layout.data
         if self._options.share_prompts:  # A group's samples stay together.
             share = len(items) // ranks
             return items[rank * share : (rank + 1) * share]
@@ -265,8 +268,7 @@ class Rollouts:
         mine = self._mine(samples)
         in_order = torch.cat([by_row[each.number] for each in mine if each.number in by_row])
         by_sample = in_order.split([each.sampled_tokens for each in mine])
-        places = self._mine(range(len(samples)))
-        found = {place: part.T.tolist() for place, part in zip(places, by_sample, strict=True)}
-        for share in self.world.gather_over_data(found):
-            for place, lists in share.items():
-                samples[place].scores.update(zip(names, lists, strict=True))
+        shares = self.world.gather_over_data([part.T.tolist() for part in by_sample])
+        for rank, share in enumerate(shares):
+            for sample, lists in zip(self._share_of(rank, samples), share, strict=True):
+                sample.scores.update(zip(names, lists, strict=True))

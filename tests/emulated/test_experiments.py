@@ -52,10 +52,18 @@ def test_gpt_oss_with_a_further_token_neither_waits_nor_compiles(tmp_path):
 
 
 @pytest.mark.parametrize("experiment", SCORING_PASSES)
-def test_rl_waits_only_for_each_token_and_for_each_models_scores(experiment, tmp_path):
+def test_rl_waits_once_for_a_few_tokens_and_once_for_each_models_scores(experiment, tmp_path):
     seen = later_updates(tmp_path, settings_of(experiment), ranks=4, updates=2)
     assert waits_for_scores(seen) == 2 * SCORING_PASSES[experiment]
-    assert_steady(seen, waits=2 * (4 + SCORING_PASSES[experiment]))
+    assert_steady(seen, waits=2 * (1 + SCORING_PASSES[experiment]))
+
+
+def test_the_later_losses_neither_wait_nor_compile(tmp_path):
+    """With a separate job to sample, and no reference, nothing at all is left to wait for."""
+    settings = [*settings_of("grpo"), "objective=gspo", "objective.rollout.gpus=1"]
+    settings += ["objective.max_staleness=1", "objective.importance_sampling.mode=sequence_mask"]
+    settings += ["objective.share_prompts=true"]
+    assert_steady(later_updates(tmp_path, settings, ranks=2, updates=2))
 
 
 @pytest.mark.parametrize(
