@@ -28,7 +28,6 @@ def checkout_on_the_path(monkeypatch):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
 def test_a_notebook_runs(path, tmp_path):
     notebook = nbformat.read(shutil.copy(path, tmp_path), as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
     assert [words for words in SHOWN[path.stem] if words not in json.dumps(outputs)] == []

@@ -1,3 +1,4 @@
+import json
 import re
 
 import pytest
@@ -33,3 +34,13 @@ def test_the_readme_lists_every_page_and_the_python_page_every_public_name():
     assert [page.name for page in PAGES[1:] if f"({page.relative_to(ROOT)}" not in readme] == []
     assert [name for name in bl.__all__ if f"bl.{name}" not in python] == []
     assert all(getattr(bl, name).__name__ == name for name in bl.__all__)
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda p: p.stem)
+def test_a_notebook_is_stored_small_and_with_the_outputs_of_one_run(path):
+    text = path.read_text(encoding="utf-8")
+    cells = [cell for cell in json.loads(text)["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in cells] == list(range(1, len(cells) + 1))
+    kinds = {output["output_type"] for cell in cells for output in cell["outputs"]}
+    assert "execute_result" in kinds and "error" not in kinds
+    assert len(text) < 200_000 and not re.search(r"/(tmp|home|root)/", text)
