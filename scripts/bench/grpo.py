@@ -31,7 +31,7 @@ PEERS: dict[str, tuple[int, dict[str, Any]]] = {
     "TRL, 8 in a pass, continuous batching": (8, {"use_transformers_continuous_batching": True}),
 }
 # Each takes about two minutes, so the others run only if --peers names them.
-USUAL_PEER = "TRL, 4 in a pass, static cache"
+USUAL_PEER = "TRL, 8 in a pass, static cache"
 
 
 class Timing(NamedTuple):
