@@ -69,7 +69,7 @@ def users_files(tmp_path_factory):
 
 def shrunk(app, arguments):
     arguments = [HUB_MODEL.sub("hub", each) for each in arguments if not ELSEWHERE.match(each)]
-    arguments = [re.sub(r"_size=8$", "_size=2", each) for each in arguments]
+    arguments = [re.sub(r"(_size|_per_node)=8$", r"\1=2", each) for each in arguments]
     arguments = [each for each in arguments if each != "emulate=true"]  # tests/emulated has that
     if app == "eval":  # whose tasks would be fetched
         arguments = [re.sub(r"\[piqa.*]", "[python_docs_next_word]", each) for each in arguments]
