@@ -78,6 +78,7 @@ setup(
             "transformers>=5",
             "trl",
             "types-PyYAML",
+            "uv",
             "wandb",
             "xformers>=0.0.35,<0.0.36",
         ],

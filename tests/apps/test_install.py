@@ -1,6 +1,7 @@
 """Installs as a user's are: into an empty environment, with the newest or oldest versions."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -54,19 +55,16 @@ def environment(tmp_path):
 
 
 def oldest_versions():
-    return [
-        f"{each.name}=={bound.version}"
-        for each in install_requires()
-        for bound in each.specifier
-        if bound.operator == ">="
-    ]
+    """With the newest indirect ones that suit them, for which pip would search for an hour."""
+    command = [sys.executable, "-m", "uv", "pip", "compile", "--resolution=lowest-direct", "-"]
+    wanted = "\n".join(map(str, install_requires()))
+    return re.findall(r"(?m)^\S+==\S+", subprocess.check_output(command, input=wanted, text=True))
 
 
-@pytest.mark.parametrize(
-    "pins", [[], pytest.param(oldest_versions(), marks=pytest.mark.exhaustive)], ids=["new", "old"]
-)
-def test_an_install_into_an_empty_environment_trains_and_evaluates(pins, environment, tmp_path):
+@pytest.mark.parametrize("age", ["newest", pytest.param("oldest", marks=pytest.mark.exhaustive)])
+def test_an_install_into_an_empty_environment_trains_and_evaluates(age, environment, tmp_path):
     """Both packages ask for the same dependencies, so the second finds those of the first."""
+    pins = oldest_versions() if age == "oldest" else []
     for package in (as_git_url, as_wheel):
         (folder := tmp_path / package.__name__).mkdir()
         assert_installs_and_trains(package, pins, environment, folder)
