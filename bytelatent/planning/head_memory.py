@@ -7,7 +7,7 @@ from bytelatent.planning.setting import Setting
 # What is asked of the head -> the bytes for each logit of a chunk, in fp32 and in bf16.
 _BYTES_PER_LOGIT: dict[HeadWork, tuple[int, int]] = {
     "cross_entropy": (4, 8),
-    "divergence": (14, 18),  # Between forward KL's three tensors in fp32 and the four of JSD.
+    "divergence": (12, 14),  # Three tensors in fp32. JSD has a fourth for a moment.
     "log_probs": (4, 6),
     "entropies": (8, 10),
     "few_logits": (0, 0),

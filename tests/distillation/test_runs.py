@@ -63,6 +63,7 @@ def test_a_step_on_samples_has_no_labels(alone):
     [
         "tp_size=2 eval.generator.tp_size=2",
         "pp_size=2",
+        pytest.param("pp_size=2 pp_schedule=zero_bubble_v", marks=pytest.mark.exhaustive),
         pytest.param("dp_replicate=1", marks=pytest.mark.exhaustive),
         pytest.param("cp_size=2", marks=pytest.mark.exhaustive),
         pytest.param("dp_replicate=2", marks=pytest.mark.exhaustive),
@@ -96,7 +97,7 @@ def test_each_rank_holds_half_of_the_teacher(config_of, tmp_path):
     "settings",
     [
         "model.logit_softcap=2 model.logit_bias=true model.logit_multiplier=0.5",
-        "model.moe={n_experts:4,top_k:2,expert_dim:16} model.residual_dropout=0",
+        "model.moe={n_experts:4,top_k:2,expert_dim:16}",
         "model.mixers=[mamba2,attention]",
         "model.mtp.depth=1",
         "lora.rank=2",
@@ -134,6 +135,18 @@ def test_tensor_ranks_line_up_vocabularies_of_two_sizes(teacher, tmp_path):
     torch.testing.assert_close(
         on_ranks(2, loss_and_gradients, split), [expected] * 2, rtol=0, atol=1e-5
     )
+
+
+@pytest.mark.slow
+def test_a_teachers_experts_are_split_with_the_students(tmp_path):
+    shape = f"{SMALL} model.moe={{n_experts:4,top_k:2,expert_dim:16}}"
+    fit(tiny("sft", tmp_path / "teacher", f"{shape} steps=4 optim.lr=1e-2"))
+    alone, split = (
+        tiny("distill", tmp_path / name, f"{shape} objective.teacher={tmp_path}/teacher {layout}")
+        for name, layout in [("alone", ""), ("split", "distributed.ep_size=2")]
+    )
+    expected = [loss_and_gradients(alone)] * 2
+    torch.testing.assert_close(on_ranks(2, loss_and_gradients, split), expected, rtol=0, atol=1e-5)
 
 
 def test_a_run_keeps_its_teacher_when_that_run_moves_on_or_away(student, tmp_path):

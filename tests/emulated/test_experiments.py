@@ -92,6 +92,13 @@ def test_a_student_does_not_wait_for_its_teacher(settings, rank, tmp_path):
     assert_steady(later_updates(tmp_path, settings, ranks=2, rank=rank))
 
 
+def test_a_student_waits_for_its_samples_at_most_once_in_8_tokens(tmp_path):
+    on_policy = ["objective.on_policy=1", "objective.rollout.max_new_tokens=16"]
+    seen = later_updates(tmp_path, [*settings_of("distill"), *on_policy], ranks=2, updates=2)
+    assert seen.compilations == 0
+    assert 0 < seen.host_syncs <= 2 * 16 / 8, seen.sync_sites
+
+
 def test_a_separate_sampling_job_is_not_submitted(tmp_path):
     settings = [*settings_of("ppo"), "objective.rollout.gpus=1"]
     seen = later_updates(tmp_path, settings, updates=1)

@@ -16,6 +16,7 @@ from bytelatent.run.setting import setting_of
         ("blt_1b", 44.74),  # Its tables are larger than all of its blocks.
         ("orm", 4.37),  # It forms no logits.
         ("grpo", 8.20),  # It holds a reference and a sampler.
+        ("distill", 6.88),  # It holds a teacher, and a chunk of both models' logits.
         ("online_dpo", 9.01),  # A row has two completions.
     ],
 )

@@ -29,7 +29,7 @@ class UntrainedTeacher(StandIn):
         changes: dict[str, object] = {
             "objective.teacher": UNTRAINED + (objective.stored_teacher or "")
         }
-        if objective.on_policy:  # An update that samples is the fullest, so all are made such.
+        if objective.on_policy:  # The few updates that are counted must be alike, so all sample.
             changes |= {"objective.on_policy": 1.0, "objective.label_weight": 0.0}
         return changes
 
