@@ -11,6 +11,7 @@ import torch
 
 from bytelatent.models.ops.products import linear
 from bytelatent.parallel.config import DistributedConfig
+from bytelatent.parallel.giving_way import give_way_when_busy
 from bytelatent.system.gpus import gpu_named
 from bytelatent.system.host import forget_resident_peak, keep_freed_memory, peak_resident_bytes
 
@@ -29,6 +30,8 @@ def kernel_settings(config: DistributedConfig, device: torch.device) -> Iterator
         torch.use_deterministic_algorithms(True)
     if device.type == "cpu":
         keep_freed_memory()
+        if torch.get_num_threads() > 1:
+            give_way_when_busy()
     elif not os.environ.keys() & {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"}:
         # Blocks then grow in place, so sizes that vary leave no gaps.
         torch._C._accelerator_setAllocatorSettings("expandable_segments:True")
