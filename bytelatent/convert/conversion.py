@@ -4,6 +4,7 @@ import json
 import re
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,7 @@ class ConvertCommand(Section):
     overwrite: bool = False
     """Replace that file if it exists."""
     ignore: list[str] = []  # noqa: RUF012
-    """Keys or flags to take as absent, as in [fp8-format]. This can change what is learned."""
+    """Keys or flags to take as absent, as in [random-ltd]. This can change what is learned."""
     variables: dict[str, str | bool] = {}  # noqa: RUF012
     """Values of a script's variables and arguments, as in {NNODES:2,1:data}. They win over it."""
 
@@ -135,7 +136,7 @@ def translate(recipe: str, request: Request) -> Translation:
             return reader(values, request)
     if is_yaml:
         raise UserError(f"{recipe} has the keys of neither Lingua, Automodel nor an AzureML job.")
-    return megatron.translate(text, request)
+    return megatron.translate(text, replace(request, path=Path(recipe).expanduser()))
 
 
 def account(t: Translation) -> str:

@@ -1,187 +1,243 @@
-"""Works out the commands of a shell script without running any of them.
-
-What only running could tell stays in the text, between ⟦ and ⟧.
-"""
+"""Works out the commands of a shell script without running any of them."""
 
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
-from bytelatent.convert.shell_values import calculate, decide
-from bytelatent.convert.shell_words import commands_in, pieces_of
+from bytelatent.convert.shell_files import Files
+from bytelatent.convert.shell_values import (
+    both,
+    decide,
+    either,
+    matches,
+    negated,
+    with_blanks_marked,
+)
+from bytelatent.convert.shell_variables import ASSIGNMENT, Variables
+from bytelatent.convert.shell_words import Command, commands_in, words_in
+from bytelatent.core.errors import UserError
 
-_BREAK = "\0"  # between the words that one word expands to
-_ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)(\[.*?\])?(\+?)=(.*)", re.DOTALL)
-_PARAMETER = re.compile(r"(\w+|[@*])(?:\[([@*]|\d+)\])?(?:(:?[-=+?])(.*))?", re.DOTALL)
 _FUNCTION = re.compile(r"function [\w:.-]+( ?\(\))?|[\w:.-]+ ?\(\)")
 _DECLARING = ("export", "declare", "local", "readonly")
 _CLOSING = ("fi", "done", "esac", "}")
-
-
-def is_unknown(text: str) -> bool:
-    return "⟦" in text
-
-
-def _unknown(source: str) -> str:
-    return "⟦" + "\N{NO-BREAK SPACE}".join(source.split()) + "⟧"  # so that it stays one word
+_SHELLS = ("bash", "sh", "/bin/bash", "/bin/sh")
+_LONE_VARIABLE = re.compile(r'"?\$\{?(\w+)\}?"?')
+_MOST_NESTED_SCRIPTS = 100
 
 
 @dataclass
 class _Block:
-    """In both fields, None means that only running would tell."""
+    """An `if`, a `case`, a loop or braces. None means that only running would tell."""
 
     runs: bool | None
     has_run: bool | None = False
-    """Whether an earlier branch of this `if` did."""
+    """Whether an earlier branch did."""
+    subject: str = ""
+    """What a `case` matches."""
+    is_while: bool = False
 
 
 class Script:
-    def __init__(self, text: str, given: Mapping[str, str]) -> None:
-        """`given` variables win over the script's own."""
+    def __init__(self, text: str, given: Mapping[str, str], path: Path | None = None) -> None:
+        """`given` variables win over the script's own. Other files are sought from `path`."""
         self.commands: list[list[str]] = []
-        self._given, self._variables = dict(given), dict[str, list[str]]()
-        last = max((int(name) for name in given if name.isdecimal()), default=0)
-        self._arguments = [given.get(str(n), _unknown(f"${n}")) for n in range(1, last + 1)]
-        self._blocks: list[_Block] = []
+        self.files = Files(path.absolute().parent if path else None)
+        self.slurm_options: list[str] = []
+        """From #SBATCH lines, and from calls of sbatch and srun."""
+        self.unread: list[str] = []
+        """The files that it sources, and that were not found."""
+        self.taken_as_unset: list[str] = []
+        """The variables that it tests, and that only the environment could set."""
+        self._variables, self._blocks = Variables(given), list[_Block]()
+        self._printed: str | None = None
+        self._scripts_read = 0
+        if path:
+            self._variables.values |= {
+                name: [str(path.absolute())] for name in ("0", "BASH_SOURCE")
+            }
         self._read(text)
 
     def _read(self, text: str) -> None:
+        self._scripts_read += 1
+        if self._scripts_read > _MOST_NESTED_SCRIPTS:
+            raise UserError(f"The script calls more than {_MOST_NESTED_SCRIPTS} others, or itself.")
+        self.slurm_options += " ".join(re.findall(r"^#SBATCH(.*)", text, re.MULTILINE)).split()
         outcome: bool | None = True
         is_a_body = False  # of a function, which runs only if it is called
-        for after, words in commands_in(text):
+        for command in commands_in(with_blanks_marked(text)):
+            words = command.words
+            if command.is_patterns:
+                self._open_branch(words)
+                continue
             if head := _FUNCTION.match(line := " ".join(words)):
-                words = [w for each in commands_in(line[head.end() :]) for w in each.words]
-                is_a_body = True
+                words, is_a_body = words_in(line[head.end() :]), True
             if not words:
                 continue
             due: bool | None = None if is_a_body else True
-            if after in ("&&", "||"):
-                due = None if outcome is None else outcome == (after == "&&")
+            if command.after in ("&&", "||"):
+                due = outcome if command.after == "&&" else negated(outcome)
             if words[0] in _CLOSING and self._blocks and self._blocks[-1].runs is None:
                 outcome = None
             words, is_a_body = self._follow_keywords(words, outcome, due), False
-            states = [due, *(block.runs for block in self._blocks)]
-            if words and False not in states:
-                result = self._take(words, is_sure=None not in states)
-                outcome = result if due else None
+            runs = both(due, *(block.runs for block in self._blocks))
+            if words and runs is not False:
+                result = self._take(words, command, is_sure=bool(runs))
+                join = {"&&": both, "||": either}.get(command.after)
+                outcome = join(outcome, result) if join else result
 
     def _follow_keywords(
         self, words: list[str], outcome: bool | None, due: bool | None
     ) -> list[str]:
         """Returns the command that follows them. `outcome` is that of the one before."""
         first, block = words[0], self._blocks[-1] if self._blocks else _Block(True)
-        if first in ("for", "while", "until", "case"):
+        if first in ("for", "until"):
             self._blocks.append(_Block(None))
             if first == "for" and len(words) > 1:
-                self._variables[words[1]] = [_unknown(f"${words[1]}")]
+                self._variables.forget(words[1])
+            return []
+        if first == "case":
+            subject = self._variables.text("".join(words[1:2]))
+            self._blocks.append(_Block(None, has_run=negated(due), subject=subject))
             return []
         if first in _CLOSING:
             del self._blocks[-1:]
+        elif first == "while":
+            self._blocks.append(_Block(None, is_while=True))
+        elif first == "do":
+            if block.is_while and outcome is False:  # as when it parses arguments, and has none
+                block.runs = False
         elif first in ("if", "{"):
-            self._blocks.append(_Block(due, has_run=None if due is None else not due))
+            self._blocks.append(_Block(due, has_run=negated(due)))
         elif first in ("elif", "else"):
-            block.runs = None if block.has_run is None else not block.has_run
-        elif first == "then" and block.runs is not False:
-            block.runs = outcome and block.runs
-            block.has_run = outcome if block.has_run is False else outcome or None
-        elif first not in ("then", "do") and not re.fullmatch(r"[^(]*\)", first):
+            block.runs = negated(block.has_run)
+        elif first == "then":
+            if block.runs is not False:
+                block.runs = both(outcome, block.runs)
+                block.has_run = either(outcome, block.has_run)
+        else:
             return words
         return self._follow_keywords(words[1:], outcome, due) if words[1:] else []
 
-    def _take(self, words: list[str], is_sure: bool) -> bool | None:
+    def _open_branch(self, patterns: list[str]) -> None:
+        for block in self._blocks[-1:]:
+            fits = either(*(matches(block.subject, self._variables.text(p)) for p in patterns))
+            block.runs = both(fits, negated(block.has_run))
+            block.has_run = either(fits, block.has_run)
+
+    def _take(self, words: list[str], command: Command, is_sure: bool) -> bool | None:
         """Returns whether the command would succeed."""
         if words[0].startswith("[["):
-            return self._test([w for each in commands_in(words[0][2:-2]) for w in each.words])
+            parts = [[each.after, *each.words] for each in commands_in(words[0][2:-2])]
+            return self._test([w for part in parts for w in part if w != "\n"], has_patterns=True)
         if words[0] in ("[", "test"):
-            return self._test([word for word in words[1:] if word != "]"])
+            return self._test([word for word in words[1:] if word != "]"], has_patterns=False)
+        if words[0] == "export":
+            self._variables.exported |= {word.partition("=")[0] for word in words[1:]}
         if words[0] in _DECLARING:
-            words = [word for word in words if _ASSIGNMENT.fullmatch(word)]
-        assignments = [_ASSIGNMENT.fullmatch(word) for word in words]
+            words = [word for word in words if ASSIGNMENT.fullmatch(word)]
+        assignments = [ASSIGNMENT.fullmatch(word) for word in words]
         if all(assignments):
             for assignment in filter(None, assignments):
-                self._assign(assignment, is_sure)
+                self._variables.assign(assignment, is_sure)
             return True
-        expanded = self._fields(words[assignments.index(None) :])
-        if expanded[:1] == ["eval"]:
-            self._read(" ".join(expanded[1:]))
-        elif expanded[:1] in (["bash"], ["sh"]) and "-c" in expanded[:-1]:
-            self._read(expanded[expanded.index("-c") + 1])
-        elif expanded[:1] in (["let"], ["read"], ["unset"]) or words[0].startswith("(("):
-            for name in re.findall(r"[A-Za-z_]\w*", " ".join(words)):
-                self._variables[name] = [_unknown(f"${name}")]
-        elif expanded[:1] == ["shift"]:
-            self._shift("".join(expanded[1:]) or "1", is_sure)
-        elif expanded[:2] == ["set", "--"]:
-            self._arguments = expanded[2:] if is_sure else [_unknown("$@")]
-        elif expanded and expanded[0] not in ("echo", "printf"):
-            self.commands.append(expanded)
+        start = assignments.index(None)
+        expanded = self._variables.fields(words[start:])
+        if expanded in (["true"], ["false"]):
+            return expanded == ["true"]
+        received = self._pipe(expanded, command, is_sure)
+        if expanded and not self._change_variables(expanded, is_sure):
+            self._call(expanded, words[:start], received)
         return None
 
-    def _shift(self, count: str, is_sure: bool) -> None:
-        if is_sure and count.isdecimal():
-            self._arguments = self._arguments[int(count) :]
-            self._given = {k: value for k, value in self._given.items() if not k.isdecimal()}
-            self._given |= {str(n): value for n, value in enumerate(self._arguments, 1)}
-        elif self._arguments:
-            self._arguments = [_unknown("$@, shifted under a condition or in a loop")]
+    def _test(self, words: list[str], has_patterns: bool) -> bool | None:
+        values = [self._variables.text(word) for word in words]
+        for at, word in enumerate(words):
+            name = lone[1] if (lone := _LONE_VARIABLE.fullmatch(word)) else ""
+            if not name or self._variables.lookup(name) is not None:
+                continue
+            # The script asks for an optional setting or argument, as ${NAME:-default} does.
+            if name.isdecimal() or words[at - 1] in ("-z", "-n"):
+                values[at] = ""
+                self.taken_as_unset.append(name)
+        return decide(values, has_patterns)
 
-    def _test(self, words: list[str]) -> bool | None:
-        values = [self._expand(word, splits=False) for word in words]
-        return None if any(map(is_unknown, values)) else decide(values)
+    def _pipe(self, words: list[str], command: Command, is_sure: bool) -> str | None:
+        """Keeps track of the text that the command prints. Returns the text that it receives."""
+        received = self._printed if command.after == "|" else None
+        if document := command.document:
+            received = document.text
+            if document.ending[:1] not in "'\"\\":
+                received = self._variables.text(received, is_quoted=True)
+        self._printed = self.files.output_of(words, received) if is_sure else None
+        if command.output:
+            self.files.write(self._variables.text(command.output), self._printed, command.appends)
+        elif words[:2] == ["sed", "-i"]:
+            edited = self.files.output_of(["sed", *words[2:]], None) if is_sure else None
+            self.files.write(words[-1], edited, appends=False)
+        return received
 
-    def _assign(self, assignment: re.Match[str], is_sure: bool) -> None:
-        name, index, adds, text = assignment.groups()
-        old = self._variables.get(name, []) if adds else []
-        if not is_sure or index:
-            new = [_unknown(f"${name}, set under a condition or in a loop")]
-        elif text.startswith("("):
-            new = old + self._fields([w for each in commands_in(text[1:-1]) for w in each.words])
+    def _change_variables(self, words: list[str], is_sure: bool) -> bool:
+        """Returns whether the command is one that does."""
+        variables = self._variables
+        if words[0] in ("let", "read", "unset") or words[0].startswith("(("):
+            for name in re.findall(r"[A-Za-z_]\w*", " ".join(words)):
+                variables.forget(name)
+        elif words[0] == "shift":
+            count = "".join(words[1:]) or "1"
+            if variables.arguments:
+                is_known = is_sure and count.isdecimal()
+                variables.arguments = variables.arguments[int(count) :] if is_known else None
+        elif words[:2] == ["set", "--"]:
+            variables.arguments = words[2:] if is_sure else None
         else:
-            new = ["".join(old) + self._expand(text, splits=False).replace(_BREAK, " ")]
-        self._variables[name] = new
+            return False
+        return True
 
-    def _fields(self, words: list[str]) -> list[str]:
-        return [field for word in words for field in self._expand(word).split(_BREAK) if field]
+    def _call(self, words: list[str], settings: list[str], received: str | None) -> None:
+        """Reads on in the script that a command starts, or else records the command."""
+        if words[0] in ("echo", "printf"):
+            return
+        if words[0] in ("sbatch", "srun"):
+            self.slurm_options += words[1:]
+        shell = next((at for at, word in enumerate(words) if word in _SHELLS), len(words))
+        script = next((at for at, word in enumerate(words) if word.endswith((".sh", ".slurm"))), -1)
+        starts_a_script = script == 0 or shell < script or (words[0] == "sbatch" and script > 0)
+        if words[0] == "eval":
+            self._read(" ".join(words[1:]))
+        elif words[0] in ("source", ".") and words[1:]:
+            if not self._read_file(words[1], self._variables):
+                self.unread.append(words[1])
+        elif "-c" in words[shell:-1]:
+            self._read(words[words.index("-c", shell) + 1])
+        elif words[0] == "sbatch" and received is not None:
+            self._read(received)
+        elif not (starts_a_script and self._start(words[script:], settings)):
+            self.commands.append(words)
 
-    def _expand(self, word: str, splits: bool = True, is_quoted: bool = False) -> str:
-        text = ""
-        for piece in pieces_of(word, is_quoted):
-            if len(piece) == 1:
-                text += piece
-            elif piece[0] == "\\":
-                is_literal = is_quoted and piece[1] not in '$`"\\\n'
-                text += piece if is_literal else piece[1].strip("\n")
-            elif piece[0] in "'(":
-                text += piece[1:-1] if piece[0] == "'" else f"({self._expand(piece[1:-1], splits)})"
-            elif piece[0] == '"':
-                text += self._expand(piece[1:-1], splits=False, is_quoted=True)
-            else:
-                value = self._substitute(piece)
-                text += re.sub(r"[ \t\n]+", _BREAK, value) if splits else value
-        return text
+    def _start(self, words: list[str], settings: list[str]) -> bool:
+        """`settings` are the assignments before the command, which only the child sees."""
+        child = self._variables.for_child(words[1:])
+        for name, _, value in (setting.partition("=") for setting in settings):
+            child.values[name] = [self._variables.text(value)]
+            child.exported.add(name)
+        return self._read_file(words[0], child)
 
-    def _substitute(self, piece: str) -> str:
-        if piece.startswith("$(("):
-            expression = self._expand(piece[3:-2], splits=False)
-            number = calculate(expression, lambda name: self._substitute(f"${name}"))
-            return _unknown(piece) if number is None else str(number)
-        found = _PARAMETER.fullmatch(piece[2:-1] if piece.startswith("${") else piece[1:])
-        if found is None:
-            return _unknown(piece)
-        name, index, sign, other = found.groups("")
-        values = [self._given[name]] if name in self._given else self._variables.get(name)
-        if name in ("@", "*"):
-            values, index = self._arguments, name
-        if index in ("@", "*"):
-            value = (_BREAK if index == "@" else " ").join(values or [])
-        else:
-            value = "".join((values or [])[int(index or 0) :][:1])
-        is_set = bool(value) if sign.startswith(":") else values is not None
-        if sign.endswith("+") and not is_unknown(value):
-            return self._expand(other, splits=False) if is_set else ""
-        if sign.endswith(("-", "=")) and not is_set:
-            value = self._expand(other, splits=False)
-            if sign.endswith("="):
-                self._variables[name] = [value]
-            return value
-        return _unknown(f"${name}") if values is None else value
+    def _read_file(self, name: str, variables: Variables) -> bool:
+        """Returns whether there is such a script."""
+        path = self.files.find_script(name)
+        if path is None or (text := self.files.read(name)) is None:
+            return False
+        outer, source = self._variables, self._variables.values.get("BASH_SOURCE", [])
+        variables.values["BASH_SOURCE"] = [str(path)]
+        variables.values.setdefault("0", [str(path)])
+        self._variables = variables
+        try:
+            self._read(text)
+        except UserError as error:
+            raise (
+                error if str(error).startswith("In ") else UserError(f"In {name}: {error}")
+            ) from None
+        self._variables = outer
+        outer.values["BASH_SOURCE"] = source
+        return True

@@ -4,11 +4,12 @@ import math
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from bytelatent.config.keys import all_keys, holds_text
 from bytelatent.config.schema import RunConfig
-from bytelatent.convert.shell import is_unknown
+from bytelatent.convert.shell_values import is_unknown
 from bytelatent.convert.tables import Status, Table
 from bytelatent.core.errors import UserError, did_you_mean
 
@@ -30,6 +31,8 @@ class Request:
     """Our dotted key, or a group -> its value."""
     ignore: Collection[str] = ()
     variables: Mapping[str, str] = field(default_factory=dict)
+    path: Path | None = None
+    """The recipe's file, from which the files that it names are sought."""
 
 
 class Translation:

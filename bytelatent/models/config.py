@@ -163,7 +163,7 @@ class ModelConfig(Section):
     attention_out_bias: bool = False
     """A bias in attention's output projection."""
     ffn_bias: bool = False
-    """Biases in the feed-forward."""
+    """Biases in the feed-forwards, routed experts among them."""
     logit_bias: bool = False
     """A bias in the head."""
 

@@ -125,6 +125,20 @@ where:
   - key: model.moe.first_dense
     set:
       model.moe.first_dense: 1
+  - key: model.moe.dense_layers
+    set:
+      model.moe.dense_layers: [1]
+  - key: model.mixers
+    shorten: [model.mixers, model.feed_forwards]
+  - key: model.rope_scaling.long_factor  # one for each pair of a head's dimensions
+    set:
+      model.rope_fraction: 1.0
+      model.rope_scaling.short_factor: [1, 1, 1, 1, 1, 1, 1, 1]
+      model.rope_scaling.long_factor: [1, 1, 1, 1, 2, 4, 8, 16]
+  - key: data.ramp_up
+    set:
+      data.ramp_up.rows: 4
+      data.ramp_up.steps: 2
   - key: model.part_options.mamba2
     set:
       model.part_options.mamba2.n_heads: 8

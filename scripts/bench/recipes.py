@@ -2,6 +2,7 @@
 
   python -m scripts.bench.recipes lingua ~/lingua
   python -m scripts.bench.recipes automodel ~/Automodel --verbose --only '*qwen*' --step
+  python -m scripts.bench.recipes megatron ~/Megatron-DeepSpeed
 
 A recipe converts, needs a family or a method that we lack, or is refused for another reason.
 With --step, each one that converts also takes a step under +scale=tiny, and the exit status is 1
@@ -12,6 +13,7 @@ import argparse
 import contextlib
 import io
 import logging
+import re
 import sys
 import tempfile
 from collections import Counter, defaultdict
@@ -33,9 +35,24 @@ class Source:
     """Files that the patterns match, and that are no training recipes."""
     arguments: Sequence[str] = ()
     """What a user must add to each conversion."""
+    mentions: str = ""
+    """A regular expression that tells a training script from the others."""
 
 
+_MEGATRON = r"(pretrain_(gpt|mamba|hybrid|deepseek4)|posttrain_gpt|finetune_(gpt|llama))\.py"
+# Some scripts only set sizes, and leave the command to another.
+_MEGATRON += r"|SBATCH\.sh|\nbash \S*pretrain_gpt"
+# These are parts of those, or run other scripts as tests.
+_PARTS = ["*/SRUN.sh", "*/ds_pretrain_gpt2.sh", "*_base_script.sh", "*/st_run.sh"]
 SOURCES = {
+    "megatron": Source(
+        ["examples*/**/*.sh", "*.sh", "scripts/**/*.sh"], _PARTS, mentions=_MEGATRON
+    ),
+    "mindspeed": Source(
+        ["examples/**/*.sh", "tests/**/*.sh"],
+        _PARTS,
+        mentions=rf"{_MEGATRON}|(train_fsdp2|rlhf_gpt)\.py",
+    ),
     "lingua": Source(["apps/**/configs/*.yaml"], ["*/eval.yaml"]),
     "blt": Source(["apps/**/configs/*.yaml", "bytelatent/configs/*.yaml"], ["*/eval.yaml"]),
     "automodel": Source(["examples/**/*.yaml"]),
@@ -57,6 +74,7 @@ class Outcome:
 
 def recipes_in(checkout: Path, source: Source) -> list[Path]:
     found = {path for pattern in source.patterns for path in checkout.glob(pattern)}
+    found = {p for p in found if re.search(source.mentions, p.read_text(errors="replace"))}
     return sorted(p for p in found if not any(fnmatch(str(p), each) for each in source.skipped))
 
 

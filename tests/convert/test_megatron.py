@@ -171,8 +171,8 @@ def test_what_would_change_the_run_is_refused(script, out, flags, message):
 
 
 def test_the_user_can_supply_or_waive_what_is_refused(script):
-    flags = "--hidden-size $(cat width) --seed $1 --weight-decay $WD --fp8-format e4m3"
-    config = script(flags, "model.dim=64", "variables={1:5,WD:0.5}", "ignore=[fp8-format]")
+    flags = "--hidden-size $(cat width) --seed $1 --weight-decay $WD --random-ltd"
+    config = script(flags, "model.dim=64", "variables={1:5,WD:0.5}", "ignore=[random-ltd]")
     assert (config["model.dim"], config["seed"], config["optim.weight_decay"]) == (64, 5, 0.5)
 
 

@@ -1,7 +1,8 @@
 import pytest
 
 from bytelatent import UserError
-from bytelatent.convert.shell import Script, is_unknown
+from bytelatent.convert.shell import Script
+from bytelatent.convert.shell_values import is_unknown
 
 
 def last_command(text, **given):
@@ -30,6 +31,13 @@ def last_command(text, **given):
         ("A=1; [ a = b ] && { B=2; A=2; }; { C=3; }; run $A $C", ["1", "3"]),
         ("f()\n{\n B=1\n}\nfunction g {\n B=2\n}\nh(){ B=3; }; A=1; run $A", ["1"]),
         ("A=1; [ $A = 2 ] && A=3; run $A", ["1"]),
+        ('M=8B; case "$M" in\n 1B|2B) A=1;;\n *B)\n A=2\n ;;\n *) A=3;;\nesac; run $A', ["2"]),
+        ("A=1; while [[ $# -gt 0 ]]; do case $1 in --a) A=$2; shift;; esac; done; run $A", ["1"]),
+        ('A=x1; if [[ $A == x* && -z "$B" ]] || [ -f y ]; then A=2; fi; run $A', ["2"]),
+        ('A=1; if [ -n "$KEY" ]; then A=2; elif [ "$1" = b ]; then A=3; fi; run $A', ["1"]),
+        ("run `pwd`/a $(dirname $(realpath b/c))", ["./a", "b"]),
+        ('C="run a"; sbatch <<END\n#SBATCH -N 2\nsrun bash -x -c "$C b"\nEND', ["a", "b"]),
+        ("run '<think>' <in 2>err", ["<think>"]),
         ("C=\"run 'a b'\"\necho $C\neval $C", ["a b"]),
     ],
 )
@@ -78,3 +86,21 @@ def test_numbered_variables_are_the_arguments():
     assert last_command('shift; run "$1" "$@"', **given) == ["run", "b c", "b c"]
     assert is_unknown(last_command('while x; do shift; done; run "$@"', **given)[1])
     assert is_unknown(last_command('run "$@"', **{"2": "b"})[1])
+
+
+def test_scripts_beside_it_are_read_as_a_shell_would_pass_variables_to_them(tmp_path):
+    (tmp_path / "sizes.sh").write_text("export A=1; B=2")
+    (tmp_path / "job.sh").write_text("run $A ${B:-unset} $C $1")
+    text = 'source "$(dirname "$0")/sizes.sh"; source absent.sh; C=3 bash job.sh $B'
+    script = Script(text, {}, tmp_path / "train.sh")
+    assert (script.commands, script.unread) == ([["run", "1", "unset", "3", "2"]], ["absent.sh"])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [("source train.sh", "or itself"), ("A=xx\n" + "A=$A$A\n" * 40, "grows beyond")],
+)
+def test_a_script_without_an_end_is_refused(tmp_path, text, message):
+    (tmp_path / "train.sh").write_text(text)
+    with pytest.raises(UserError, match=message):
+        Script(text, {}, tmp_path / "train.sh")

@@ -3,45 +3,86 @@
 import re
 from typing import Any
 
-from bytelatent.convert.megatron import experts, hybrids, model, training, tuning
+from bytelatent.convert.megatron import (
+    data,
+    deepspeed,
+    experts,
+    hybrids,
+    layout,
+    model,
+    open_values,
+    schedule,
+    training,
+    tuning,
+)
 from bytelatent.convert.megatron.flags import LAUNCH_TABLE, TABLE
-from bytelatent.convert.shell import Script, is_unknown
+from bytelatent.convert.megatron.unsupported_flags import LACKING
+from bytelatent.convert.shell import Script
+from bytelatent.convert.shell_values import UNKNOWN, is_unknown
 from bytelatent.convert.tables import Status
 from bytelatent.convert.translation import Request, Translation, Values
 from bytelatent.core.errors import UserError
 
 _SIGNS = re.compile(r"--(num-layers|hidden-size|seq-length|micro-batch-size)\b")
-_OTHER_JOBS = re.compile(r"inference|evaluation|convert|preprocess|bert|t5|vlm|vision|retro")
+_OTHER_JOBS = re.compile(
+    r"inference|eval|generat|server|convert|preprocess|analyze|bert|t5|vlm|vision|retro|_ict\b"
+)
 # These take one value. After any other idle flag, an unknown word may be more flags.
-_NAMING = re.compile(r"(dir|path|name|project|config|save|rank|workers|type|stage|backend)$")
+_NAMING = re.compile(
+    r"(dir|path|paths|file|name|project|entity|config|save|rank|workers|type|stage|backend|size"
+    r"|level|interval|strategy|scale|prefix|tag)$"
+)
 
 
 def translate(text: str, request: Request, job: Translation | None = None) -> Translation:
-    script = Script(text, request.variables)
+    script = Script(text, request.variables, request.path)
     words = _training_command(script)
     start = next((n + 1 for n, word in enumerate(words) if word.endswith(".py")), 0)
-    if start and _OTHER_JOBS.search(program := words[start - 1].rpartition("/")[2]):
+    program = words[start - 1].rpartition("/")[2] if start else ""
+    if _OTHER_JOBS.search(program):
         raise UserError(f"{program} does not train a decoder, so there is no run to convert.")
-    flags, strays = _flags(words[start:])
-    t = Translation("a Megatron or MindSpeed command", TABLE, flags, request)
+    arguments, notes = words[start:], list[str]()
+    if not script.unread:
+        arguments, notes = open_values.without_unset_groups(arguments)
+    flags, strays = _flags(arguments)
+    kind = "a Megatron or MindSpeed command"
+    t = Translation(kind, TABLE, open_values.with_paths_named(flags), request)
+    t.notes += notes + _notes_on(script)
     for word in strays:
         t.refuse(
             "Only running the script would tell which flags this holds. "
             "Give variables={NAME:value}, or take it out.",
             word,
         )
-    t.enclose_in(_launch(words[: max(0, start - 1)], request))
+    t.enclose_in(_launch(words[: max(0, start - 1)], script.slurm_options, request))
     if job:
         t.enclose_in(job)
-    if t.size("launcher.nodes") > 1:
-        t.ours.setdefault("launcher.name", "slurm")
-    if any(command[0] in ("source", ".") for command in script.commands):
-        t.notes.append("Files that the script sources are not read.")
-    if "deepspeed-config" in flags:
-        t.notes.append("DeepSpeed's file is not read. Check that it sets no optimizer or schedule.")
-    for part in (model, hybrids, experts, training, tuning):
+    if program == "finetune_llama.py":
+        tuning.imply_instructions(t)
+    for part in (model, hybrids, experts, schedule, data, training, layout, tuning):
         part.translate(t)
+    if "deepspeed-config" in t:
+        deepspeed.translate(t, str(flags["deepspeed-config"]), script.files, request)
+    open_values.account_for(t, flags, request)
+    _name_what_is_lacking(t)
     return t
+
+
+def _notes_on(script: Script) -> list[str]:
+    notes = []
+    if script.unread:
+        names = UNKNOWN.sub("...", ", ".join(dict.fromkeys(script.unread)))
+        notes.append(f"These files that the script sources were not read: {names}.")
+    if script.taken_as_unset:
+        names = ", ".join(f"${name}" for name in dict.fromkeys(script.taken_as_unset))
+        notes.append(f"The script's conditions were followed with these unset: {names}.")
+    return notes
+
+
+def _name_what_is_lacking(t: Translation) -> None:
+    methods = {f"We do not have {method}.": method for method in LACKING}
+    t.lacking += [methods[text] for _, text in t.findings().values() if text in methods]
+    t.lacking[:] = dict.fromkeys(t.lacking)
 
 
 def _training_command(script: Script) -> list[str]:
@@ -51,6 +92,11 @@ def _training_command(script: Script) -> list[str]:
     if not found:
         unknown = [word for words in script.commands for word in words if is_unknown(word)]
         hint = f" Only running it would tell {unknown[-1]}." if unknown else ""
+        if any(word.endswith("rlhf_gpt.py") for words in script.commands for word in words):
+            raise UserError(
+                "rlhf_gpt.py starts MindSpeed-RL, another trainer, whose YAML is not read. "
+                "Start from +experiment=grpo."
+            )
         raise UserError(
             "This is no YAML recipe, and has no command with Megatron's flags, such as "
             f"--num-layers.{hint}"
@@ -79,27 +125,53 @@ def _flags(words: list[str]) -> tuple[Values, list[str]]:
     flags: dict[str, Any] = {}
     strays: list[str] = []
     for name, values in _grouped(words):
-        longer = [each for each in TABLE.rules if each.startswith(name)]
-        name = longer[0] if len(longer) == 1 else name
+        if name and TABLE.rule_of(name) is None:
+            longer = [each for each in TABLE.rules if each.startswith(name) and "*" not in each]
+            name = longer[0] if len(longer) == 1 else name
         rule = TABLE.rule_of(name)
         if not name or (rule and rule.status is Status.IDLE):
-            strays += filter(is_unknown, values[bool(_NAMING.search(name)) :])
-        elif len(values) > 1 and not is_unknown(values[0]) and name != "data-path":
-            strays += filter(is_unknown, values)
-            values = [value for value in values if not is_unknown(value)]
+            strays += filter(UNKNOWN.fullmatch, values[bool(_NAMING.search(name)) :])
+        elif len(values) > 1 and not _is_a_path(name, values):
+            strays += filter(is_unknown, values[1:])
+            values = [values[0], *(value for value in values[1:] if not is_unknown(value))]
         if name:
             flags[name] = values if len(values) > 1 else values[0] if values else True
     return flags, strays
 
 
-def _launch(words: list[str], request: Request) -> Translation:
+def _is_a_path(flag: str, values: list[str]) -> bool:
+    """Whether all its words belong to it, as in a list of weights and paths."""
+    is_weighted = len(values) % 2 == 0 and re.fullmatch(r"[\d.e-]+", values[0]) is not None
+    return flag.endswith("split-paths") or (flag.endswith("data-path") and is_weighted)
+
+
+def _slurm_sizes(options: list[str]) -> Values:
+    """Under torchrun's names. A job of one task for each node says nothing of its GPUs."""
+    patterns = {
+        "nnodes": r"(?:--nodes|-N)[= ]?(\d+)",
+        "nproc-per-node": r"--(?:gres[= ]gpu:|gpus-per-node[= ]|ntasks-per-node[= ](?!1\b))(\d+)",
+    }
+    found = {name: re.findall(pattern, " ".join(options)) for name, pattern in patterns.items()}
+    return {name: numbers[0] for name, numbers in found.items() if numbers}
+
+
+def _launch(words: list[str], slurm_options: list[str], request: Request) -> Translation:
     flags = {name: values[0] if values else True for name, values in _grouped(words)[1:]}
-    sizes = {name: str(flags[name]) for name in LAUNCH_TABLE.copied if name in flags}
+    for name, size in _slurm_sizes(slurm_options).items():
+        same = [k for k, ours in LAUNCH_TABLE.copied.items() if ours == LAUNCH_TABLE.copied[name]]
+        if not any(str(flags.get(each)).isdecimal() for each in same):
+            flags = {k: value for k, value in flags.items() if k not in same} | {name: size}
+    sizes = {
+        name: str(flags[name]) for name in (*LAUNCH_TABLE.copied, "worker-num") if name in flags
+    }
     # The size of the job decides nothing that is learned, so it may stay open.
     open_sizes = [name for name, value in sizes.items() if not value.isdecimal()]
     t = Translation("a launcher", LAUNCH_TABLE, flags | dict.fromkeys(open_sizes), request)
     for name in open_sizes:
         t.skip(f"Only running the script would tell {sizes[name]}.", name)
-        if (ours := LAUNCH_TABLE.copied[name]) not in request.overrides:
+        if (ours := LAUNCH_TABLE.rules[name].text) not in request.overrides:
             t.notes.append(f"Set {ours}: only running the script would tell --{name}.")
+    if "worker-num" in t:  # msrun counts all ranks
+        nodes = t.count("worker-num") // t.size("launcher.gpus_per_node")
+        t.put("launcher.nodes", max(1, nodes), "worker-num")
     return t

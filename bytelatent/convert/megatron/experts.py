@@ -12,25 +12,86 @@ _GROUP_LOSSES = {
     "moe-device-level-aux-loss-coeff": "device_balance_loss",
     "moe-comm-aux-loss-coeff": "communication_loss",
 }
+# Any of these tells DeepSpeed's experts from Megatron's, which have other defaults.
+_DEEPSPEEDS = (
+    "deepspeed",
+    "deepspeed-config",
+    "topk",
+    "moe-loss-coeff",
+    "moe-expert-parallel-size",
+)
 _ROUTERS = ("aux_loss", "seq_aux_loss", "none", "noaux_tc", *_SOFTMAX_FIRST)
 
 
 def translate(t: Translation) -> None:
+    if len(set(t.words("num-experts"))) > 1:
+        reason = "Every layer with experts has the same number of them here."
+        t.lack("a pyramid of experts", reason, "num-experts")
+        return
+    if "num-experts" in t:  # DeepSpeed may give the number once for each layer
+        t.theirs["num-experts"] = t.words("num-experts")[0]
+    if t.is_on("quick-geglu"):
+        _clamped_activation(t)
     if t.number("num-experts") < 2:
+        t.ours.pop("distributed.ep_size", None)
+        t.skip("There are no experts.", "expert-model-parallel-size", "moe-expert-parallel-size")
         return
     t.copy("model.moe.n_experts", "num-experts")
+    if any(flag in t for flag in _DEEPSPEEDS):
+        _deepspeeds(t)
+    else:
+        _megatrons(t)
+
+
+def _clamped_activation(t: Translation) -> None:
+    limit = "activation-func-clamp-value"
+    if t.number("num-experts") > 1 and t.number("glu-linear-offset") == 1 and limit in t:
+        t.put("model.moe.swiglu_limit", t.number(limit), limit, "glu-linear-offset", "quick-geglu")
+    else:
+        reason = (
+            f"Only experts have it here, as gpt-oss's: with --glu-linear-offset 1 and --{limit}."
+        )
+        t.refuse(reason, "quick-geglu")
+
+
+def _deepspeeds(t: Translation) -> None:
+    t.copy("model.moe.top_k", "topk", 1)
+    t.copy("model.moe.every", "expert-interval", 2)
+    is_alone = t.count("topk") == 1  # and then keeps its score
+    t.put("model.moe.normalize", not is_alone, "topk")
+    t.copy("model.routing.balance_loss", "moe-loss-coeff", 0.1)
+    if not t.is_on("disable-moe-token-dropping"):
+        t.copy("model.routing.capacity_factor", "moe-train-capacity-factor", 1.0)
+        t.skip("See the note on full experts.", "moe-min-capacity", "moe-eval-capacity-factor")
+        t.notes.append(
+            "A full expert drops a row's latest tokens, in training only. DeepSpeed counts over a "
+            "microbatch, has a least capacity, drops at random with --topk 1, and drops in "
+            "evaluation too."
+        )
+    if not is_alone:
+        t.notes.append(
+            "The router takes the best experts, and balances all its choices. With --topk 2, "
+            "DeepSpeed by default samples the second, and balances the first alone."
+        )
+
+
+def _megatrons(t: Translation) -> None:
     t.copy("model.moe.top_k", "moe-router-topk", 2)
     t.copy("model.moe.expert_dim", t.first("moe-ffn-hidden-size", "moe-intermediate-size"))
     t.copy("model.moe.shared_dim", "moe-shared-expert-intermediate-size")
     if shared := t.number("n-shared-experts"):
         width = t.size("model.moe.expert_dim", t.size("model.ffn_dim", 4 * t.size("model.dim")))
         t.put("model.moe.shared_dim", shared * width, "n-shared-experts")
-    t.copy("model.moe.shared_gate", "shared-expert-gate")
+    t.copy("model.moe.shared_gate", t.first("shared-expert-gate", "moe-shared-expert-gate"))
     if (router := t.text(_BALANCING, "aux_loss")) not in _ROUTERS:
-        t.refuse(f"There is no {router} routing here, only {', '.join(_ROUTERS)}.", _BALANCING)
+        reason = f"There is no {router} routing here, only {', '.join(_ROUTERS)}."
+        t.lack(f"{router} routing", reason, _BALANCING)
     _layers(t)
     _choice(t, router)
     _balance(t, router)
+    has_dense_layers = any("dense" in key or key == "model.moe.every" for key in t.ours)
+    if t.is_on("quick-geglu") and (has_dense_layers or "model.moe.shared_dim" in t.ours):
+        t.refuse("Only routed experts have this activation here.", "quick-geglu")
 
 
 def _layers(t: Translation) -> None:
@@ -112,5 +173,7 @@ def _balance(t: Translation, router: str) -> None:
         if t.text("moe-token-drop-policy", "probs") != "position":
             reason = "A full expert drops the latest tokens here, and there the least likely."
             t.need("model.routing.capacity_factor", reason, "moe-expert-capacity-factor")
+            if "model.routing.capacity_factor" not in t.overrides:
+                t.lacking.append("experts that drop their least likely tokens")
     elif "use-mcore-models" not in t:
         t.copy("model.routing.capacity_factor", "moe-train-capacity-factor")

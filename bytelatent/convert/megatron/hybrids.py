@@ -5,8 +5,9 @@ import re
 from bytelatent.convert.translation import Translation
 from bytelatent.models.architecture import shortest_period
 
-_MIXERS = {"M": "mamba2", "*": "attention", "-": "none"}
-_MAMBA, _PATTERN = "model.part_options.mamba2", "hybrid-override-pattern"
+_MIXERS = {"M": "mamba2", "*": "attention", "-": "none", "E": "none"}
+_MAMBA = "model.part_options.mamba2"
+_PATTERNS = ("hybrid-layer-pattern", "hybrid-override-pattern")
 _SHARES = ("hybrid-attention-ratio", "hybrid-mlp-ratio")
 _DELTANET_SIZES = {
     "n_key_heads": "linear-num-key-heads",
@@ -16,32 +17,46 @@ _DELTANET_SIZES = {
 }
 
 
+def spec_name(t: Translation) -> str:
+    """Such as deepseek, of MindSpeed's module deepseek_spec."""
+    found = re.search(r"(\w+)_spec\b", t.text("spec"))
+    return found[1] if found else ""
+
+
 def is_mamba(t: Translation) -> bool:
-    return bool(re.search(r"\bmamba_(stack_)?spec\b", t.text("spec")))
+    return spec_name(t) in ("mamba", "mamba_stack", "hybrid_stack")
+
+
+def layer_pattern(t: Translation) -> str:
+    """A letter for each layer. The bars between pipeline stages are left out."""
+    return t.text(t.first(*_PATTERNS)).replace("|", "")
 
 
 def translate(t: Translation) -> None:
     _further_tokens(t)
     _qwen3_next(t)
+    flag = t.first(*_PATTERNS)
     if not is_mamba(t):
-        for flag in (_PATTERN, "is-hybrid-model"):
-            if flag in t:
-                t.refuse("Only the --spec of a Mamba stack builds such layers.", flag)
+        for each in (flag, "is-hybrid-model"):
+            if each in t:
+                t.refuse("Only the --spec of a Mamba stack builds such layers.", each)
         return
     layers = t.size("model.n_layers")
-    pattern = t.text(_PATTERN) or _spread_evenly(layers, *map(t.number, _SHARES))
+    pattern = layer_pattern(t) or _spread_evenly(layers, *map(t.number, _SHARES))
     if len(pattern) != layers or set(pattern) - set(_MIXERS):
-        t.refuse(f"It needs one of {' '.join(_MIXERS)} for each of {layers} layers.", _PATTERN)
+        t.refuse(f"It needs one of {' '.join(_MIXERS)} for each of {layers} layers.", flag)
         return
-    origins = ("spec", "is-hybrid-model", _PATTERN, *_SHARES)
+    origins = ("spec", "is-hybrid-model", flag, *_SHARES)
     t.put("model.mixers", shortest_period([_MIXERS[each] for each in pattern]), *origins)
-    t.put("model.feed_forwards", shortest_period([each == "-" for each in pattern]), *origins)
-    if "-" not in pattern:
+    t.put("model.feed_forwards", shortest_period([each in "-E" for each in pattern]), *origins)
+    if "E" in pattern:
+        t.put("model.moe.dense_layers", [n for n, each in enumerate(pattern) if each == "-"], flag)
+    elif "-" not in pattern:
         t.put("model.ffn_bias", False)
     if "*" not in pattern:
         t.put("model.attention_dropout", 0.0)
     if "M" in pattern:
-        _mamba(t, is_mindspeeds="mamba_stack_spec" not in t.text("spec"))
+        _mamba(t, is_mindspeeds=spec_name(t) == "mamba")
 
 
 def _spread_evenly(layers: int, attention_share: float, mlp_share: float) -> str:
@@ -82,7 +97,7 @@ def _mamba(t: Translation, is_mindspeeds: bool) -> None:
 def _qwen3_next(t: Translation) -> None:
     every = "full-attention-interval"
     interval = int(t.number(every))
-    if not re.search(r"\bqwen3_next_spec\b", t.text("spec")):
+    if spec_name(t) != "qwen3_next":
         if interval:
             t.refuse("Only the --spec of Qwen3-Next builds such layers.", every)
         return

@@ -1,34 +1,41 @@
 """The flags that describe a decoder. Without any, Megatron builds a GPT-2."""
 
-import math
-import re
-
-from bytelatent.convert.megatron.hybrids import is_mamba
+from bytelatent.convert.megatron import positions
+from bytelatent.convert.megatron.hybrids import is_mamba, layer_pattern, spec_name
 from bytelatent.convert.translation import Translation, as_number
 
-_POSITIONS = {"learned_absolute": "learned", "absolute": "learned", "rope": "rope"}
-_POSITIONS |= {"rotary": "rope", "alibi": "alibi", "none": "none"}
-# The layer specs that only assemble what the other flags describe.
-_SPECS = r"\.(deepseek|gemma2|qwen3|qwen3_next|phi35|hunyuan|minicpm)_spec\b"
-_SCALINGS = {
-    "llama3": {"low_freq_factor": ["low-freq-factor"], "high_freq_factor": ["high-freq-factor"]},
-    "yarn": {
-        "beta_fast": ["beta-fast", "rope-scaling-beta-fast"],
-        "beta_slow": ["beta-slow", "rope-scaling-beta-slow"],
-    },
-    "longrope": {},
-}
+_NORMS = {"LayerNorm": "layer", "RMSNorm": "rms", "layernorm": "layer", "rmsnorm": "rms"}
+# MindSpeed's layer specs that assemble what the other flags describe, and little more.
+_SPECS: tuple[str, ...] = (
+    "deepseek",
+    "gemma2",
+    "qwen3",
+    "qwen3_next",
+    "qwen2_moe",
+    "phi35",
+    "phi35_moe",
+)
+_SPECS += ("hunyuan", "minicpm", "bailing", "minimax", "grok", "plm")
 
 
 def translate(t: Translation) -> None:
+    if pattern := layer_pattern(t):
+        t.ours.setdefault("model.n_layers", len(pattern))
     for flag in ("num-layers", "hidden-size", "num-attention-heads", "seq-length"):
-        if flag not in t:
+        if t.table.copied[flag] not in t.ours:
             t.need(t.table.copied[flag], "It is missing.", flag)
     if "noop-layers" in t:
         t.put("model.n_layers", len(working_layers(t)), "noop-layers")
-    for part in (_vocabulary, _feed_forward, _attention, _positions, _scaling, _multipliers):
+    for part in (
+        _vocabulary,
+        _feed_forward,
+        _attention,
+        _windows,
+        positions.translate,
+        _multipliers,
+    ):
         part(t)
-    t.choose("model.norm", "normalization", {"LayerNorm": "layer", "RMSNorm": "rms"}, "LayerNorm")
+    t.choose("model.norm", "normalization", _NORMS, "LayerNorm")
     t.copy("model.embedding_dropout", "hidden-dropout", 0.1)
     t.copy("model.residual_dropout", "hidden-dropout", 0.1)
     t.copy("model.attention_dropout", "attention-dropout", 0.1)
@@ -36,10 +43,20 @@ def translate(t: Translation) -> None:
     t.put("model.init_depth_scaled", True)
     if t.ours.get("model.positions") == "alibi" and "embed-layernorm" in t:
         t.put("model.family", "bloom", "embed-layernorm")
-    if re.search(_SPECS, t.text("spec")) or t.text("spec") == "local":
+    _spec(t)
+
+
+def _spec(t: Translation) -> None:
+    name = spec_name(t)
+    if name == "grok":
+        t.put("model.post_norms", True, "spec")
+    elif name == "minimax" and t.is_on("qk-layernorm"):
+        t.put("model.qk_norm", "projection", "spec")
+    elif name in _SPECS or t.text("spec") == "local":
         t.skip("The other flags describe these layers.", "spec")
     elif "spec" in t and not is_mamba(t):
-        t.refuse(f"{t.words('spec')[0]} builds layers of a family that we lack.", "spec")
+        reason = f"{t.words('spec')[0]} builds layers of a family that we lack."
+        t.lack(f"the family {name or t.text('spec')}", reason, "spec")
 
 
 def working_layers(t: Translation) -> list[int]:
@@ -67,9 +84,9 @@ def _feed_forward(t: Translation) -> None:
     t.put("model.ffn_bias", has_biases, "disable-bias-linear")
     for ours, flag in (("qkv_bias", "add-qkv-bias"), ("attention_out_bias", "add-dense-bias")):
         t.put(f"model.{ours}", has_biases or t.is_on(flag), flag, "disable-bias-linear")
-    gated = {"swiglu": "silu", "geglu": "gelu", "gelu-tanh": "gelu_tanh"}
+    gated = {"swiglu": "silu", "geglu": "gelu", "gelu-tanh": "gelu_tanh", "quick-geglu": "silu"}
     flag = next((each for each in gated if t.is_on(each)), "glu-activation")
-    t.put("model.ffn_gated", flag in t, flag)
+    t.put("model.ffn_gated", flag in t and t.text("fc-type") != "up_down", flag, "fc-type")
     if flag in gated:
         t.put("model.activation", gated[flag], flag)
     elif flag in t:
@@ -101,6 +118,21 @@ def _attention(t: Translation) -> None:
     if "query-pre-attn-scalar" in t:
         scale = t.count("query-pre-attn-scalar") ** -0.5
         t.put("model.attention_scale", scale, "query-pre-attn-scalar")
+    t.choose("model.attention_sinks", "softmax-type", {"vanilla": False, "learnable": True})
+    if t.count("cla-share-factor") > 1:
+        t.put("model.kv_share_factor", t.count("cla-share-factor"), "cla-share-factor")
+        t.credit("model.kv_share_factor", "share-kvstates")
+
+
+def _windows(t: Translation) -> None:
+    if "window-size" in t:
+        match as_number(t.text("window-size").strip("()[]").split(",")):
+            case [int(earlier), 0] if earlier >= 0:  # ours counts the query's own token too
+                t.put("model.sliding_window", earlier + 1, "window-size")
+            case _:
+                t.refuse("A window reaches back and never ahead, as 127,0 does.", "window-size")
+        if (every := "window-attn-skip-freq") in t:
+            t.put("model.window_pattern", "S" * (t.count(every) - 1) + "F", every)
     if "interleave-sliding-window" in t:
         t.copy("model.sliding_window", "interleave-sliding-window")
         t.put("model.window_pattern", "SF", "interleave-sliding-window")
@@ -108,9 +140,6 @@ def _attention(t: Translation) -> None:
     if "pre-tockens" in t and t.count("pre-tockens") < reach:
         reason = "It narrows attention under some of Ascend's mask modes only."
         t.need("model.sliding_window", reason, "pre-tockens")
-    if t.count("cla-share-factor") > 1:
-        t.put("model.kv_share_factor", t.count("cla-share-factor"), "cla-share-factor")
-        t.credit("model.kv_share_factor", "share-kvstates")
 
 
 def _latent_attention(t: Translation, flag: str) -> None:
@@ -123,59 +152,8 @@ def _latent_attention(t: Translation, flag: str) -> None:
     t.copy("model.mla.rope_dim", rotating)
     t.copy("model.mla.value_dim", "v-head-dim")
     t.put("model.mla.norm_eps", t.number("norm-epsilon", 1e-5), "qk-layernorm")
-    if not t.is_on("qk-layernorm"):
+    if not t.is_on("qk-layernorm") and spec_name(t) != "plm":
         t.refuse("The latents are always normalised here, as with --qk-layernorm.", flag)
-
-
-def _positions(t: Translation) -> None:
-    t.choose("model.positions", "position-embedding-type", _POSITIONS, "learned_absolute")
-    if t.is_on("use-rotary-position-embeddings"):
-        t.put("model.positions", "rope", "use-rotary-position-embeddings")
-    if t.is_on("no-position-embedding") and t.ours.get("model.positions") == "learned":
-        t.put("model.positions", "none", "no-position-embedding")
-    if t.is_on("use-glm-rope"):
-        t.put("model.rope_fraction", 0.5, "use-glm-rope")
-    if t.number("partial-rotary-factor"):
-        t.copy("model.rope_fraction", "partial-rotary-factor")
-    if t.ours.get("model.positions") != "rope":
-        for ours in ("model.rope_theta", "model.rope_fraction"):
-            t.ours.pop(ours, None)
-        t.skip("Positions are not rotary.", "rotary-base", "rope-theta", "rotary-percent")
-    if t.number("max-position-embeddings") == t.size("data.seq_len"):
-        t.put("model.max_seqlen", None, "max-position-embeddings")  # which is data.seq_len
-    else:
-        t.copy("model.max_seqlen", "max-position-embeddings")
-
-
-def _scaling(t: Translation) -> None:
-    ours = "model.rope_scaling"
-    if (linear := "rotary-seq-len-interpolation-factor") in t:
-        t.put(f"{ours}.rope_type", "linear", linear)
-        t.copy(f"{ours}.factor", linear)
-    is_megatrons = t.is_on("use-rope-scaling")  # which is Llama 3's
-    kinds = {kind: kind for kind in _SCALINGS}
-    kind = t.choose(f"{ours}.rope_type", "rope-scaling-type", kinds, "llama3" * is_megatrons)
-    if kind not in _SCALINGS:
-        return
-    t.credit(f"{ours}.rope_type", "use-rope-scaling")
-    original = t.first(
-        "rope-scaling-original-max-position-embeddings", "original-max-position-embeddings"
-    )
-    t.copy(f"{ours}.original_max_position_embeddings", original, 8192 if is_megatrons else None)
-    t.copy(f"{ours}.factor", "rope-scaling-factor", 8 if is_megatrons else 1)
-    for key, flags in _SCALINGS[kind].items():
-        t.copy(f"{ours}.{key}", t.first(*flags))
-    if kind == "longrope":
-        t.put(f"{ours}.factor", t.count("max-position-embeddings") / t.count(original), original)
-        for flag in ("long-factor", "short-factor"):
-            t.put(f"{ours}.{flag.replace('-', '_')}", as_number(t.text(flag).split(",")), flag)
-    if kind == "yarn":
-        flags = ["rope-scaling-mscale", "rope-scaling-mscale-all-dim"]
-        growth = 0.1 * math.log(max(1, t.number("rope-scaling-factor", 1)))
-        rotated, whole = 1 + growth * t.number(flags[0], 1), 1 + growth * t.number(flags[1])
-        t.put(f"{ours}.attention_factor", rotated / whole, *flags)
-        if "model.mla.kv_rank" in t.ours:
-            t.put("model.attention_scale", whole**2 / t.size("model.head_dim") ** 0.5, flags[1])
 
 
 def _multipliers(t: Translation) -> None:

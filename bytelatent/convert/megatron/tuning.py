@@ -57,6 +57,14 @@ _MATRICES = {
 }
 _MODULES = {"word_embeddings": "embedding", "embedding": "embedding", "output_layer": "output"}
 _RESETS = ("reset-attention-mask", "reset-position-ids")
+_PACKING = ("pack", "neat-pack", *_RESETS)
+_CHECKPOINTS = (
+    "init_from",
+    "lora.load",
+    "objective.reference",
+    "objective.reward.model",
+    "objective.teacher",
+)
 # Theirs count rollouts, and ours updates.
 _LENGTHS = ("steps", "optim.warmup", "optim.decay_steps")
 _INTERVALS = ("checkpoint.dump.every", "checkpoint.eval.every", "stop.every_steps")
@@ -66,6 +74,7 @@ def translate(t: Translation) -> None:
     stage = t.choose("objective.name", "stage", _STAGES, "sft" * t.is_on("is-instruction-dataset"))
     if stage is None:
         _documents(t)
+        _distillation(t)
     else:
         _examples(t)
     for ours, (flag, default) in _SETTINGS.get(stage, {}).items():
@@ -77,6 +86,15 @@ def translate(t: Translation) -> None:
     if "lora-target-modules" in t:
         _lora(t)
     _origin(t, is_tuning=stage is not None)
+
+
+def imply_instructions(t: Translation) -> None:
+    """Megatron-DeepSpeed's finetune_llama.py tunes on Alpaca's records, with no flag to say so."""
+    t.theirs["is-instruction-dataset"] = True
+    t.notes.append(
+        "finetune_llama.py words each prompt as Alpaca does. Here the chat template words it: "
+        "apps.train --preview shows how, and data.chat_template sets another."
+    )
 
 
 def _documents(t: Translation) -> None:
@@ -98,9 +116,31 @@ def _documents(t: Translation) -> None:
         t.refuse("Pairs need a --stage.", "is-pairwise-dataset")
 
 
+def _distillation(t: Translation) -> None:
+    """Megatron-DeepSpeed's loss is the cross-entropy plus beta * temperature^2 * KL."""
+    flag = t.first("kd", "mos")
+    weight = t.number("kd-beta-ce", 1) * t.number("kd-temp", 1) ** 2
+    if not (t.is_on(flag) and weight):
+        return
+    t.put("objective.name", "distill", flag)
+    t.put("objective.records", "text", flag)
+    t.put("objective.label_weight", 1 / weight, "kd-beta-ce", "kd-temp")
+    t.copy("objective.temperature", "kd-temp")
+    t.copy("objective.teacher", "load-teacher")
+    if "load-teacher" not in t:
+        t.need("objective.teacher", "It is missing.", "load-teacher")
+    if weight != 1:
+        t.notes.append(
+            f"The loss is DeepSpeed's divided by {weight:g}, so that the divergence has the weight "
+            "1. Adam's updates do not depend on that, but optim.clip does."
+        )
+
+
 def _examples(t: Translation) -> None:
     t.credit("objective.name", "is-instruction-dataset", "is-pairwise-dataset")
-    t.put("data.packing", any(map(t.is_on, ("neat-pack", *_RESETS))), "neat-pack", *_RESETS)
+    t.put("data.packing", any(map(t.is_on, _PACKING)), *_PACKING)
+    if t.is_on("pack") and not any(map(t.is_on, ("neat-pack", *_RESETS))):
+        t.notes.append("The examples in a packed row do not see each other, as with --neat-pack.")
     t.put("data.shuffle", not t.is_on("no-shuffle"), "no-shuffle")
     t.copy("data.pad_to_multiple", "pad-to-multiple-of")
     if t.is_on("cut-max-seqlen"):
@@ -173,16 +213,17 @@ def _origin(t: Translation, is_tuning: bool) -> None:
     is_resume = t.text(flag) == t.text("save") and not (is_tuning or t.is_on("finetune"))
     if is_resume:
         t.skip("Running again resumes the run folder.", flag)
+    elif t.text(flag) == "None":
+        t.skip("It names no checkpoint, so the weights are random.", flag)
     elif flag in t:
         t.put("init_from", t.text(flag), flag, "finetune")
-        if flag == "load" and not t.is_on("finetune"):
+        if flag == "load" and not (t.is_on("finetune") or t.is_on("reset-iteration")):
             t.notes.append(
                 "Without --finetune, Megatron goes on from the step, the schedule and the place "
                 "in the data that --load holds, unless it is a release. This run takes only its "
                 "weights, and starts at step 0 with a fresh optimizer."
             )
-    paths = ("init_from", "objective.reference", "objective.reward.model", "lora.load")
-    if keys := [key for key in paths if key in t.ours and key not in t.overrides]:
+    if keys := [key for key in _CHECKPOINTS if key in t.ours and key not in t.overrides]:
         t.notes.append(
             f"Megatron's checkpoints are not read. Point {' and '.join(keys)} at the same weights "
             "in Hugging Face's format, or for random ones, set init_from=null."

@@ -140,8 +140,8 @@ def check_experts(model: "ModelConfig") -> None:
         )
     if model.moe and max(model.moe.dense_layers, default=0) >= model.n_layers:
         raise ValueError("model.moe.dense_layers counts from 0, and must stay below n_layers.")
-    if model.moe and model.ffn_bias:
-        raise ValueError("With experts, set model.ffn_bias=false. They have model.moe.biases.")
+    if model.moe and model.moe.shared_dim and model.ffn_bias:
+        raise ValueError("A shared expert has no biases. Set model.ffn_bias=false.")
     if model.moe and model.moe.swiglu_limit:
         require(model, "model.moe.swiglu_limit", activation="silu", ffn_gated=True)
     for key in model.routing.changed_keys(("device_balance_loss", "communication_loss")):

@@ -101,7 +101,7 @@ class Experts(nn.Module):
         self.count, self.holders = count, ALONE
         self.activation = ACTIVATIONS[config.activation]
         assert config.moe is not None
-        self.limit, bias = config.moe.swiglu_limit, config.moe.biases
+        self.limit, bias = config.moe.swiglu_limit, config.moe.biases or config.ffn_bias
         self.gate = Linear(config, dim, width, bias, stack=count) if config.ffn_gated else None
         self.up = Linear(config, dim, width, bias, stack=count)
         self.down = Linear(config, width, dim, bias, ends_branch=True, stack=count)
