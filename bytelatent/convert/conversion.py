@@ -15,7 +15,8 @@ from bytelatent.config.file_names import with_names_restored
 from bytelatent.config.keys import free_mapping_of
 from bytelatent.config.overrides import given_values, keeping_text, parse, rewrite_value
 from bytelatent.config.schema import GROUPS, Name, RunConfig
-from bytelatent.convert import automodel, azureml, experiment, lingua
+from bytelatent.convert import azureml, experiment, lingua
+from bytelatent.convert.automodel import recipe as automodel
 from bytelatent.convert.megatron import command as megatron
 from bytelatent.convert.tables import Status
 from bytelatent.convert.translation import Request, Translation
@@ -65,8 +66,7 @@ def convert(recipe: str, arguments: Sequence[str]) -> None:
     out = Path(command.out).expanduser()
     if out.suffix.lower() not in (".yaml", ".yml"):
         raise UserError(f"out={out} must end in .yaml, or +experiment would not take it as a file.")
-    if out.exists() and not command.overwrite:
-        raise UserError(f"{out} exists. Choose another out, or add overwrite=true.")
+    _check_is_free(out, command.overwrite)
     variables = {
         re.sub(r"^_(?=\d+$)", "", name): str(value).lower() if isinstance(value, bool) else value
         for name, value in command.variables.items()
@@ -83,18 +83,29 @@ def convert(recipe: str, arguments: Sequence[str]) -> None:
     }
     if refused:
         raise Refusal(refused, t.lacking)
-    settings = experiment.settings_of(t)
     try:
-        notes = t.notes + experiment.check(settings)
+        notes = t.notes + experiment.check(t)
     except UserError as error:
         raise UserError(
             f"Nothing was written, since the recipe gives no valid run:\n{error}\n"
             "Mend the recipe, or add the right value to this command as key=value."
         ) from None
+    attached = experiment.attached_files(t, out)
+    for path in attached.values():
+        _check_is_free(path, command.overwrite)
+    for key, path in attached.items():
+        _write(path, t.attachments[key].text)
+        print(f"Wrote {path}, which {key} names.")
+    settings = experiment.settings_of(t, out)
     _write(out, experiment.to_text(settings, [f"Converted from {t.kind}.", *map(printable, notes)]))
     for note in notes:
         print(f"Note: {printable(note)}")
     print(f"Wrote it. Run: python -m apps.train {shlex.quote(f'+experiment={out}')}")
+
+
+def _check_is_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise UserError(f"{path} exists. Choose another out, or add overwrite=true.")
 
 
 def _overrides(arguments: Sequence[str]) -> dict[str, Any]:
@@ -122,6 +133,7 @@ def translate(recipe: str, request: Request) -> Translation:
         text = content.decode(json.detect_encoding(content), errors="replace")
     except OSError as error:
         raise UserError(f"Cannot read the recipe {recipe}: {error.strerror}.") from None
+    request = replace(request, path=Path(recipe).expanduser())
     text = re.sub(r"\r\n?", "\n", text)
     is_yaml = Path(recipe).suffix.lower() in (".yaml", ".yml", ".json")
     check_yaml(text, recipe)
@@ -136,7 +148,7 @@ def translate(recipe: str, request: Request) -> Translation:
             return reader(values, request)
     if is_yaml:
         raise UserError(f"{recipe} has the keys of neither Lingua, Automodel nor an AzureML job.")
-    return megatron.translate(text, replace(request, path=Path(recipe).expanduser()))
+    return megatron.translate(text, request)
 
 
 def account(t: Translation) -> str:

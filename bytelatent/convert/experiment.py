@@ -21,11 +21,22 @@ def differences(t: Translation) -> Values:
     """Our values that a file must state, by their dotted keys."""
     usual = leaves(defaults(RunConfig))
     del usual["data.add_bos"]  # init_from decides it, unless the file does
+    for group in t.presets:  # whose values may not be the schema's
+        usual = {key: value for key, value in usual.items() if not key.startswith(f"{group}.")}
     return {key: value for key, value in t.ours.items() if usual.get(key, ...) != value}
 
 
-def settings_of(t: Translation) -> Values:
-    """Nested, in the schema's order, with the user's overrides on top."""
+def attached_files(t: Translation, out: Path) -> dict[str, Path]:
+    """Our key -> where its file goes. A path is absolute, since a run may start anywhere."""
+    return {
+        key: out.absolute().with_name(out.stem + attachment.ending)
+        for key, attachment in t.attachments.items()
+        if key == "plugins" or key not in t.overrides
+    }
+
+
+def settings_of(t: Translation, out: Path) -> Values:
+    """Nested, in the schema's order, with the user's overrides on top. `out` is to hold them."""
     choices = {key: name for key, name in t.overrides.items() if _is_a_choice(key, name)}
     ours = differences(t)
     for group in choices:  # its values would hide the choice, but the job's size stays
@@ -39,6 +50,9 @@ def settings_of(t: Translation) -> Values:
     for key, value in [*ours.items(), *t.overrides.items()]:
         if key not in choices:
             values = _with(values, key, value)
+    for key, path in attached_files(t, out).items():
+        named = [str(path), *values.get(key, [])] if key == "plugins" else str(path)
+        values = _with(values, key, named)
     presets = [{f"override /{group}": name} for group, name in (t.presets | choices).items()]
     order = list(RunConfig.model_fields)
     values = dict(sorted(values.items(), key=lambda item: order.index(item[0])))
@@ -62,10 +76,13 @@ def to_text(settings: Values, comments: list[str]) -> str:
     return "".join(lines) + OmegaConf.to_yaml(escaped(settings))
 
 
-def check(settings: Values) -> list[str]:
+def check(t: Translation) -> list[str]:
     """Raises if the file would not load. A layout can be mended later, so it only gets a note."""
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "converted.yaml")
+        settings = settings_of(t, draft)
+        for key, path in attached_files(t, draft).items():
+            path.write_text(t.attachments[key].text, encoding="utf-8")
         # Without init_from, whose files may be out of reach.
         draft.write_text(to_text(settings | {"init_from": None}, []), encoding="utf-8")
         config = load_config([f"+experiment={draft}"])

@@ -2,17 +2,16 @@
 
 from typing import Any
 
-from bytelatent.convert import lingua_mixers
+from bytelatent.convert import lingua_blt, lingua_mixers
 from bytelatent.convert.tables import DASHBOARDS, Table
 from bytelatent.convert.translation import Request, Translation, as_number
-from bytelatent.core.errors import UserError
 from bytelatent.core.nested import leaves
 from bytelatent.optim.config import SCHEDULES_OF_KEY
 
 _SAME = {
     "": "name dump_dir steps seed probe_freq async_eval_gpus",
     "model.": """dim n_layers n_heads n_kv_heads head_dim ffn_dim_multiplier multiple_of norm_eps
-        rope_theta max_seqlen weight_tying sliding_window init_base_std""",
+        rope_theta weight_tying sliding_window init_base_std""",
     "data.": "root_dir batch_size seq_len n_views add_bos add_eos load_async prefetch_size",
     "optim.": "lr weight_decay epsilon beta1 beta2 clip warmup lr_min_ratio",
     "distributed.": """fsdp_type dp_replicate tp_size compile matmul_allow_tf32
@@ -21,14 +20,17 @@ _SAME = {
     "checkpoint.": "dump.every dump.keep eval.every eval.keep",
     "logging.": "freq",
     "eval.": """harness.tasks harness.limit harness.num_fewshot validation.max_steps
-        generator.max_tokens generator.dtype""",
+        harness.apply_chat_template generator.max_tokens generator.dtype""",
 }
 TABLE = Table(
     copied={above + key: above + key for above, keys in _SAME.items() for key in keys.split()}
     | {"checkpoint.init_ckpt_path": "init_from", "data.tokenizer.path": "data.tokenizer.path"},
     derived={
         "data.sources": "data.sources",
-        "data.tokenizer.name": "data.tokenizer.name",
+        "data.tokenizer.name": "data.tokenizer.name data.tokenizer_args.name",
+        "data.doc_masking": "model.attn_bias_type",
+        "stop.every_steps": "max_steps",
+        "model": "train_entropy_model data.patcher_args.patching_mode",
         "data.batch_size": "grad_acc_steps",
         "model.vocab_size": "model.vocab_size",
         "model.mixers": "model_type",
@@ -46,41 +48,62 @@ TABLE = Table(
             eval.name eval.dump_dir eval.ckpt_dir eval.metric_log_dir""",
         "It tunes Lingua's process, and not what is learned.": """gc_collect_freq env.*
             distributed.detect_anomaly distributed.compile_cache_size_limit
-            distributed.spawn_method distributed.float8_filter""",
+            distributed.spawn_method distributed.float8_filter debug_dynamo
+            distributed.allow_bf16_reduced_precision_reduction eval.*.device eval.global_step
+            eval.harness.*cache* eval.harness.check_integrity""",
+        "Lingua puts data.seq_len in its place.": "model.max_seqlen",
+        "The loader reads the text itself, and fills each row.": """data.preprocess_dir
+            data.s3_profile data.file_format data.arrow_batch_size data.buffer_size
+            data.async_persist_type data.entropy_model_name data.add_patches data.patcher_args.*
+            data.max_encoder_seq_length data.pad_to_max_length data.tokenizer_args.init_kwargs.*
+            model.eos_id""",
         DASHBOARDS: "logging.wandb.* eval.wandb.*",
         "It only affects what is logged.": """logging.acc_freq eval.harness.log_samples
+            eval.harness.write_out eval.harness.bootstrap_iters
             eval.harness.verbosity eval.generator.show_progress""",
         "A task sets how its answers are generated.": """eval.generator.temperature
             eval.generator.top_p eval.generator.top_k eval.generator.max_gen_len
             eval.generator.max_prompt_len eval.generator.until""",
         "Each source is validated on its own held-out files.": """eval.validation.root_dir
             eval.validation.sources eval.validation.use_val_from_train_src""",
-        "It tunes a kernel. The result is the same.": """model.ssm_chunk_size
+        "It tunes a kernel. The result is the same.": """model.ssm_chunk_size model.attn_impl
+            model.rope_use_fp32_in_outer_product
             eval.generator.compile_prefilling eval.generator.reduce_generation_overhead""",
-        "It does nothing in Lingua either.": "optim.annealing_step",
+        "It does nothing in Lingua either.": """optim.annealing_step eval.dataset_dir
+            model.init_use_depth eval_on_gpus""",
     },
     unsupported={
         "Initial weights scale with depth only as in Megatron.": "model.init_std_factor=disabled",
         "Mamba's state starts at zero.": "model.learnable_init_states=false",
         "Mamba's D is one number for each head.": "model.D_has_head_dim=false",
         "Mamba's first step sizes have no floor.": "model.init_args.dt_init_floor=0.0001",
+        "Attention is causal.": "model.mask=causal",
+        "The loss is a mean over the tokens.": "model.loss_reduction=mean",
+        "Tasks are asked as lm-eval asks them by default, and scored.": """eval.harness.gen_kwargs
+            eval.harness.system_instruction eval.harness.fewshot_as_multiturn=false
+            eval.harness.predict_only=false eval.harness.random_seed=0
+            eval.harness.*_random_seed=1234""",
         "init_from starts the optimizer afresh.": "checkpoint.continue_training_from_init=false",
     },
 )
 _TOKENIZERS = {"bytes": "bytes", "tiktoken": "tiktoken", "sp": "sentencepiece"}
-_OF_BLT = ("data.tokenizer_args.", "data.patcher_args.", "entropy_model.", "model.patching_mode")
 
 
 def translate(recipe: dict[Any, Any], request: Request) -> Translation:
     theirs = leaves(recipe, whole=["data.sources"])
-    if key := next((key for key in theirs if key.startswith(_OF_BLT)), None):
-        raise UserError(
-            f"{key} belongs to BLT's trainer, whose recipes are not converted. Start from "
-            "+experiment=blt_1b or blt_entropy, which have its published settings."
+    is_of_blt = lingua_blt.is_recipe(theirs)
+    if is_of_blt:
+        t = Translation(
+            "a recipe of BLT's trainer", TABLE, lingua_blt.in_linguas_words(theirs), request
         )
-    t = Translation("a Lingua recipe", TABLE, theirs, request)
+    else:
+        t = Translation("a Lingua recipe", TABLE, theirs, request)
+    if _needs_another_model(t, is_of_blt):
+        return t
     _data(t)
     _model(t)
+    if is_of_blt:
+        lingua_blt.translate_entropy_model(t)
     lingua_mixers.translate(t)
     _schedule(t)
     t.copy("distributed.fsdp_type", "distributed.fsdp_type", "no_shard")
@@ -90,11 +113,25 @@ def translate(recipe: dict[Any, Any], request: Request) -> Translation:
     precisions = {"bf16": "bf16", "fp16": "bf16", "fp32": "fp32"}
     t.choose("distributed.model_dtype", "distributed.model_dtype", precisions)
     t.choose("distributed.float8", "distributed.float8_recipe", {"rowwise": "rowwise"})
+    if not t.ours.get("dump_dir"):  # Lingua's empty default
+        t.ours.pop("dump_dir", None)
     if not any(key.startswith("eval.") for key in theirs):
         t.put("eval.enabled", False)
     elif theirs.get("eval.validation", "") is None:
         t.put("eval.validation", None)
     return t
+
+
+def _needs_another_model(t: Translation, is_of_blt: bool) -> bool:
+    if "model.dimensions" in t:
+        t.skip("It is not read, since the model is not converted.", *t.known)
+        reason = "It describes an AU-Net, which we lack. +experiment=blt_1b also reads bytes."
+        t.lack("AU-Net", reason, "model.dimensions")
+        return True
+    if is_of_blt and not t.is_on("train_entropy_model"):
+        lingua_blt.refuse_a_blt(t)
+        return True
+    return False
 
 
 def _schedule(t: Translation) -> None:

@@ -14,13 +14,21 @@ from bytelatent.convert.tables import Status, Table
 from bytelatent.core.errors import UserError, did_you_mean
 
 Values = dict[str, Any]
-_LEFT_OPEN = "???"  # OmegaConf's mark
+LEFT_OPEN = "???"  # OmegaConf's mark
 
 
 class Finding(NamedTuple):
     status: Status
     text: str
     """The settings that it became, or the reason."""
+
+
+class Attachment(NamedTuple):
+    """A file that is written beside the experiment."""
+
+    ending: str
+    """Follows the experiment's name."""
+    text: str
 
 
 @dataclass(frozen=True)
@@ -41,6 +49,8 @@ class Translation:
         self.ours: Values = {}
         self.presets: dict[str, str] = {}
         self.notes: list[str] = []
+        self.attachments: dict[str, Attachment] = {}
+        """Our key -> the file that it is to name."""
         self.implied: list[str] = []
         """Our keys that follow from their defaults."""
         self.lacking: list[str] = []
@@ -56,7 +66,7 @@ class Translation:
                 self.skip("Left out by ignore=.", key)
             elif value in (None, {}):
                 self.skip("It is unset.", key)
-            elif value == _LEFT_OPEN or is_unknown(str(value)):
+            elif value == LEFT_OPEN or is_unknown(str(value)):
                 self._leave_open(key, value)
             else:
                 self.theirs[key] = value
@@ -68,7 +78,7 @@ class Translation:
         if rule is None or rule.status is Status.IDLE:  # the table says the rest
             return
         cause = "The recipe leaves it open"
-        if value != _LEFT_OPEN:
+        if value != LEFT_OPEN:
             cause = f"Only running the script would tell {value}. Give variables={{NAME:value}}"
         is_a_section = any(ours.startswith(f"{rule.text}.") for ours in all_keys(RunConfig))
         if rule.status is Status.MAPPED and not is_a_section:
@@ -78,6 +88,9 @@ class Translation:
 
     def __contains__(self, key: str) -> bool:
         return key in self.theirs
+
+    def has_section(self, name: str) -> bool:
+        return any(key.startswith(f"{name}.") for key in self.theirs)
 
     def first(self, *keys: str) -> str:
         """Of several spellings, the one that the recipe uses."""
@@ -103,8 +116,8 @@ class Translation:
             raise self._mistake(key, "a value")
         return list(map(str, value if isinstance(value, list) else [value]))
 
-    def is_on(self, key: str) -> bool:
-        if (value := str(self.theirs.get(key, False)).lower()) not in ("true", "false"):
+    def is_on(self, key: str, default: bool = False) -> bool:
+        if (value := str(self.theirs.get(key, default)).lower()) not in ("true", "false"):
             raise self._mistake(key, "no value" if self.table.prefix else "true or false")
         return value == "true"
 
@@ -126,6 +139,11 @@ class Translation:
         self.credit(ours, *present)
         if not present:
             self.implied.append(ours)
+
+    def attach(self, ours: str, ending: str, text: str, key: str) -> None:
+        """For what `key` spells out, and our key takes only as a file."""
+        self.attachments[ours] = Attachment(ending, text)
+        self.credit(ours, key)
 
     def credit(self, ours: str, *keys: str) -> None:
         for key in keys:
@@ -155,6 +173,9 @@ class Translation:
 
     def refuse(self, reason: str, key: str) -> None:
         self._findings[key] = Finding(Status.UNSUPPORTED, reason)
+
+    def is_refused(self, key: str) -> bool:
+        return key in self._findings and self._findings[key].status is Status.UNSUPPORTED
 
     def lack(self, what: str, reason: str, key: str) -> None:
         """Refuses `key` for a family of models or a method that we do not have, named by `what`."""

@@ -77,7 +77,7 @@ class SourcesConfig(ReadingConfig):
 
 class ExamplesConfig(Section):
     chat_template: str | None = None
-    """Post-training: a Jinja file, or plain, in place of the tokenizer's own template."""
+    """Post-training: a Jinja file, plain, or auto, which is plain if the tokenizer has none."""
     enable_thinking: bool | None = None
     """Post-training: the template's switch of that name. Unset, its default."""
     prompts_as_chat: bool = False

@@ -18,6 +18,7 @@ from bytelatent.config.resume import Change, check_branch, check_resume
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import RESOLVERS
 from bytelatent.core.errors import UserError
+from bytelatent.data.chat.renderer import NAMED_TEMPLATES
 from bytelatent.data.corpus import Corpus
 from bytelatent.data.examples.plan import Plan
 from bytelatent.data.tokenizers import Tokenizer
@@ -213,7 +214,8 @@ def _check_evaluation(config: RunConfig, tokenizer: Tokenizer) -> None:
 
 def _find_corpus(config: RunConfig, checkpoint: Checkpoint | None) -> Corpus:
     data, template = config.data, config.data.chat_template
-    is_gone = template and template != "plain" and not Path(template).expanduser().exists()
+    is_a_file = template and template not in NAMED_TEMPLATES
+    is_gone = is_a_file and not Path(str(template)).expanduser().exists()
     if is_gone and checkpoint and checkpoint.manifest.config["data"]["chat_template"] == template:
         data = data.model_copy(update={"chat_template": str(checkpoint.template_file)})
     chats = config.objective.reads != "text"

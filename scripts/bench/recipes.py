@@ -54,8 +54,15 @@ SOURCES = {
         mentions=rf"{_MEGATRON}|(train_fsdp2|rlhf_gpt)\.py",
     ),
     "lingua": Source(["apps/**/configs/*.yaml"], ["*/eval.yaml"]),
-    "blt": Source(["apps/**/configs/*.yaml", "bytelatent/configs/*.yaml"], ["*/eval.yaml"]),
-    "automodel": Source(["examples/**/*.yaml"]),
+    "blt": Source(
+        ["apps/**/configs/*.yaml", "bytelatent/configs/*.yaml"],
+        ["*/eval.yaml"],
+        ["data.root_dir=data"],
+    ),
+    "automodel": Source(
+        ["examples/**/*.yaml"],
+        ["*/generate/*", "*/data_utils/*", "*/bench_sweep/*", "*_precompute.yaml"],
+    ),
 }
 
 

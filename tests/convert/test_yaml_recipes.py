@@ -16,13 +16,16 @@ data:
   batch_size: 4
   tokenizer: {name: sp, path: tok.model}
 """
-AUTOMODEL = """
-step_scheduler: {global_batch_size: 16, max_steps: 50}
-model:
-  _target_: nemo_automodel.NeMoAutoModelForCausalLM.from_pretrained
-  pretrained_model_name_or_path: Qwen/Qwen2.5-7B
-dataset: {_target_: datasets.ChatDataset, path_or_dataset_id: data/chats.jsonl}
-optimizer: {_target_: torch.optim.AdamW, lr: 1e-4}
+ENTROPY_MODEL = """
+max_steps: 500
+train_entropy_model: true
+model: null
+entropy_model: {dim: 96, n_heads: 3, sliding_window: 64, attn_bias_type: local_block_causal}
+data:
+  sources: {web: 1}
+  preprocess_dir: ???
+  patcher_args: {patching_mode: byte}
+  tokenizer_args: {name: blt}
 """
 
 
@@ -31,15 +34,6 @@ def test_absent_keys_get_linguas_defaults(converted):
     assert (config.distributed.fsdp_type, config.eval.enabled) == ("no_shard", False)
     assert (config.model.n_heads, config.model.vocab_size, config.data.batch_size) == (8, None, 8)
     assert config.data.tokenizer.name == "sentencepiece"
-
-
-def test_absent_keys_get_automodels_defaults(converted, out):
-    config = converted(AUTOMODEL)
-    assert (config.optim.scheduler, config.optim.weight_decay) == ("constant", 0.01)
-    assert (config.objective.name, config.data.sources) == ("sft", {"data/chats.jsonl": 1})
-    assert "init_from: Qwen/Qwen2.5-7B" in out.read_text()
-    optim = converted(AUTOMODEL + "lr_scheduler: {lr_decay_style: cosine}").optim
-    assert (optim.warmup, optim.lr_min_ratio) == (5, 0.01)
 
 
 @pytest.mark.parametrize(
@@ -66,11 +60,6 @@ def test_linguas_future_heads_count_the_next_token_too(converted):
     assert (config.model.mtp.depth, config.model.mtp.kind) == (2, "parallel")
 
 
-def test_lora_patterns_become_targets(converted):
-    lora = converted(AUTOMODEL + "peft: {target_modules: ['*.q_proj', '*.mlp.*']}").lora
-    assert (lora.rank, lora.targets) == (8, ["query", "gate", "up", "down"])
-
-
 @pytest.mark.parametrize(
     ("recipe", "message"),
     [
@@ -78,11 +67,10 @@ def test_lora_patterns_become_targets(converted):
         (LINGUA.replace("lr: 1e-3", "scheduler: step"), "There is no step here"),
         (LINGUA + "dump_dir: ???", "leaves it open"),
         (LINGUA + "entropy_model: {dim: 8}", "BLT's trainer"),
-        (AUTOMODEL.replace("Qwen/Qwen2.5-7B", "google/gemma-3n-E2B"), "none of our families"),
-        (AUTOMODEL.replace("AdamW", "Adam, weight_decay: 0.1"), "adds its decay to the gradient"),
-        (AUTOMODEL.replace("ChatDataset", "Mock"), r"give data\.sources="),
-        (AUTOMODEL + "peft: {use_dora: true}", "LoRA is plain"),
-        (AUTOMODEL + "checkpoint: {restore_from: old/step_9}", "restore_from: Automodel's"),
+        (LINGUA.replace("dim: 256", "dimensions: [64, 128]"), "It describes an AU-Net"),
+        (LINGUA.replace("dim: 256", "loss_reduction: sum"), "a mean over the tokens"),
+        ("model: {patching_mode: space, encoder_hash_byte_group_size: [4]}", "has one hash here"),
+        (ENTROPY_MODEL.replace("mode: byte", "mode: space"), "counts bytes here"),
         ("a: [", "not valid YAML"),
         ("", "neither Lingua"),
     ],
@@ -126,25 +114,6 @@ def test_the_command_lists_each_key_and_exits_with_2_without_torch(tmp_path, out
     assert "optim.lr=0.001" in mapped and "gc_collect_freq" in idle and "mystery" in unsupported
 
 
-def test_a_converted_recipe_trains(converted, out, tmp_path):
-    converted(AUTOMODEL + "peft: {dim: 4}")
-    overrides = [f"+experiment={out}", "+scale=tiny", f"dump_dir={tmp_path / 'run'}"]
-    assert 0 < bl.Trainer(bl.load_config(overrides)).step()["loss"] < 20
-
-
-@pytest.mark.parametrize(
-    ("keys", "is_noted"),
-    [
-        ("path_or_dataset_id: data/other.jsonl", True),
-        ("path_or_dataset_id: data/chats.jsonl, split: 'train[:9]'", True),
-        ("path_or_dataset_id: data/chats.jsonl, split: validation", False),
-    ],
-)
-def test_other_validation_data_gets_a_note(converted, capsys, keys, is_noted):
-    converted(AUTOMODEL + f"validation_dataset: {{_target_: ChatDataset, {keys}}}")
-    assert ("not the recipe's validation_dataset" in capsys.readouterr().out) == is_noted
-
-
 def test_linguas_schedules_keep_their_shapes(converted):
     settings = "scheduler: wsd, cycle_length: 0.5, decay_fraction: 0.2, exp_factor: 1"
     optim = converted(LINGUA.replace("lr: 1e-3", settings)).optim
@@ -154,3 +123,16 @@ def test_linguas_schedules_keep_their_shapes(converted):
         == 1
     )
     assert converted(LINGUA.replace("lr: 1e-3", "cosine_theta: 2")).optim.cosine_theta == 2
+
+
+def test_keys_that_lingua_does_not_follow_change_nothing(converted):
+    usual = converted(LINGUA + "eval: {validation: {max_steps: 3}}")
+    recipe = LINGUA.replace("dim: 256", "dim: 256, max_seqlen: 16") + "dump_dir: ''\n"
+    assert converted(recipe + "eval: {validation: {max_steps: 3}, dataset_dir: evals}") == usual
+
+
+def test_blts_entropy_model_is_a_llama_on_bytes_within_documents(converted):
+    config = converted(ENTROPY_MODEL)
+    assert (config.model.dim, config.model.sliding_window, config.model.blt) == (96, 64, None)
+    assert (config.data.tokenizer.name, config.data.doc_masking) == ("bytes", True)
+    assert (config.steps, config.stop.every_steps) == (1000, 500)

@@ -36,6 +36,8 @@ _PLAIN = (
     "{{ (eos_token if message.role == 'assistant' else '') ~ '\\n' }}{% endfor %}"
     "{{ 'Assistant:' if add_generation_prompt else '' }}"
 )
+# Values of data.chat_template that are no files. auto is plain only where the tokenizer has none.
+NAMED_TEMPLATES = ("plain", "auto")
 _SAMPLE_ARGUMENTS = {"sample": "of arguments"}
 _KEYS_OF_ALL = {"role", "content", "tool_calls", *REASONING_KEYS}
 # These only tie a result to its call, which most templates do by their order.
@@ -50,10 +52,11 @@ _LOSSES = {
 
 def with_template(tokenizer: Tokenizer, template: str | None) -> Tokenizer:
     """The template becomes one of its files, and so travels with checkpoints and exports."""
-    if template is None:
+    if template is None or (template == "auto" and tokenizer.chat_template is not None):
         return tokenizer
     try:
-        text = _PLAIN if template == "plain" else Path(template).expanduser().read_text("utf-8-sig")
+        is_named = template in NAMED_TEMPLATES
+        text = _PLAIN if is_named else Path(template).expanduser().read_text("utf-8-sig")
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot use data.chat_template={template}: {error}. Give a Jinja file, or plain."

@@ -1,0 +1,1 @@
+"""NeMo Automodel's recipes. `recipe.translate` reads one."""
