@@ -2,7 +2,8 @@ import pytest
 
 import bytelatent as bl
 from bytelatent.config.keys import all_keys, flatten
-from bytelatent.convert import automodel_keys, azureml, lingua
+from bytelatent.convert import azureml, lingua
+from bytelatent.convert.automodel import keys as automodel_keys
 from bytelatent.convert.conversion import convert
 from bytelatent.convert.megatron.flags import TABLE
 from bytelatent.convert.megatron.hybrids import _spread_evenly
