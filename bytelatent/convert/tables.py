@@ -7,6 +7,10 @@ from fnmatch import fnmatchcase
 from functools import cached_property
 
 DASHBOARDS = "Nothing is sent to a dashboard until you set logging.wandb or logging.tensorboard."
+BLOCK_SCALED = (
+    "float8 has a scale for each row here, and not for each block, so it rounds otherwise. "
+    "Routed experts and the head stay in bf16."
+)
 
 
 class Status(StrEnum):

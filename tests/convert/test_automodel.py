@@ -101,6 +101,12 @@ def test_what_would_change_the_run_is_refused_for_one_reason(
     assert not out.exists()
 
 
+def test_block_scaled_float8_becomes_rowwise_with_a_note(converted, capsys):
+    model = pretrained("Qwen/Qwen3-30B-A3B", backend={"te_fp8": {"recipe": "block"}})
+    assert converted(recipe(model=model)).distributed.float8 == "rowwise"
+    assert "not for each block" in capsys.readouterr().out
+
+
 def test_variables_come_from_the_command_or_from_their_defaults(converted):
     dataset = CHATS | {"path_or_dataset_id": "${oc.env:ROOT,/data}/$PART.jsonl"}
     config = converted(recipe(dataset=dataset), "variables={PART:chats}")

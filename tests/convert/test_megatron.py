@@ -104,6 +104,34 @@ def test_absent_flags_get_megatrons_defaults(script):
         ),
         (f"{MOE} --moe-router-score-function sigmoid", {"model.moe.normalize": True}),
         (
+            f"{MOE} --moe-router-load-balancing-type softmax_topk --moe-aux-loss-coeff 0.001 "
+            "--norm-topk-prob --moe-router-topk-scaling-factor 2",
+            {"model.routing.balance_loss": 0, "model.moe.normalize": True, "model.moe.scale": 2},
+        ),
+        (
+            f"{MOE} --moe-router-load-balancing-type pai_megatron_aux_loss --norm-topk-prob "
+            "--moe-router-num-groups 4 --moe-router-group-topk 1 --moe-aux-loss-coeff 0.01",
+            {"model.moe.n_groups": 1, "model.moe.normalize": False}
+            | {"model.routing.balance_loss": 0.01},
+        ),
+        (
+            f"{MOE} --moe-router-pre-softmax --norm-topk-prob --moe-router-topk-scaling-factor 2",
+            {"model.moe.normalize": True, "model.moe.scale": 1},
+        ),
+        (
+            f"{MOE} --moe-router-load-balancing-type none --moe-router-pre-softmax "
+            "--norm-topk-prob --moe-router-topk-scaling-factor 2",
+            {"model.moe.normalize": False, "model.moe.scale": 2},
+        ),
+        (
+            "--reset-attention-mask --fix-sub-seq-length 32 --micro-batch-size 2",
+            {"data.seq_len": 32, "data.batch_size": 8, "data.global_batch_size": 32}
+            | {"data.doc_masking": False, "steps": 200},
+        ),
+        ("--fix-sub-seq-length 32 --profile pt", {"data.seq_len": 128, "profiling.run": True}),
+        ("--handler-name GeneralPretrainHandler", {"data.add_eos": False}),
+        ("--handler-name GeneralPretrainHandler --append-eod", {"data.add_eos": True}),
+        (
             f"{MOE} --moe-router-score-function sigmoid --moe-router-topk 1",
             {"model.moe.normalize": False},
         ),
@@ -154,6 +182,7 @@ def test_flags_become_our_keys(script, flags, expected):
         (f"{MAMBA} --hybrid-override-pattern MM", "for each of 6 layers"),
         (f"{MAMBA} --mamba-d-ssm 8", "All of a Mamba layer's channels"),
         ("--optimizer sgd", "Only Adam"),
+        ("--reset-attention-mask --fix-sub-seq-length 48", "if it divides --seq-length"),
         ("--position-embedding-type relative", "There is no relative here"),
         ("--spec models.spec.rwkv_spec layer_spec", "a family that we lack"),
         ("--hidden-size $(cat width)", r"--hidden-size: Only running.*model\.dim="),

@@ -1,5 +1,6 @@
 """The sections that say where a run computes, in which precision, and when it saves."""
 
+from bytelatent.convert.tables import BLOCK_SCALED
 from bytelatent.convert.translation import Translation
 
 _PRECISIONS = {"bfloat16": "bf16", "bf16": "bf16", "float16": "bf16", "float32": "fp32"}
@@ -38,10 +39,8 @@ def _precision(t: Translation) -> None:
         t.credit("distributed.float8", "fp8.enabled")
     recipe, experts = "model.backend.te_fp8.recipe", "model.backend.experts"
     if t.text(recipe) in ("block", "mxfp8") or t.text(experts).endswith("mxfp8"):
-        if "distributed.float8" not in t.overrides:
-            t.lacking.append("block-scaled float8")
-        reason = "float8 has a scale for each tensor or row here, and not for each block."
-        t.need("distributed.float8", reason, t.first(recipe, experts))
+        t.put("distributed.float8", "rowwise", t.first(recipe, experts))
+        t.notes.append(BLOCK_SCALED)
     elif t.has_section("model.backend.te_fp8"):
         t.choose("distributed.float8", recipe, {"current": "tensorwise"}, "current")
 

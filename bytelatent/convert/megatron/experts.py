@@ -6,8 +6,11 @@ from bytelatent.convert.megatron.model import working_layers
 from bytelatent.convert.translation import Translation
 
 _BALANCING = "moe-router-load-balancing-type"
-# MindSpeed's, which take the softmax over all experts before they choose.
-_SOFTMAX_FIRST = ("softmax_topk", "group_limited_greedy", "pai_megatron_aux_loss")
+# MindSpeed's routers that take the best of a softmax over all experts, and know of no groups.
+_UNGROUPED = ("softmax_topk", "pai_megatron_aux_loss")
+_SOFTMAX_FIRST = (*_UNGROUPED, "group_limited_greedy")
+_GROUPS = ("moe-router-num-groups", "n-group")
+_BEST_GROUPS = ("moe-router-group-topk", "topk-group")
 _GROUP_LOSSES = {
     "moe-device-level-aux-loss-coeff": "device_balance_loss",
     "moe-comm-aux-loss-coeff": "communication_loss",
@@ -87,7 +90,11 @@ def _megatrons(t: Translation) -> None:
         reason = f"There is no {router} routing here, only {', '.join(_ROUTERS)}."
         t.lack(f"{router} routing", reason, _BALANCING)
     _layers(t)
-    _choice(t, router)
+    _weights(t, router)
+    if router in _UNGROUPED:
+        t.skip(f"MindSpeed's {router} chooses among all experts.", *_GROUPS, *_BEST_GROUPS)
+    else:
+        _groups(t, router)
     _balance(t, router)
     has_dense_layers = any("dense" in key or key == "model.moe.every" for key in t.ours)
     if t.is_on("quick-geglu") and (has_dense_layers or "model.moe.shared_dim" in t.ours):
@@ -117,22 +124,38 @@ def _layers(t: Translation) -> None:
         t.put("model.moe.dense_layers", dense, "moe-layer-freq")
 
 
-def _choice(t: Translation, router: str) -> None:
-    scorings = {name: name for name in ("softmax", "sigmoid")}
-    usual = "sigmoid" if router == "noaux_tc" else ""
-    scoring = t.choose("model.moe.scoring", "moe-router-score-function", scorings, usual)
-    is_softmax_first = t.is_on("moe-router-pre-softmax") or router in _SOFTMAX_FIRST
-    normalizes = scoring != "sigmoid" and not is_softmax_first
-    if t.size("model.moe.top_k") > 1:  # a lone expert keeps its score
-        normalizes |= scoring == "sigmoid" or t.is_on("norm-topk-prob")
-    t.put("model.moe.normalize", normalizes, "norm-topk-prob", "moe-router-pre-softmax", _BALANCING)
+def _weights(t: Translation, router: str) -> None:
+    """How the chosen experts' outputs are weighed. Each router reads only some of the flags."""
+    has_rivals = t.size("model.moe.top_k") > 1
+    if router in _SOFTMAX_FIRST:
+        normalizes = False
+    else:
+        scorings = {name: name for name in ("softmax", "sigmoid")}
+        usual = "sigmoid" if router == "noaux_tc" else ""
+        scoring = t.choose("model.moe.scoring", "moe-router-score-function", scorings, usual)
+        normalizes = has_rivals if scoring == "sigmoid" else not t.is_on("moe-router-pre-softmax")
+        t.credit("model.moe.normalize", "moe-router-pre-softmax")
+
+    reads_the_flag = router in ("aux_loss", "softmax_topk")
+    reads_the_flag |= has_rivals and router in ("group_limited_greedy", "noaux_tc")
+    is_asked = reads_the_flag and t.is_on("norm-topk-prob")
+    t.put("model.moe.normalize", normalizes or is_asked, _BALANCING)
+    if is_asked:
+        t.credit("model.moe.normalize", "norm-topk-prob")
+    else:
+        t.skip(f"The {router} router does not read it.", "norm-topk-prob")
+
     scale = t.first("moe-router-topk-scaling-factor", "routed-scaling-factor")
-    if router == "group_limited_greedy" and normalizes:
-        t.skip("This router either normalises its weights or scales them.", scale)
+    if router == "pai_megatron_aux_loss":
+        t.skip(f"The {router} router does not read it.", scale)
+    elif is_asked and router in ("aux_loss", "group_limited_greedy"):
+        t.skip("With --norm-topk-prob, this router's weights sum to 1 whatever the scale.", scale)
     else:
         t.copy("model.moe.scale", scale)
-    groups = t.first("moe-router-num-groups", "n-group")
-    best = t.first("moe-router-group-topk", "topk-group")
+
+
+def _groups(t: Translation, router: str) -> None:
+    groups, best = t.first(*_GROUPS), t.first(*_BEST_GROUPS)
     count = t.count(groups, t.size("distributed.ep_size") if router in _SOFTMAX_FIRST else 1)
     is_limited = t.count(best, count) < count
     if is_limited or (count > 1 and any(_group_losses(t, router).values())):
@@ -154,7 +177,9 @@ def _group_losses(t: Translation, router: str) -> dict[str, float]:
 
 
 def _balance(t: Translation, router: str) -> None:
-    if router not in ("none", "noaux_tc") or t.is_on("seq-aux"):
+    if router == "softmax_topk":
+        t.skip("MindSpeed's softmax_topk has no balance loss.", "moe-aux-loss-coeff", "seq-aux")
+    elif router not in ("none", "noaux_tc") or t.is_on("seq-aux"):
         weight = t.number("moe-aux-loss-coeff")
         t.put("model.routing.balance_loss", weight, "moe-aux-loss-coeff", "seq-aux", _BALANCING)
     for flag, weight in _group_losses(t, router).items():
@@ -168,7 +193,9 @@ def _balance(t: Translation, router: str) -> None:
     t.copy("model.routing.force_balance", t.first("moe-router-force-load-balancing", "fix-router"))
     t.copy("model.routing.input_jitter", "moe-input-jitter-eps")
     t.choose("model.routing.input_jitter", "noisy-gate-policy", {"Jitter": 0.01, "None": 0})
-    if "moe-expert-capacity-factor" in t:
+    if router in _SOFTMAX_FIRST and "moe-expert-capacity-factor" in t:
+        t.skip(f"The {router} router drops no tokens.", "moe-expert-capacity-factor")
+    elif "moe-expert-capacity-factor" in t:
         t.copy("model.routing.capacity_factor", "moe-expert-capacity-factor")
         if t.text("moe-token-drop-policy", "probs") != "position":
             reason = "A full expert drops the latest tokens here, and there the least likely."

@@ -7,6 +7,7 @@ from bytelatent.convert.tables import Table
 _COPIED = {
     "hidden-size": "model.dim",
     "num-layers": "model.n_layers",
+    "encoder-num-layers": "model.n_layers",
     "num-attention-heads": "model.n_heads",
     "kv-channels": "model.head_dim",
     "num-key-value-heads": "model.n_kv_heads",
@@ -32,6 +33,7 @@ _COPIED = {
     "embedding-init-method-std": "model.init_embedding_std",
     "seed": "seed",
     "seq-length": "data.seq_len",
+    "encoder-seq-length": "data.seq_len",
     "micro-batch-size": "data.batch_size",
     "global-batch-size": "data.global_batch_size",
     "lr": "optim.lr",
@@ -58,7 +60,6 @@ _COPIED = {
     "eval-interval": "checkpoint.eval.every",
     "exit-interval": "stop.every_steps",
     "exit-duration-in-mins": "stop.after_minutes",
-    "profile": "profiling.run",
 }
 
 _DERIVED = {
@@ -131,6 +132,8 @@ _DERIVED = {
         data-path2""",
     "data.root_dir": "aml-data-download-path",
     "data.split": "split",
+    "data.seq_len": "fix-sub-seq-length",
+    "data.add_eos": "handler-name append-eod",
     "data.ramp_up": "rampup-batch-size step-batch-size-schedule",
     "data.tokenizer.name": "tokenizer-type",
     "data.tokenizer.path": "tokenizer-name-or-path tokenizer-model vocab-file merge-file",
@@ -152,6 +155,7 @@ _DERIVED = {
     "distributed.selective_activation_checkpointing": """recompute-activations recompute-norm
         recompute-activation-function recompute-mla-up-proj""",
     "eval.validation.max_steps": "eval-iters",
+    "profiling.run": "profile",
     "profiling.profile_steps": "profile-step-start profile-step-end",
     "lora": """lora-target-modules lora-r lora-alpha lora-load lora-modules-to-save qlora
         lu-lora-final-layer-index lu-lora-lr lu-lora-lr-ratio""",

@@ -19,7 +19,7 @@ IDLE = {
         lora-register-forward-hook manual-gc manual-gc-interval empty-unused-memory-level
         use-cpu-initialization mtp-mem-efficient-logits moe-pad-expert-input-to-capacity
         mamba-chunk-size use-triton-gdn no-enable-linear-qkv
-        use-flash-attn-* use-fused-* use-triton-* no-*-fusion
+        use-flash-attn-* use-fused-* use-triton-* no-*-fusion use-flashinfer-fused-rope
         use-tutel ds-fused-adam cpu-torch-adam create-moe-param-group disable-mem-efficient-ln
         onnx-safe enable-mla-absorb mla-down-proj-fusion longrope-freqs-type alibi-fusion-attn-type
         megatron-cp-in-bnsd te-gmm-mode te-rng-tracker use-te-* use-transformer-engine-op-fuser
@@ -45,7 +45,8 @@ IDLE = {
         enable-share-memory enable-expert-tensor-parallelism force-ds-sequence-parallel
         enable-zbh1-exact-semantics moe-flex-dispatcher-* moe-enable-deepep moe-deepep-*
         moe-hybridep-* delay-wgrad-compute defer-embedding-wgrad-compute wgrad-deferral-limit
-        no-align-* hierarchical-context-parallel-sizes
+        no-align-* hierarchical-context-parallel-sizes disable-symmetric-registration
+        create-all-gather-group suggested-communication-unit-size
         microbatch-group-size-per-virtual-pipeline-stage""",
     "Tensor parallelism has one dimension here, and FSDP shards across the other ranks.": """
         tp-2d tp-x tp-y use-nd-matmul nd1-dim1-size nd2-dim1-size""",
@@ -55,7 +56,7 @@ IDLE = {
     "FSDP shards weights, gradients and the optimizer's state.": """
         use-distributed-optimizer deepspeed zero-* remote-device use-pin-memory use-megatron-fsdp
         use-custom-fsdp use-torch-fsdp2 torch-fsdp2-* megatron-fsdp-* fsdp-* *-sharding-strategy
-        num-distributed-optimizer-instances""",
+        num-distributed-optimizer-instances enable-full-sharding-in-hsdp""",
     "DeepSpeed's file is read where it is found, and its keys are listed by themselves.": (
         "deepspeed-config"
     ),
@@ -109,16 +110,16 @@ IDLE = {
     "A run saves when it is told to stop, and launcher.max_restarts resubmits it.": """
         exit-signal* kill-switch-* adlr-autoresume* inprocess-* enable-ft-package calc-ft-timeouts
         enable-high-availability enable-hbmfault-repair enable-worker-reboot
-        enable-elastic-training distributed-optimizer-no-replica rerun-mode""",
+        enable-elastic-training distributed-optimizer-no-replica rerun-mode ft-num-warmup-iters""",
     "The loader indexes, shuffles, cuts and pads by itself, the same on any layout.": """
         data-impl data-cache-path num-workers dataloader-type no-shared-storage no-mmap-bin-files
         variable-seq-lengths no-pad-to-seq-lengths full-shuffle-instruction-dataset padded-samples
         tokenizer-padding-side tokenizer-not-use-fast
-        return-document-ids dataset-additional-keys handler-name trust-remote-code
-        mmap-warmup
+        return-document-ids dataset-additional-keys trust-remote-code mmap-warmup dataset-impl
+        object-storage-cache-path mid-level-dataset-surplus per-dataset-sequences-path
         no-data-sharding repeated-dataloader return-data-index valid-num-workers dataloader-*-load
         dataloader-defer-npy-index-mmap num-dataset-builder-threads workers n-subs output-prefix
-        cache-dir overwrite-cache streaming append-eod tokenizer-hf-no-use-fast""",
+        cache-dir overwrite-cache streaming tokenizer-hf-no-use-fast""",
     "Validation has its own batches, and no run scores a test set.": """
         eval-global-batch-size eval-micro-batch-size test-data-path test-weighted-split-paths*""",
     "The tokenizer's chat template is used, or the Jinja file in data.chat_template.": """
@@ -135,7 +136,8 @@ IDLE = {
         log-* no-log-* logging-level timing-log-*
         no-barrier-with-level-1-timing profile-* use-pytorch-profiler pytorch-profiler-* nvtx-ranges
         record-memory-history memory-snapshot-path *straggler* codecarbon-dir check-for-*
-        check-weight-hash-* te-comparison-*""",
+        check-weight-hash-* te-comparison-* run-workload-inspector-server
+        result-rejected-tracker-filename dump-param-to-param-group-map""",
     DASHBOARDS: """tensorboard-dir tensorboard-queue-size tensorboard-log-interval
         log-timers-to-tensorboard log-batch-size-to-tensorboard log-validation-ppl-to-tensorboard
         log-memory-to-tensorboard wandb-project wandb-exp-name wandb-save-dir

@@ -14,6 +14,7 @@ _POSITIONS |= {"rope": "rope", "rotary": "rope", "yarn": "rope"}
 _BASES = ("rotary-base", "rope-theta", "rotary-position-embeddings-theta")
 _ORIGINAL = ("rope-scaling-original-max-position-embeddings", "original-max-position-embeddings")
 _SCALING = "model.rope_scaling"
+_USUAL_FACTOR = 8  # Megatron's default of --rope-scaling-factor, which MindSpeed inherits
 
 
 def translate(t: Translation) -> None:
@@ -73,7 +74,7 @@ def _scaling(t: Translation) -> None:
 
 
 def _llama3(t: Translation) -> None:
-    t.copy(f"{_SCALING}.factor", "rope-scaling-factor", 8 if t.is_on("use-rope-scaling") else 1)
+    t.copy(f"{_SCALING}.factor", "rope-scaling-factor", _USUAL_FACTOR)
     t.copy(f"{_SCALING}.low_freq_factor", "low-freq-factor")
     t.copy(f"{_SCALING}.high_freq_factor", "high-freq-factor")
 
@@ -95,7 +96,8 @@ def _longrope(t: Translation) -> None:
 
 def _mindspeeds_yarn(t: Translation) -> None:
     if "model.mla.kv_rank" in t.ours:
-        t.put(f"{_SCALING}.factor", t.number("rope-scaling-factor", 1), "rope-scaling-factor")
+        factor = t.number("rope-scaling-factor", _USUAL_FACTOR)
+        t.put(f"{_SCALING}.factor", factor, "rope-scaling-factor")
     else:
         _put_ratio_of_lengths(t)
     t.copy(f"{_SCALING}.beta_fast", t.first("beta-fast", "rope-scaling-beta-fast"))

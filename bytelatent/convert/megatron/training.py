@@ -83,7 +83,8 @@ def _records(t: Translation) -> None:
         t.put("eval.validation.max_steps", -(-rows // sources), "eval-iters")
     else:
         t.put("eval.enabled", False, "eval-iters", "split")
-    if t.is_on("profile"):
+    if "profile" in t:  # Megatron-DeepSpeed's flag names a profiler, and the others' is a switch.
+        t.put("profiling.run", True, "profile")
         start, end = t.number("profile-step-start", 10), t.number("profile-step-end", 12)
         t.put("profiling.profile_warmup", start, "profile-step-start")
         t.put("profiling.profile_steps", end - start, "profile-step-end")

@@ -58,6 +58,7 @@ _MATRICES = {
 _MODULES = {"word_embeddings": "embedding", "embedding": "embedding", "output_layer": "output"}
 _RESETS = ("reset-attention-mask", "reset-position-ids")
 _PACKING = ("pack", "neat-pack", *_RESETS)
+_PIECES = "fix-sub-seq-length"
 _CHECKPOINTS = (
     "init_from",
     "lora.load",
@@ -99,6 +100,42 @@ def imply_instructions(t: Translation) -> None:
 
 def _documents(t: Translation) -> None:
     t.put("data.add_bos", False)
+    if "handler-name" in t:  # MindSpeed then tokenizes the text itself, as we do.
+        t.put("data.add_eos", t.is_on("append-eod"), "handler-name", "append-eod")
+    if t.is_on("no-shuffle"):
+        t.refuse("Pretraining always shuffles its documents.", "no-shuffle")
+    if t.is_on("is-pairwise-dataset"):
+        t.refuse("Pairs need a --stage.", "is-pairwise-dataset")
+    if t.number(_PIECES) > 0 and t.is_on("reset-attention-mask"):
+        _pieces_as_rows(t)
+    else:
+        _masks(t)
+
+
+def _pieces_as_rows(t: Translation) -> None:
+    """MindSpeed's benchmarks restart attention every so many tokens, wherever documents end.
+
+    Each such piece sees only itself, as a row does.
+    """
+    whole, piece = t.size("data.seq_len"), t.count(_PIECES)
+    pieces, left_over = divmod(whole, piece)
+    if left_over or "data.ramp_up" in t.ours or t.is_on("eod-mask-loss"):
+        reason = "It converts if it divides --seq-length, without a ramp-up or --eod-mask-loss."
+        t.refuse(reason, _PIECES)
+        return
+    t.put("data.seq_len", piece, _PIECES, *_RESETS)
+    t.ours["model.max_seqlen"] = t.ours.get("model.max_seqlen") or whole
+    t.ours.setdefault("data.batch_size", 1)
+    for key in ("data.batch_size", "data.global_batch_size", "eval.validation.max_steps"):
+        if isinstance(t.ours.get(key), int):
+            t.ours[key] *= pieces
+    t.notes.append(
+        f"Each row of {whole:,} tokens, in which attention restarts every {piece:,}, has become "
+        f"{pieces} rows. An update has as many tokens as in the recipe."
+    )
+
+
+def _masks(t: Translation) -> None:
     is_masked = any(map(t.is_on, _RESETS))
     t.put("data.doc_masking", is_masked, *_RESETS, "eod-mask-loss")
     if t.is_on("eod-mask-loss") and not is_masked:
@@ -110,10 +147,6 @@ def _documents(t: Translation) -> None:
             "data.doc_masking stops attention, positions and the loss at each document's end, so "
             f"the run acts as if the recipe also had {' and '.join(absent)}."
         )
-    if t.is_on("no-shuffle"):
-        t.refuse("Pretraining always shuffles its documents.", "no-shuffle")
-    if t.is_on("is-pairwise-dataset"):
-        t.refuse("Pairs need a --stage.", "is-pairwise-dataset")
 
 
 def _distillation(t: Translation) -> None:
@@ -138,6 +171,9 @@ def _distillation(t: Translation) -> None:
 
 def _examples(t: Translation) -> None:
     t.credit("objective.name", "is-instruction-dataset", "is-pairwise-dataset")
+    if t.number(_PIECES) > 0:
+        t.refuse("Attention restarts only where an example ends.", _PIECES)
+    t.skip("A record's fields tell its shape, and the template ends it.", "handler-name", "append-eod")
     t.put("data.packing", any(map(t.is_on, _PACKING)), *_PACKING)
     if t.is_on("pack") and not any(map(t.is_on, ("neat-pack", *_RESETS))):
         t.notes.append("The examples in a packed row do not see each other, as with --neat-pack.")
