@@ -4,8 +4,9 @@
   python -m apps.convert pretrain_qwen.sh out=qwen.yaml init_from=null 'variables={NNODES:2}'
   python -m apps.convert 'pretrain_gpt.py --num-layers 12 ...' out=gpt.yaml
 
-RECIPE is a Lingua or Automodel YAML, an AzureML job, or a Megatron or MindSpeed script or command
-line. Besides the keys below, it takes the overrides of apps.train, which go into the file.
+RECIPE is a YAML of Lingua, Automodel or MindSpeed, an AzureML job, or a Megatron or MindSpeed
+script or command line. Besides the keys below, it takes the overrides of apps.train, which go into
+the file.
 """
 
 from apps._cli import parser_for, run

@@ -18,6 +18,7 @@ from bytelatent.config.schema import GROUPS, Name, RunConfig
 from bytelatent.convert import azureml, experiment, lingua
 from bytelatent.convert.automodel import recipe as automodel
 from bytelatent.convert.megatron import command as megatron
+from bytelatent.convert.megatron import fsdp2
 from bytelatent.convert.tables import Status
 from bytelatent.convert.translation import Request, Translation
 from bytelatent.core.errors import UserError, did_you_mean
@@ -30,6 +31,7 @@ from bytelatent.system.yaml_limits import check_yaml
 _READERS = {
     ("command", "$schema"): azureml.translate,
     ("step_scheduler", "recipe", "dataset", "optimizer"): automodel.translate,
+    ("training", "parallel"): fsdp2.translate,
     ("data", "optim", "steps", "model"): lingua.translate,
 }
 _WIDEST_VALUE = 60
@@ -147,7 +149,9 @@ def translate(recipe: str, request: Request) -> Translation:
         if isinstance(values, dict) and values.keys() & keys:
             return reader(values, request)
     if is_yaml:
-        raise UserError(f"{recipe} has the keys of neither Lingua, Automodel nor an AzureML job.")
+        raise UserError(
+            f"{recipe} has the keys of neither Lingua, Automodel, MindSpeed nor an AzureML job."
+        )
     return megatron.translate(text, request)
 
 

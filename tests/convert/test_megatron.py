@@ -5,6 +5,7 @@ from bytelatent.config.keys import all_keys, flatten
 from bytelatent.convert import azureml, lingua
 from bytelatent.convert.automodel import keys as automodel_keys
 from bytelatent.convert.conversion import convert
+from bytelatent.convert.megatron import fsdp2_keys
 from bytelatent.convert.megatron.flags import TABLE
 from bytelatent.convert.megatron.hybrids import _spread_evenly
 from bytelatent.convert.tables import Status
@@ -231,7 +232,9 @@ resources: {{instance_count: 2}}
     assert config.launcher.inputs == {"data.root_dir": "azureml://datastores/d/paths/bin"}
 
 
-@pytest.mark.parametrize("table", [TABLE, lingua.TABLE, automodel_keys.TABLE, azureml.TABLE])
+@pytest.mark.parametrize(
+    "table", [TABLE, lingua.TABLE, automodel_keys.TABLE, azureml.TABLE, fsdp2_keys.TABLE]
+)
 def test_tables_name_keys_that_exist(table):
     targets = {rule.text for rule in table.rules.values() if rule.status is Status.MAPPED}
     assert targets <= all_keys(bl.RunConfig).keys()

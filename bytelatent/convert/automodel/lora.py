@@ -2,7 +2,7 @@
 
 import re
 
-from bytelatent.convert.automodel import families
+from bytelatent.convert import families
 from bytelatent.convert.translation import Translation
 
 _PATTERNS, _EXCLUDED = "peft.target_modules", "peft.exclude_modules"

@@ -1,15 +1,14 @@
 """The `model` section: pretrained weights, or an architecture that starts from random ones."""
 
-from pathlib import Path
 from typing import Any
 
-from bytelatent.convert.automodel import data, families
+from bytelatent.convert import families
+from bytelatent.convert.automodel import data
 from bytelatent.convert.translation import Translation, as_number
 from bytelatent.core.errors import UserError
 from bytelatent.core.nested import leaves, merged_at
-from bytelatent.pretrained.hf.families import FAMILIES, family_names, is_family
-from bytelatent.pretrained.hf.settings import read_settings, text_settings
-from bytelatent.system.files import read_json
+from bytelatent.pretrained.hf.families import FAMILIES
+from bytelatent.pretrained.hf.settings import read_settings
 from bytelatent.system.hub import is_hub_name
 
 _NAMES = ("model.pretrained_model_name_or_path", "model.config.pretrained_model_name_or_path")
@@ -56,53 +55,15 @@ def translate(t: Translation) -> str | None:
     return family
 
 
-def check_family(t: Translation, key: str, ours: str) -> str | None:
-    """Weights are not fetched, so a folder's config.json or else the name must tell."""
-    origin = str(t.overrides.get(ours) or t.text(key))
-    family = families.told_by_name(origin, families.FAMILIES)
-    if settings := _stored_settings(origin):
-        family = str(settings.get("model_type"))
-    elif not origin:
-        return None
-    elif family is None and (ours in t.overrides or not is_hub_name(origin)):
-        t.notes.append(f"The family of {origin} is checked when the run starts.")
-        return None
-    if family is not None and is_family(family):
-        return family
-    kind = f"is of the family {family}, which is" if family else "has the name of"
-    t.lack(
-        f"the family {family or f'of {origin}'}",
-        f"{origin} {kind} none of our families ({', '.join(family_names())}). If its name only "
-        f"hides that it is one, give it as {ours}=..., by name or as a folder.",
-        key,
-    )
-    return None
-
-
-def _stored_settings(origin: str) -> dict[str, Any]:
-    file = Path(origin, "config.json").expanduser()
-    settings = text_settings(read_json(file)) if origin and file.is_file() else {}
-    return settings if isinstance(settings, dict) else {"model_type": None}
-
-
 def _pretrained(t: Translation) -> str | None:
     key = t.first(*_NAMES)
     if key not in t:
         t.need("init_from", "The recipe names no model.", key)
     t.copy("init_from", key)
     t.credit("init_from", "model._target_", "model.load_base_model")
-    family = check_family(t, key, "init_from")
+    family = families.check_family(t, key, "init_from")
     origin = str(t.overrides.get("init_from") or t.text(key))
-    if family and (preset := families.told_by_name(origin, families.PRESETS)):
-        t.presets["model"] = preset
-        return family
-    # init_from replaces these. They keep the kind of model under +scale=tiny.
-    if family in families.WITH_SELECTION_BIAS:
-        t.put("model.moe.selection_bias", True)
-    elif family in families.WITH_EXPERTS or t.size("distributed.ep_size") > 1:
-        t.put("model.moe", {})
-    if family in families.RECURRENT_MIXERS:
-        t.put("model.mixers", [families.RECURRENT_MIXERS[family], "attention"])
+    families.stand_in_for_weights(t, origin, family)
     return family
 
 
@@ -111,11 +72,11 @@ def _named_architecture(t: Translation) -> str | None:
     key = t.first(*_NAMES)
     origin = t.text(key)
     t.credit("model", key, "model._target_")
-    if "model" in t.overrides or (family := check_family(t, key, "init_from")) is None:
+    if "model" in t.overrides or (family := families.check_family(t, key, "init_from")) is None:
         if not (t.lacking or t.overrides.get("init_from")):
             t.need("model", f"{origin} has no config.json.", key)
         return None
-    if settings := _stored_settings(origin):
+    if settings := families.stored_settings(origin):
         _put_architecture(t, settings, key)
     elif preset := families.told_by_name(origin, families.PRESETS):
         t.presets["model"] = preset
@@ -228,12 +189,12 @@ def _balance_weight(t: Translation) -> float:
     if (key := t.first(*_BALANCE)) in t:
         return float(t.number(key))
     origin = str(t.overrides.get("init_from") or t.text(t.first(*_NAMES)))
-    if origin and not _stored_settings(origin):
+    if origin and not families.stored_settings(origin):
         t.notes.append(
             "model.routing.balance_loss is transformers' default. Automodel takes it from the "
             "router_aux_loss_coef of the model's config.json: set it if that has another."
         )
-    return float(_stored_settings(origin).get("router_aux_loss_coef", 1e-3))
+    return float(families.stored_settings(origin).get("router_aux_loss_coef", 1e-3))
 
 
 def _multi_token_prediction(t: Translation, family: str | None) -> None:

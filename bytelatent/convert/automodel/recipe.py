@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from bytelatent.convert import families
 from bytelatent.convert.automodel import data, layout, lora, model, optimizer
 from bytelatent.convert.automodel.keys import OTHER_METHODS, TABLE
 from bytelatent.convert.translation import LEFT_OPEN, Request, Translation
@@ -88,7 +89,7 @@ def _distillation(t: Translation) -> None:
     if teacher not in t:
         t.need("objective.teacher", "The recipe names no teacher.", teacher)
     t.copy("objective.teacher", teacher)
-    model.check_family(t, teacher, "objective.teacher")
+    families.check_family(t, teacher, "objective.teacher")
     t.put("objective.temperature", temperature, "kd_loss_fn.temperature")
     if not 0 < ratio <= 1 or temperature <= 0:
         key = "kd_ratio" if temperature > 0 else "kd_loss_fn.temperature"

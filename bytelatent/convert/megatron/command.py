@@ -7,7 +7,9 @@ from bytelatent.convert.megatron import (
     data,
     deepspeed,
     experts,
+    fsdp2,
     hybrids,
+    launch,
     layout,
     model,
     open_values,
@@ -15,7 +17,7 @@ from bytelatent.convert.megatron import (
     training,
     tuning,
 )
-from bytelatent.convert.megatron.flags import LAUNCH_TABLE, TABLE
+from bytelatent.convert.megatron.flags import TABLE
 from bytelatent.convert.megatron.unsupported_flags import LACKING
 from bytelatent.convert.shell import Script
 from bytelatent.convert.shell_values import UNKNOWN, is_unknown
@@ -36,6 +38,10 @@ _NAMING = re.compile(
 
 def translate(text: str, request: Request, job: Translation | None = None) -> Translation:
     script = Script(text, request.variables, request.path)
+    if fsdp2.commands_of(script):
+        t = fsdp2.translate_script(script, request, job)
+        t.notes += _notes_on(script)
+        return t
     words = _training_command(script)
     start = next((n + 1 for n, word in enumerate(words) if word.endswith(".py")), 0)
     program = words[start - 1].rpartition("/")[2] if start else ""
@@ -54,7 +60,7 @@ def translate(text: str, request: Request, job: Translation | None = None) -> Tr
             "Give variables={NAME:value}, or take it out.",
             word,
         )
-    t.enclose_in(_launch(words[: max(0, start - 1)], script.slurm_options, request))
+    t.enclose_in(launch.translate(words[: max(0, start - 1)], script.slurm_options, request))
     if job:
         t.enclose_in(job)
     if program == "finetune_llama.py":
@@ -108,23 +114,11 @@ def _training_command(script: Script) -> list[str]:
     return list(found.pop())
 
 
-def _grouped(words: list[str]) -> list[tuple[str, list[str]]]:
-    """Each flag with the words after it. What comes before the first has the name ''."""
-    groups: list[tuple[str, list[str]]] = [("", [])]
-    for word in words:
-        if word.startswith("--"):
-            name, equals, value = word[2:].partition("=")
-            groups.append((name.replace("_", "-"), [value] if equals else []))
-        else:
-            groups[-1][1].append(word)
-    return groups
-
-
 def _flags(words: list[str]) -> tuple[Values, list[str]]:
     """As argparse reads them, where the last one wins; and unknown words that may be flags."""
     flags: dict[str, Any] = {}
     strays: list[str] = []
-    for name, values in _grouped(words):
+    for name, values in launch.grouped(words):
         if name and TABLE.rule_of(name) is None:
             longer = [each for each in TABLE.rules if each.startswith(name) and "*" not in each]
             name = longer[0] if len(longer) == 1 else name
@@ -143,35 +137,3 @@ def _is_a_path(flag: str, values: list[str]) -> bool:
     """Whether all its words belong to it, as in a list of weights and paths."""
     is_weighted = len(values) % 2 == 0 and re.fullmatch(r"[\d.e-]+", values[0]) is not None
     return flag.endswith("split-paths") or (flag.endswith("data-path") and is_weighted)
-
-
-def _slurm_sizes(options: list[str]) -> Values:
-    """Under torchrun's names. A job of one task for each node says nothing of its GPUs."""
-    patterns = {
-        "nnodes": r"(?:--nodes|-N)[= ]?(\d+)",
-        "nproc-per-node": r"--(?:gres[= ]gpu:|gpus-per-node[= ]|ntasks-per-node[= ](?!1\b))(\d+)",
-    }
-    found = {name: re.findall(pattern, " ".join(options)) for name, pattern in patterns.items()}
-    return {name: numbers[0] for name, numbers in found.items() if numbers}
-
-
-def _launch(words: list[str], slurm_options: list[str], request: Request) -> Translation:
-    flags = {name: values[0] if values else True for name, values in _grouped(words)[1:]}
-    for name, size in _slurm_sizes(slurm_options).items():
-        same = [k for k, ours in LAUNCH_TABLE.copied.items() if ours == LAUNCH_TABLE.copied[name]]
-        if not any(str(flags.get(each)).isdecimal() for each in same):
-            flags = {k: value for k, value in flags.items() if k not in same} | {name: size}
-    sizes = {
-        name: str(flags[name]) for name in (*LAUNCH_TABLE.copied, "worker-num") if name in flags
-    }
-    # The size of the job decides nothing that is learned, so it may stay open.
-    open_sizes = [name for name, value in sizes.items() if not value.isdecimal()]
-    t = Translation("a launcher", LAUNCH_TABLE, flags | dict.fromkeys(open_sizes), request)
-    for name in open_sizes:
-        t.skip(f"Only running the script would tell {sizes[name]}.", name)
-        if (ours := LAUNCH_TABLE.rules[name].text) not in request.overrides:
-            t.notes.append(f"Set {ours}: only running the script would tell --{name}.")
-    if "worker-num" in t:  # msrun counts all ranks
-        nodes = t.count("worker-num") // t.size("launcher.gpus_per_node")
-        t.put("launcher.nodes", max(1, nodes), "worker-num")
-    return t

@@ -17,7 +17,7 @@ _GPUS_PER_NODE = 8
 
 
 def translate(t: Translation) -> None:
-    for part in (_precision, _context, _pipeline, _memory, _job, _early_schedule):
+    for part in (_precision, _context, _pipeline, _memory, fit_job, _early_schedule):
         part(t)
     t.put("eval.generator.tp_size", t.size("distributed.tp_size"), "tensor-model-parallel-size")
     t.put("eval.generator.ep_size", t.size("distributed.ep_size"))
@@ -85,7 +85,7 @@ def _first_rows(t: Translation) -> int:
     return int(t.ours.get("data.ramp_up", {}).get("rows", t.size("data.global_batch_size", 0)))
 
 
-def _job(t: Translation) -> None:
+def fit_job(t: Translation) -> None:
     """Examples often leave the job's size to a host file, or give that of a single node."""
     tensor, pipeline, context, expert = (
         t.size(f"distributed.{axis}_size") for axis in ("tp", "pp", "cp", "ep")

@@ -173,7 +173,9 @@ def _examples(t: Translation) -> None:
     t.credit("objective.name", "is-instruction-dataset", "is-pairwise-dataset")
     if t.number(_PIECES) > 0:
         t.refuse("Attention restarts only where an example ends.", _PIECES)
-    t.skip("A record's fields tell its shape, and the template ends it.", "handler-name", "append-eod")
+    t.skip(
+        "A record's fields tell its shape, and the template ends it.", "handler-name", "append-eod"
+    )
     t.put("data.packing", any(map(t.is_on, _PACKING)), *_PACKING)
     if t.is_on("pack") and not any(map(t.is_on, ("neat-pack", *_RESETS))):
         t.notes.append("The examples in a packed row do not see each other, as with --neat-pack.")

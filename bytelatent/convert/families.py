@@ -2,7 +2,13 @@
 
 import re
 from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
 
+from bytelatent.convert.translation import Translation
+from bytelatent.pretrained.hf.families import family_names, is_family
+from bytelatent.pretrained.hf.settings import text_settings
+from bytelatent.system.files import read_json
 from bytelatent.system.hub import is_hub_name
 
 # A pattern -> a model_type, or words for a relative that we lack. The first match counts, so a
@@ -93,3 +99,45 @@ def told_by_name(origin: str, patterns: Mapping[str, str]) -> str | None:
     """An owner on the hub says nothing: mistralai has models of several families."""
     name = (origin.rpartition("/")[2] if is_hub_name(origin) else origin.rstrip("/")).lower()
     return next((patterns[pattern] for pattern in patterns if re.search(pattern, name)), None)
+
+
+def check_family(t: Translation, key: str, ours: str) -> str | None:
+    """Weights are not fetched, so a folder's config.json or else the name must tell."""
+    origin = str(t.overrides.get(ours) or t.text(key))
+    family = told_by_name(origin, FAMILIES)
+    if settings := stored_settings(origin):
+        family = str(settings.get("model_type"))
+    elif not origin:
+        return None
+    elif family is None and (ours in t.overrides or not is_hub_name(origin)):
+        t.notes.append(f"The family of {origin} is checked when the run starts.")
+        return None
+    if family is not None and is_family(family):
+        return family
+    kind = f"is of the family {family}, which is" if family else "has the name of"
+    t.lack(
+        f"the family {family or f'of {origin}'}",
+        f"{origin} {kind} none of our families ({', '.join(family_names())}). If its name only "
+        f"hides that it is one, give it as {ours}=..., by name or as a folder.",
+        key,
+    )
+    return None
+
+
+def stored_settings(origin: str) -> dict[str, Any]:
+    file = Path(origin, "config.json").expanduser()
+    settings = text_settings(read_json(file)) if origin and file.is_file() else {}
+    return settings if isinstance(settings, dict) else {"model_type": None}
+
+
+def stand_in_for_weights(t: Translation, origin: str, family: str | None) -> None:
+    """init_from replaces these settings. They keep the kind of model under +scale=tiny."""
+    if family and (preset := told_by_name(origin, PRESETS)):
+        t.presets["model"] = preset
+        return
+    if family in WITH_SELECTION_BIAS:
+        t.put("model.moe.selection_bias", True)
+    elif family in WITH_EXPERTS or t.size("distributed.ep_size") > 1:
+        t.put("model.moe", {})
+    if family in RECURRENT_MIXERS:
+        t.put("model.mixers", [RECURRENT_MIXERS[family], "attention"])
