@@ -104,8 +104,9 @@ def emulated_rank(config: RunConfig, setting: Setting) -> int:
 
 
 def _with_vocabulary(config: RunConfig) -> RunConfig:
-    if config.model.vocab_size:
-        return changed(config, {"model.max_seqlen": config.model.max_seqlen or config.data.seq_len})
+    if size := config.model.vocab_size:
+        model = config.model.completed(size, config.data.seq_len)
+        return config.model_copy(update={"model": model})
     try:
         tokenizer = config_tokenizer(config.data.tokenizer)
     except UserError as error:

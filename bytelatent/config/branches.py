@@ -7,7 +7,7 @@ from typing import Any
 from hydra.core.config_store import ConfigStore
 
 from bytelatent.checkpoint.branching import BranchPoint, run_of
-from bytelatent.checkpoint.store import CheckpointStore
+from bytelatent.checkpoint.store import Checkpoint, CheckpointStore
 from bytelatent.config.experiment_files import escaped, making_room_for
 from bytelatent.config.keys import validate
 from bytelatent.config.overrides import keys_given, text_given
@@ -54,6 +54,15 @@ def find_branch_point(branch_from: str | None, dump_dir: str) -> BranchPoint | N
             f"To put it elsewhere, {start_anew}."
         )
     return point
+
+
+def find_resumed_checkpoint(branch_from: str | None, dump_dir: str) -> Checkpoint | None:
+    """The run's newest sound one, or for a new branch, its parent's. None for a new run."""
+    own, _ = CheckpointStore(RunFolder.at(dump_dir).checkpoints).newest_sound()
+    if own:
+        return own
+    point = find_branch_point(branch_from, dump_dir)
+    return point.checkpoint if point else None
 
 
 def register_parents_config(given: Mapping[str, str], subfolder: str | None) -> str | None:

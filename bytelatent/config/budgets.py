@@ -7,15 +7,14 @@ from collections.abc import Mapping
 from decimal import Decimal
 from typing import Any
 
-from bytelatent.checkpoint.store import CheckpointStore, Manifest
-from bytelatent.config.branches import find_branch_point
+from bytelatent.checkpoint.store import Manifest
+from bytelatent.config.branches import find_resumed_checkpoint
 from bytelatent.config.keys import validate
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.errors import UserError
 from bytelatent.data.config import TokenizerConfig
 from bytelatent.data.corpus import config_tokenizer
 from bytelatent.models.config import ModelConfig
-from bytelatent.system.run_folder import RunFolder
 
 Values = dict[str, Any]
 
@@ -91,11 +90,8 @@ def position_of(config: RunConfig) -> Manifest | None:
     """Of the checkpoint from which a run that is measured in tokens goes on."""
     if config.tokens is None:
         return None
-    own, _ = CheckpointStore(RunFolder.at(config.dump_dir).checkpoints).newest_sound()
-    if own:
-        return own.manifest
-    point = find_branch_point(config.branch_from, config.dump_dir)
-    return point.manifest if point else None
+    checkpoint = find_resumed_checkpoint(config.branch_from, config.dump_dir)
+    return checkpoint.manifest if checkpoint else None
 
 
 def _measure_model(values: Values) -> tuple[int, float]:
@@ -108,10 +104,8 @@ def _measure_model(values: Values) -> tuple[int, float]:
     config, length = validate(ModelConfig, model), data.get("seq_len")
     if not isinstance(length, int) or length < 1:
         raise UserError(f"data.seq_len={length} must be a whole number above 0.")
-    vocab_size = config.vocab_size
-    if vocab_size is None:
-        tokenizer = config_tokenizer(validate(TokenizerConfig, data["tokenizer"]))
-        vocab_size = config.padded_vocabulary(tokenizer.vocab_size)
-    filled = {"vocab_size": vocab_size, "max_seqlen": config.max_seqlen or length}
-    network = on_meta(config.model_copy(update=filled))
+    size = config.vocab_size  # With it, a plan needs no tokenizer.
+    if size is None:
+        size = config_tokenizer(validate(TokenizerConfig, data["tokenizer"])).vocab_size
+    network = on_meta(config.completed(size, length))
     return sum(each.numel() for each in network.parameters()), network.flops_per_token(length)

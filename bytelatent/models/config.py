@@ -370,6 +370,12 @@ class ModelConfig(Section):
     def padded_vocabulary(self, tokens: int) -> int:
         return -(-tokens // self.vocab_multiple_of) * self.vocab_multiple_of
 
+    def completed(self, tokenizer_size: int, seq_len: int) -> Self:
+        """With `vocab_size` and `max_seqlen` filled in, where they are unset."""
+        vocab_size = self.vocab_size or self.padded_vocabulary(tokenizer_size)
+        max_seqlen = self.max_seqlen or seq_len
+        return self.model_copy(update={"vocab_size": vocab_size, "max_seqlen": max_seqlen})
+
     def mixer_of(self, layer: int) -> str:
         return self.mixers[layer % len(self.mixers)]
 

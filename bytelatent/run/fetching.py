@@ -5,15 +5,14 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from bytelatent.checkpoint.store import CheckpointStore, Origin
-from bytelatent.config.branches import find_branch_point
+from bytelatent.checkpoint.store import Origin
+from bytelatent.config.branches import find_resumed_checkpoint
 from bytelatent.config.schema import RunConfig
 from bytelatent.evaluation.config import EvalConfig
 from bytelatent.evaluation.task_files import has_only_embedded_tasks
 from bytelatent.launchers.config import Launcher, SlurmLauncher
 from bytelatent.pretrained.locate import locate
 from bytelatent.system.hub import is_hub_name
-from bytelatent.system.run_folder import RunFolder
 
 logger = logging.getLogger(__name__)
 
@@ -60,9 +59,7 @@ def fetch_model(path: str) -> None:
 
 
 def _models_of(config: RunConfig) -> Iterator[str]:
-    resumed, _ = CheckpointStore(RunFolder.at(config.dump_dir).checkpoints).newest_sound()
-    if point := find_branch_point(config.branch_from, config.dump_dir):
-        resumed = resumed or point.checkpoint
+    resumed = find_resumed_checkpoint(config.branch_from, config.dump_dir)
     for _, section in config.named_sections():
         yield from section.models_to_read(is_resumed=resumed is not None)
     if resumed:

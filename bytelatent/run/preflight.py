@@ -144,15 +144,14 @@ def preflight(
 
 def complete_model(config: RunConfig, tokenizer: Tokenizer) -> ModelConfig:
     """With the size of the vocabulary and the longest context filled in."""
-    vocab_size = config.model.vocab_size or config.model.padded_vocabulary(tokenizer.vocab_size)
-    if vocab_size < tokenizer.ids_in_use:
+    vocab_size = config.model.vocab_size
+    if vocab_size is not None and vocab_size < tokenizer.ids_in_use:
         remedy = "Use a tokenizer that fits" if config.init_from else "Raise it, or set it to null"
         raise UserError(
             f"model.vocab_size={vocab_size} is smaller than the tokenizer's "
             f"{tokenizer.ids_in_use} tokens. {remedy}."
         )
-    max_seqlen = config.model.max_seqlen or config.data.seq_len
-    return config.model.model_copy(update={"vocab_size": vocab_size, "max_seqlen": max_seqlen})
+    return config.model.completed(tokenizer.vocab_size, config.data.seq_len)
 
 
 def check_own_tasks(config: RunConfig) -> None:
