@@ -1,5 +1,6 @@
 """The `data` group."""
 
+import math
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -100,6 +101,10 @@ class RampUpConfig(Section):
     steps: PositiveInt
     """After which it is data.global_batch_size."""
 
+    def increases_to(self, full_rows: int) -> int:
+        """How often the batch grows. The last increase may be a smaller one."""
+        return math.ceil(full_rows / self.rows) - 1
+
 
 class DataConfig(ExamplesConfig, SourcesConfig):
     sources_after: dict[PositiveInt, Mix] = {}
@@ -173,13 +178,18 @@ class DataConfig(ExamplesConfig, SourcesConfig):
         full, ramp = self.rows_per_update, self.ramp_up
         if ramp is None or batches >= ramp.steps:
             return full
-        return ramp.rows * (1 + (-(-full // ramp.rows) - 1) * batches // ramp.steps)
+        return ramp.rows * (1 + ramp.increases_to(full) * batches // ramp.steps)
 
     def rows_in(self, batches: int) -> int:
         """Of the first so many updates together."""
-        ramping = min(batches, self.ramp_up.steps) if self.ramp_up else 0
-        early = sum(map(self.rows_after, range(ramping)))
-        return early + (batches - ramping) * self.rows_per_update
+        full, ramp = self.rows_per_update, self.ramp_up
+        if ramp is None:
+            return batches * full
+        ramping, increases = min(batches, ramp.steps), ramp.increases_to(full)
+        # A ramp has few increases and many steps, so count the updates that each increase is in.
+        starts = (math.ceil(n * ramp.steps / increases) for n in range(1, increases + 1))
+        added = sum(max(0, ramping - start) for start in starts)
+        return ramp.rows * (ramping + added) + (batches - ramping) * full
 
     def lanes_after(self, batches: int, first: int) -> list[int]:
         """That update's. They take turns, from the `first` on."""

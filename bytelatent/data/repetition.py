@@ -76,12 +76,9 @@ def _about(passes: float) -> str:
 
 def _tokens_by_source(config: DataConfig, steps: int) -> dict[str, float]:
     changes = sorted(step for step in config.sources_after if step < steps)
-    ramp_end = config.ramp_up.steps if config.ramp_up else 0
     tokens: dict[str, float] = defaultdict(float)
     for start, stop in pairwise([0, *changes, steps]):
-        ramp = range(start, min(stop, ramp_end))
-        rows = sum(map(config.rows_after, ramp))
-        rows += (stop - start - len(ramp)) * config.rows_per_update
+        rows = config.rows_in(stop) - config.rows_in(start)
         for name, share in config.shares_after(start).items():
             tokens[name] += rows * config.seq_len * share
     return tokens

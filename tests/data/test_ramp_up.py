@@ -1,8 +1,11 @@
+from itertools import accumulate, product
+
 import pytest
 import torch
 
 import bytelatent as bl
 from bytelatent.commands.planning import size_up
+from bytelatent.data.config import DataConfig
 from bytelatent.planning.config import PlanConfig
 from scripts.bench.peer import our_batches
 from tests.helpers import column, debug_config, fit, on_ranks
@@ -20,6 +23,14 @@ def test_the_batch_grows_and_takes_the_same_rows_in_the_same_order(tmp_path):
         assert [getattr(b, name).tolist() for b in ramped] == [
             getattr(b, name).tolist() for b in steady[:34]
         ]
+
+
+def test_the_rows_of_the_first_updates_are_the_sum_of_each_ones():
+    for full, rows, steps in product((1, 8, 30), (1, 4, 8, 30), (1, 5, 7, 40)):
+        ramp = {"rows": rows, "steps": steps}
+        data = DataConfig(sources={"any": 1}, global_batch_size=full, ramp_up=ramp)
+        sums = accumulate(map(data.rows_after, range(45)), initial=0)
+        assert [data.rows_in(batches) for batches in range(46)] == list(sums)
 
 
 def test_it_resumes_in_mid_ramp_on_other_ranks(tmp_path):
