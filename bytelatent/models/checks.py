@@ -1,5 +1,6 @@
 """The keys of `model` that do not go together."""
 
+from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from bytelatent.models.network import require
@@ -8,11 +9,18 @@ from bytelatent.models.rope_config import LongRopeScaling
 if TYPE_CHECKING:
     from bytelatent.models.config import ModelConfig
 
-# Not its sizes, its norm and RoPE's keys, which presets set.
+# These are refused where no layer attends.
 _OF_ATTENTION = (
     *("sliding_window", "full_layers", "mla", "attention_softcap", "attention_gate"),
     *("attention_sinks", "rope_layers", "value_embedding_every"),
 )
+# These get only a warning, since a preset has them and should take any mixer.
+_USUAL_IN_ATTENTION = (
+    *("n_heads", "n_kv_heads", "head_dim", "qk_norm", "value_norm", "values_from_keys"),
+    *("attention_scale", "qkv_bias", "attention_out_bias", "window_pattern"),
+    *("rope_theta", "rope_fraction", "rope_frequency_share", "rope_scaling"),
+)
+_USUAL_IN_FEED_FORWARDS = ("ffn_dim", "ffn_dim_multiplier", "activation", "ffn_gated")
 
 
 def check_model(model: "ModelConfig") -> None:
@@ -34,6 +42,17 @@ def check_model(model: "ModelConfig") -> None:
             check_model(stack)
         except ValueError as error:
             raise ValueError(f"In model.{model.network.name}.{name}: {error}") from None
+
+
+def idle_key_warnings(model: "ModelConfig") -> Iterator[str]:
+    """For the keys of a kind of layer that the model does not have."""
+    if not model.attention_layers and (idle := model.changed_keys(_USUAL_IN_ATTENTION)):
+        yield (
+            f"No layer attends, so these keys of model do nothing: {', '.join(idle)}. "
+            "A mixer's own sizes go under model.part_options."
+        )
+    if not model.feed_forward_layers and (idle := model.changed_keys(_USUAL_IN_FEED_FORWARDS)):
+        yield f"No layer has a feed-forward, so these keys of model do nothing: {', '.join(idle)}."
 
 
 def _check_own_parts(model: "ModelConfig") -> None:

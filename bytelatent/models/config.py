@@ -1,6 +1,7 @@
 """The `model` group. Its defaults make a Llama."""
 
 import math
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveFloat, PositiveInt, model_validator
@@ -11,7 +12,7 @@ from bytelatent.core.schema import Heads, Section
 from bytelatent.models.architecture import architecture_of
 from bytelatent.models.attention_config import Fraction, FullLayersConfig, MlaConfig
 from bytelatent.models.blt.config import BltConfig, StackName
-from bytelatent.models.checks import check_model
+from bytelatent.models.checks import check_model, idle_key_warnings
 from bytelatent.models.diffusion.config import DiffusionConfig
 from bytelatent.models.mixers.config import MIXER_OPTIONS, MixerOptions, sized_options
 from bytelatent.models.moe.config import MoeConfig, RoutingConfig, check_experts
@@ -427,6 +428,9 @@ class ModelConfig(Section):
     def architecture(self) -> dict[str, Any]:
         """What decides the function of given weights. Two spellings of one model are equal."""
         return architecture_of(self, without=NOT_ARCHITECTURE)
+
+    def caveats(self) -> Iterator[str]:
+        return idle_key_warnings(self)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

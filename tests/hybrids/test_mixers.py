@@ -9,6 +9,7 @@ from transformers.models.recurrent_gemma.modeling_recurrent_gemma import Recurre
 import bytelatent as bl
 from bytelatent.core.shards import fill
 from bytelatent.generation.padded import read_prompts
+from bytelatent.models.config import ModelConfig
 from bytelatent.models.head import VocabularyHead
 from bytelatent.models.initial_values import initial_values
 from bytelatent.models.mixers.linear_rnns import channel_scan
@@ -179,6 +180,29 @@ def test_lora_adapts_every_mixer_and_merges(tmp_path):
 def test_a_wrong_setting_is_named(settings, message, tmp_path):
     with pytest.raises(bl.UserError, match=message):
         bl.Trainer(debug_config(tmp_path / "run", *settings.split()))
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *({"n_heads": 2}, {"n_kv_heads": 1}, {"head_dim": 6}, {"qk_norm": "head"}),
+        *({"value_norm": True}, {"values_from_keys": True}, {"attention_scale": 2}),
+        *({"qkv_bias": True}, {"attention_out_bias": True}, {"rope_theta": 5}),
+        *({"rope_fraction": 0.5}, {"rope_frequency_share": 0.5}),
+        *({"rope_scaling": {"rope_type": "linear", "factor": 2}}, {"window_pattern": "SF"}),
+        *({"ffn_dim": 8}, {"ffn_dim_multiplier": 2}, {"activation": "relu"}, {"ffn_gated": False}),
+    ],
+    ids=min,
+)
+def test_a_key_of_a_layer_that_the_model_lacks_changes_nothing_and_is_warned_of(setting):
+    bare = {"mixers": ["mamba2"], "feed_forwards": [False], "n_heads": 8, "n_kv_heads": None}
+    bare |= {"ffn_dim": None}
+    plain, model = random_decoder(**bare), random_decoder(**bare | setting)
+    tokens = torch.arange(12)[None]
+    assert torch.equal(logits_of(model, tokens), logits_of(plain, tokens))
+    [warning] = model.config.caveats()
+    assert f"do nothing: {min(setting)}." in warning
+    assert not [*plain.config.caveats(), *ModelConfig(sliding_window=4, **setting).caveats()]
 
 
 def test_the_flops_are_those_of_the_matrices_and_of_the_recurrence():
