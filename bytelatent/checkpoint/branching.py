@@ -99,9 +99,9 @@ class BranchPoint:
         origin = {"named_as": self.named_as, "checkpoint": str(self.checkpoint.path), "step": step}
         write_json(folder.branch_point, origin | {"manifest": self.manifest.model_dump()})
 
-        store.discard_draft(step)
+        store.discard_unfinished(step)
         for name in {checksums.FILE, *checksums.listed_files(self.checkpoint.path)}:
-            _link_or_copy(self.checkpoint.path / name, store.draft(step).path / name)
+            _link_or_copy(self.checkpoint.path / name, store.unfinished(step).path / name)
         store.commit(step)
         folder.note_save(step)
 

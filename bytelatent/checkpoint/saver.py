@@ -96,22 +96,22 @@ class Saver:
     def _write(
         self, manifest: Manifest, tensors: dict[str, Tensor], data: dict[str, Any], evaluate: bool
     ) -> None:
-        draft = self.store.draft(manifest.step)
+        unfinished = self.store.unfinished(manifest.step)
         try:
-            write_tensors(tensors, draft.path, self._group)
-            shards = self._checksums_of_all_ranks(draft.path)
+            write_tensors(tensors, unfinished.path, self._group)
+            shards = self._checksums_of_all_ranks(unfinished.path)
             if self._is_main:
                 if self._carried:
-                    write_file(draft.carried_file, self._carried)
-                draft.describe(manifest, self._tokenizer, data, shards)
+                    write_file(unfinished.carried_file, self._carried)
+                unfinished.describe(manifest, self._tokenizer, data, shards)
                 if evaluate:
-                    draft.evaluation_mark.touch()
+                    unfinished.evaluation_mark.touch()
                 self.store.commit(manifest.step)
                 RunFolder(self.store.path.parent).note_save(manifest.step)
         except OSError as error:
             if self._is_main:
                 with suppress(OSError):
-                    self.store.discard_draft(manifest.step)
+                    self.store.discard_unfinished(manifest.step)
             raise UserError(
                 f"Could not save step {manifest.step} in {self.store.path}: {error}. Earlier "
                 "checkpoints are intact: make room or mend the disk, and run the command again."

@@ -149,10 +149,10 @@ class Checkpoint:
 
 @dataclass(frozen=True)
 class CheckpointStore:
-    """A step's folder appears by a rename from its draft, and goes by a rename to it.
+    """A step's folder appears by a rename from a hidden, unfinished one, and goes by a rename back.
 
     On a disk it is therefore complete or absent. A mounted object store renames file by file, so
-    a step that lacks files while its draft is still there counts as absent too.
+    a step that lacks files while its unfinished folder is still there counts as absent too.
     """
 
     path: Path
@@ -165,7 +165,7 @@ class CheckpointStore:
         return [step for step in steps if not self._is_half_renamed(step)]
 
     def _is_half_renamed(self, step: int) -> bool:
-        return self.draft(step).path.exists() and self[step].find_damage() is not None
+        return self.unfinished(step).path.exists() and self[step].find_damage() is not None
 
     def newest(self) -> Checkpoint | None:
         return self[steps[-1]] if (steps := self.steps()) else None
@@ -194,12 +194,12 @@ class CheckpointStore:
     def awaiting_evaluation(self) -> list[int]:
         return [step for step in self.steps() if self[step].evaluation_mark.exists()]
 
-    def draft(self, step: int) -> Checkpoint:
+    def unfinished(self, step: int) -> Checkpoint:
         return Checkpoint(self.path / f".{step:010d}{_UNFINISHED}")
 
     def commit(self, step: int) -> None:
-        _sync(self.draft(step).path)
-        self.draft(step).path.rename(self[step].path)
+        _sync(self.unfinished(step).path)
+        self.unfinished(step).path.rename(self[step].path)
         _sync(self.path)
 
     def prune(self, config: CheckpointConfig) -> dict[int, list[str]]:
@@ -212,17 +212,17 @@ class CheckpointStore:
             elif foreign := checkpoint.foreign_files():
                 spared[step] = foreign
             else:
-                shutil.rmtree(checkpoint.path.rename(self.draft(step).path))
+                shutil.rmtree(checkpoint.path.rename(self.unfinished(step).path))
         return spared
 
-    def discard_draft(self, step: int) -> None:
+    def discard_unfinished(self, step: int) -> None:
         if self[step].path.exists() and self._is_half_renamed(step):
             _remove(self[step].path)
-        _remove(self.draft(step).path)
+        _remove(self.unfinished(step).path)
 
     def remove_unfinished(self) -> None:
-        for draft in self.path.glob(f".{_STEP}{_UNFINISHED}"):
-            self.discard_draft(int(draft.stem.lstrip(".")))
+        for folder in self.path.glob(f".{_STEP}{_UNFINISHED}"):
+            self.discard_unfinished(int(folder.stem.lstrip(".")))
 
 
 def _remove(folder: Path) -> None:

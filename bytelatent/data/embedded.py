@@ -44,14 +44,14 @@ def built(name: str, build: Callable[[Path], None]) -> Path:
 
 
 def _build_whole(folder: Path, build: Callable[[Path], None]) -> None:
-    draft = folder.with_name(f".{folder.name}.draft")
-    shutil.rmtree(draft, ignore_errors=True)
+    unfinished = folder.with_name(f".{folder.name}.unfinished")
+    shutil.rmtree(unfinished, ignore_errors=True)
     try:
-        draft.mkdir()
-        build(draft)
-        draft.rename(folder)
+        unfinished.mkdir()
+        build(unfinished)
+        unfinished.rename(folder)
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
 
 
 def corpus() -> Path:

@@ -44,14 +44,14 @@ def folder() -> Path:
     return embedded.built("tasks", _write_tasks)
 
 
-def _write_tasks(draft: Path) -> None:
+def _write_tasks(folder: Path) -> None:
     docs, code = (embedded.texts(source, "*.val.jsonl") for source in embedded.SOURCES)
     rows = ([{"text": text} for text in docs], _next_words(docs), _line_ends(code))
     for name, task_rows in zip(NAMES, rows, strict=True):
-        (draft / name).mkdir()
-        write_rows(draft / name / "test.jsonl", task_rows)
+        (folder / name).mkdir()
+        write_rows(folder / name / "test.jsonl", task_rows)
         task = {"task": name, "test_split": "test", "metadata": {"version": 1}, **_SETTINGS[name]}
-        (draft / name / f"{name}.yaml").write_text(yaml.safe_dump(task))
+        (folder / name / f"{name}.yaml").write_text(yaml.safe_dump(task))
 
 
 def _next_words(texts: list[str]) -> list[Row]:

@@ -8,7 +8,7 @@ from os.path import commonprefix
 from bytelatent.data.tokenizers import Tokenizer
 
 # Text on its way: runs of text, each with whether its tokens were accepted.
-Draft = list[tuple[str, bool]]
+DraftText = list[tuple[str, bool]]
 
 
 @dataclass
@@ -56,7 +56,7 @@ class Continuation:
         held = max((len(opening) for opening in openings if text.endswith(opening)), default=0)
         return text[: len(text) - held]
 
-    def draft(self, tokens: Sequence[int], is_accepted: Sequence[bool]) -> Draft:
+    def draft(self, tokens: Sequence[int], is_accepted: Sequence[bool]) -> DraftText:
         runs = groupby(zip(tokens, is_accepted, strict=True), key=lambda pair: pair[1])
         return [(self.tokenizer.decode([token for token, _ in run]), kept) for kept, run in runs]
 

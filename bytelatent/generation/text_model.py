@@ -12,7 +12,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.data.chat import ChatRenderer, Message
 from bytelatent.data.tokenizers import Tokenizer
 from bytelatent.generation.config import CANNOT_SCORE, Sampling
-from bytelatent.generation.continuation import Continuation, Draft
+from bytelatent.generation.continuation import Continuation, DraftText
 from bytelatent.generation.prefix_tree import PrefixMemory
 from bytelatent.generation.rows import DecodingOptions
 from bytelatent.generation.scoring import Request, Score, score
@@ -22,7 +22,7 @@ logger = logging.getLogger(__name__)
 
 # Text to continue, or a conversation to answer.
 Prompt = str | bytes | Sequence[Message]
-OnDraft = Callable[[Draft], None] | None
+OnDraft = Callable[[DraftText], None] | None
 
 
 @dataclass(frozen=True)

@@ -15,18 +15,18 @@ def snapshot(parent: Path, extra_files: Mapping[str, bytes] | None = None) -> Pa
     files = _code_files() | dict(extra_files or {})
     files[REVISION_FILE] = json.dumps(code_revision()).encode()
     folder = parent / hashlib.sha256(repr(sorted(files.items())).encode()).hexdigest()[:12]
-    draft = parent / f".{uuid.uuid4().hex}"
+    unfinished = parent / f".{uuid.uuid4().hex}"
     try:
         if not folder.exists():
             for name, content in files.items():
-                (draft / name).parent.mkdir(parents=True, exist_ok=True)
-                (draft / name).write_bytes(content)
-            draft.rename(folder)
+                (unfinished / name).parent.mkdir(parents=True, exist_ok=True)
+                (unfinished / name).write_bytes(content)
+            unfinished.rename(folder)
     except OSError:
         if not folder.exists():  # which another command may have made meanwhile
             raise
     finally:
-        shutil.rmtree(draft, ignore_errors=True)
+        shutil.rmtree(unfinished, ignore_errors=True)
     return folder
 
 

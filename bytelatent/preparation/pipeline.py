@@ -162,12 +162,12 @@ class Preparation:
 
 def _fetch_tokenizer(origin: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
-        download(_TOKENIZERS.get(origin, origin), draft := Path(folder, "tokenizer.model"))
+        download(_TOKENIZERS.get(origin, origin), file := Path(folder, "tokenizer.model"))
         try:
-            load_tokenizer("tiktoken", draft)
+            load_tokenizer("tiktoken", file)
         except UserError:
             raise UserError(f"{origin} is not a tiktoken file. Fetch another.") from None
-        return draft.read_bytes()
+        return file.read_bytes()
 
 
 def _warn_of_stale_work(jobs: Sequence[SourceJob]) -> None:

@@ -232,10 +232,11 @@ class SourceJob:
     ) -> None:
         """The folder appears whole. A kill at any point leaves what the next try needs."""
         if self.summary() is None:
-            (draft := self.work / "draft").mkdir(exist_ok=True)
+            unfinished = self.work / "draft"  # An earlier release may have left shards in it.
+            unfinished.mkdir(exist_ok=True)
             for path in (self.work / file for shard in shards for file in shard["files"]):
                 if path.exists():
-                    path.rename(draft / path.name)
+                    path.rename(unfinished / path.name)
             tokens = sum(s["tokens"] * s["bytes"] / max(1, s["tokenized"]) for s in shards)
             summary = {
                 "format_version": SUMMARY_VERSION,
@@ -251,12 +252,12 @@ class SourceJob:
                 "skipped": asdict(self._read[2]),
                 "files": {
                     path.name: path.stat().st_size
-                    for path in sorted(draft.iterdir())
+                    for path in sorted(unfinished.iterdir())
                     if path.name[0] != "."
                 },
             }
-            write_json(draft / SUMMARY, summary)
-            draft.rename(self.out)
+            write_json(unfinished / SUMMARY, summary)
+            unfinished.rename(self.out)
 
     def clean_up(self) -> None:
         """Leaves the tasks' small records, which a process that is late may still read."""

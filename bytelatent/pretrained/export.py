@@ -18,7 +18,7 @@ from bytelatent.core.precision import DTYPES
 from bytelatent.core.schema import Precision
 from bytelatent.models.building import parameter_shapes
 from bytelatent.pretrained.base import Pretrained, Reader
-from bytelatent.pretrained.drafts import DRAFT_MARK, drafting
+from bytelatent.pretrained.export_folder import UNFINISHED_MARK, writing_folder
 from bytelatent.pretrained.hf.families import find_family
 from bytelatent.pretrained.hf.family import Family, Settings
 from bytelatent.pretrained.hf.files import INDEX, WEIGHTS
@@ -63,17 +63,17 @@ def export(
             "%s does not follow this model's %s: there it fails, or gives other logits.",
             *(reader, ", ".join(keys)),
         )
-    with drafting(out) as draft:
+    with writing_folder(out) as folder:
         name = str(DTYPES[dtype]).removeprefix("torch.")
         outer, carried = _carried(stored, family)
         settings |= (
-            outer | _write_tokenizer(stored, draft, settings["model_type"]) | {"dtype": name}
+            outer | _write_tokenizer(stored, folder, settings["model_type"]) | {"dtype": name}
         )
-        write_json(draft / "config.json", settings)
+        write_json(folder / "config.json", settings)
         layout = list(stacks(family, stored.model))
-        _write_weights(stored, layout, carried, draft, DTYPES[dtype], shard_bytes)
+        _write_weights(stored, layout, carried, folder, DTYPES[dtype], shard_bytes)
         if check:
-            verify(stored, draft, DTYPES[dtype])
+            verify(stored, folder, DTYPES[dtype])
 
 
 def _carried(stored: Pretrained, family: Family) -> tuple[Settings, dict[str, torch.Tensor]]:
@@ -99,9 +99,9 @@ def export_adapters(stored: Pretrained, out: Path, dtype: Precision) -> None:
             "This run has changed its base's RoPE, which adapters cannot carry. "
             "Leave out merge=false."
         )
-    with drafting(out) as draft:
-        write_peft(adapters, draft, DTYPES[dtype])
-        _write_tokenizer(stored, draft)
+    with writing_folder(out) as folder:
+        write_peft(adapters, folder, DTYPES[dtype])
+        _write_tokenizer(stored, folder)
 
 
 def export_checkpoint(stored: Pretrained, out: Path) -> None:
@@ -113,14 +113,14 @@ def export_checkpoint(stored: Pretrained, out: Path) -> None:
     config = config | {"lora": {}, "optim": config["optim"] | {"average": {}}}
     changes = {"tokenizer": tokenizer.name, "tokenizer_fingerprint": tokenizer.fingerprint}
     manifest = stored.manifest.model_copy(update=changes | {"config": config, "base": None})
-    with drafting(out) as draft:
+    with writing_folder(out) as folder:
         shapes, read = parameter_shapes(stored.model), stored.open_weights()
         read(weights := {name: torch.empty(shape) for name, shape in shapes.items()})
-        write_tensors({f"model.{name}": each for name, each in weights.items()}, draft, None)
-        checkpoint = Checkpoint(draft)
+        write_tensors({f"model.{name}": each for name, each in weights.items()}, folder, None)
+        checkpoint = Checkpoint(folder)
         if carried := stored.carried():
             write_file(checkpoint.carried_file, carried)
-        checkpoint.describe(manifest, tokenizer, data={}, shards={}, left_out=[DRAFT_MARK])
+        checkpoint.describe(manifest, tokenizer, data={}, shards={}, left_out=[UNFINISHED_MARK])
 
 
 def _as_llama(stored: Pretrained) -> Pretrained:

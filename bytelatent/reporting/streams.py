@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
-from bytelatent.generation.continuation import Draft
+from bytelatent.generation.continuation import DraftText
 from bytelatent.system.display import printable
 from bytelatent.system.ranks import is_main_process
 
@@ -30,7 +30,7 @@ def _converging(stream: Callable[..., Iterable[str]], opening: str, console: Con
     pieces: list[str] = []
     live = Live(console=console, auto_refresh=False, transient=True, redirect_stdout=False)
 
-    def draw(draft: Draft) -> None:
+    def draw(draft: DraftText) -> None:
         text = Text(printable(opening + "".join(pieces)))
         for run, is_accepted in draft:
             text.append(printable(run), "green" if is_accepted else "dim red")

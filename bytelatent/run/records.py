@@ -11,7 +11,7 @@ from bytelatent.checkpoint.store import CheckpointStore, Manifest
 from bytelatent.config.compose import to_yaml
 from bytelatent.core.errors import UserError
 from bytelatent.run.preflight import Preflight
-from bytelatent.system.files import remove_drafts, write_file, write_json
+from bytelatent.system.files import remove_unfinished, write_file, write_json
 from bytelatent.system.long_tables import last_row
 from bytelatent.system.run_folder import RunFolder
 from bytelatent.train.config import ResumeConfig
@@ -20,7 +20,7 @@ logger = logging.getLogger(__name__)
 
 
 @contextmanager
-def holding(run: Preflight, newest_step: int) -> Iterator[None]:
+def locking_folder(run: Preflight, newest_step: int) -> Iterator[None]:
     """Keeps other jobs out. The lock goes with the process, so a kill leaves none behind."""
     folder = run.folder
     lock = FileLock(folder.lock, thread_local=False)
@@ -49,8 +49,8 @@ def record_start(run: Preflight, step: int, environment: dict[str, Any]) -> None
     folder = run.folder
     is_first = step == 0 or not folder.environment.exists()
     path = folder.environment if is_first else folder.logs / f"environment-{step}.json"
-    remove_drafts(path)
-    remove_drafts(folder.config)
+    remove_unfinished(path)
+    remove_unfinished(folder.config)
     write_json(path, environment)
     for plugin in run.plugins:
         plugin.keep_in(folder.path)

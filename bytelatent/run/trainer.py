@@ -35,7 +35,7 @@ from bytelatent.run.idle_settings import idle_settings
 from bytelatent.run.own_callbacks import start_own_callbacks
 from bytelatent.run.preflight import preflight
 from bytelatent.run.publishing import write_report
-from bytelatent.run.records import holding, record_start
+from bytelatent.run.records import locking_folder, record_start
 from bytelatent.system import signals
 from bytelatent.system.files import Row
 from bytelatent.train.callbacks.checkpoints import find_damage
@@ -203,7 +203,7 @@ class Trainer:
         with ExitStack() as taken:
             with world.together():
                 if world.is_main:
-                    taken.enter_context(holding(self._run, self._newest_saved))
+                    taken.enter_context(locking_folder(self._run, self._newest_saved))
                     facts = device_name(world.device), world.size, self._parameters
                     record_start(self._run, loop.step, describe_environment(*facts))
                     kernels = cast(Decoder, loop.model).attn_impls

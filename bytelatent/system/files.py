@@ -19,25 +19,25 @@ Row = dict[str, Any]
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Opens a file that takes the place of `path` only once it is whole."""
     # A name may be near the file system's limit of 255 bytes already.
-    draft = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}")
+    unfinished = path.with_name(f".{path.name[:50]}.{uuid.uuid4().hex}")
     try:
-        with draft.open("wb") as file:
+        with unfinished.open("wb") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        unfinished.replace(path)
     except OSError as error:
-        if error.errno and error.filename in (None, str(draft)):
+        if error.errno and error.filename in (None, str(unfinished)):
             error.filename, error.filename2 = str(path), None  # The user knows no other name.
         raise
     finally:
-        draft.unlink(missing_ok=True)
+        unfinished.unlink(missing_ok=True)
 
 
-def remove_drafts(path: Path) -> None:
+def remove_unfinished(path: Path) -> None:
     """Those that `replacing` had open when its process was killed."""
-    for draft in path.parent.glob(f".{glob.escape(path.name[:50])}.{'[0-9a-f]' * 32}"):
-        draft.unlink(missing_ok=True)
+    for unfinished in path.parent.glob(f".{glob.escape(path.name[:50])}.{'[0-9a-f]' * 32}"):
+        unfinished.unlink(missing_ok=True)
 
 
 def write_file(path: Path, content: str | bytes) -> None:

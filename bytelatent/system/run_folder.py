@@ -15,7 +15,7 @@ from filelock import FileLock
 
 from bytelatent.core.errors import UserError
 from bytelatent.system.display import format_figure
-from bytelatent.system.files import Row, read_json, remove_drafts, write_json, write_rows
+from bytelatent.system.files import Row, read_json, remove_unfinished, write_json, write_rows
 from bytelatent.system.gpus import is_emulated
 from bytelatent.system.long_tables import end_of_step, last_row, move_end, rows_from
 from bytelatent.system.yaml_limits import check_yaml
@@ -243,7 +243,7 @@ class RunFolder:
         """Sets aside the rows of the steps after `step`, which are about to be trained again."""
         with self._results_lock():
             for table in self.tables:
-                remove_drafts(table)
+                remove_unfinished(table)
                 if table.exists() and not (keep_changes and table == self.changes):
                     move_end(table, end_of_step(table, step), self.rewound / table.name)
 

@@ -143,7 +143,7 @@ def test_an_accepted_rule_is_recorded_and_spares_what_a_user_has_touched(run, tm
     assert notes.exists() and digest(moved) == before
 
 
-def test_a_link_that_a_release_left_as_a_draft_is_removed_without_its_target(run, tmp_path):
+def test_a_link_that_a_release_left_unfinished_is_removed_without_its_target(run, tmp_path):
     target = write(tmp_path / "kept/weights")
     (run / "checkpoints/.0000000001.unfinished").symlink_to(target.parent)
     fit(quick(run))
@@ -157,11 +157,11 @@ def test_a_kill_while_an_object_store_renames_the_first_checkpoint(
     class Killed(BaseException):
         pass
 
-    def rename_file_by_file(draft, target, rename=Path.rename):
-        if draft.is_file():
-            return rename(draft, target)
+    def rename_file_by_file(unfinished, target, rename=Path.rename):
+        if unfinished.is_file():
+            return rename(unfinished, target)
         target.mkdir()
-        for file in sorted(draft.iterdir())[:files_moved]:
+        for file in sorted(unfinished.iterdir())[:files_moved]:
             shutil.move(file, target)
         raise Killed
 

@@ -61,11 +61,11 @@ def _check_axes(teacher: ModelConfig, student: ModelConfig, config: DistributedC
         raise UserError(f"{error} Lower distributed.pp_size.") from None
 
 
-def check_teacher_is_held(teacher: ModelConfig, holding: GeneratorConfig, ranks: int) -> None:
+def check_teacher_is_held(teacher: ModelConfig, generator: GeneratorConfig, ranks: int) -> None:
     """Validation holds it as `eval.generator` holds the student."""
     if not teacher.is_sparse:
-        holding = holding.model_copy(update={"ep_size": 1})
+        generator = generator.model_copy(update={"ep_size": 1})
     try:
-        holding.check_layout(teacher, ranks, "eval.generator.")
+        generator.check_layout(teacher, ranks, "eval.generator.")
     except UserError as error:
         raise UserError(f"Validation splits objective.teacher as the student: {error}") from None

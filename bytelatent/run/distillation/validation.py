@@ -43,7 +43,7 @@ class DivergenceValidation:
     recipe: Recipe
     objective: DistillConfig
     manifest: Manifest
-    holding: GeneratorConfig
+    generator: GeneratorConfig
 
     def __call__(self, model: TextModel, limit: int | None, world: World) -> dict[str, float]:
         with world.together():
@@ -87,9 +87,9 @@ class DivergenceValidation:
         """Collective. It is held as the student is."""
         with world.together():
             stored = teacher_of(self.manifest, self.objective)
-            check_teacher_is_held(stored.model, self.holding, world.size)
-        holding = self.holding.model_copy(update={"draft_tokens": None, "max_seqlen": None})
-        teacher = replace(student, decoder=load_decoder(stored, holding, world))
+            check_teacher_is_held(stored.model, self.generator, world.size)
+        generator = self.generator.model_copy(update={"draft_tokens": None, "max_seqlen": None})
+        teacher = replace(student, decoder=load_decoder(stored, generator, world))
 
         def forward(batches: Sequence[Batch], read: Reading) -> list[Tensor]:
             with working_apart(teacher.decoder, world):

@@ -32,9 +32,9 @@ def build_sampler(
 ) -> Sampler:
     """Collective. A copy of `model` on these ranks, or with `rollout.gpus` in a job of its own."""
     shape = run.manifest.model.model_copy(update={"heads": "vocabulary"})
-    holding = GeneratorConfig.among(rollout)
+    generator = GeneratorConfig.among(rollout)
     recipe = recipe_of(run.config, run.corpus.tokenizer)
-    build = partial(_empty_replica, Pretrained("", shape, _no_weights, None), holding, recipe)
+    build = partial(_empty_replica, Pretrained("", shape, _no_weights, None), generator, recipe)
     weights, sampling = partial(live_weights, model, world), sampling_of(rollout)
     if rollout.gpus is None:
         return Replica(*build(world), sampling, weights, completer)
@@ -55,11 +55,11 @@ def _no_weights() -> Callable[[object], None]:
 
 
 def _empty_replica(
-    shape: Pretrained, holding: GeneratorConfig, recipe: Recipe, world: World
+    shape: Pretrained, generator: GeneratorConfig, recipe: Recipe, world: World
 ) -> tuple[TextModel, World]:
-    world, tokenizer = lay_out(shape, holding, world), recipe.tokenizer
-    decoder = load_decoder(shape, holding, world)
+    world, tokenizer = lay_out(shape, generator, world), recipe.tokenizer
+    decoder = load_decoder(shape, generator, world)
     reading = {"enable_thinking": recipe.data.enable_thinking}
     return TextModel(
-        decoder, tokenizer, recipe.data.add_bos, tokenizer.eos_id, holding.max_tokens, reading
+        decoder, tokenizer, recipe.data.add_bos, tokenizer.eos_id, generator.max_tokens, reading
     ), world

@@ -10,21 +10,21 @@ import sys
 import pytest
 
 from bytelatent.core.errors import UserError
-from bytelatent.pretrained.drafts import drafting
+from bytelatent.pretrained.export_folder import writing_folder
 from tests.helpers import ROOT
 
 KILLED = """
 import os, pathlib, sys
-from bytelatent.pretrained.drafts import drafting
-with drafting(pathlib.Path(sys.argv[1])) as draft:
-    (draft / "model.safetensors").write_text("half")
+from bytelatent.pretrained.export_folder import writing_folder
+with writing_folder(pathlib.Path(sys.argv[1])) as folder:
+    (folder / "model.safetensors").write_text("half")
     os.kill(os.getpid(), int(sys.argv[2]))
 """
 
 
 def write(out):
-    with drafting(out) as draft:
-        (draft / "config.json").write_text("whole")
+    with writing_folder(out) as folder:
+        (folder / "config.json").write_text("whole")
 
 
 def kill_an_export(out, number):
@@ -39,7 +39,10 @@ def contents(folder):
 
 def test_a_failure_removes_the_folders_that_it_made_and_no_others(tmp_path):
     (tmp_path / "mine").mkdir()
-    with pytest.raises(UserError, match="No space"), drafting(tmp_path / "mine/new/sub/model"):
+    with (
+        pytest.raises(UserError, match="No space"),
+        writing_folder(tmp_path / "mine/new/sub/model"),
+    ):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
     assert contents(tmp_path) == ["mine"]
 
@@ -50,7 +53,7 @@ def test_a_terminated_export_cleans_up(tmp_path):
 
 
 @pytest.mark.parametrize("exists", [False, True])
-def test_the_next_export_clears_away_a_killed_ones_draft(exists, tmp_path):
+def test_the_next_export_clears_away_a_killed_ones_folder(exists, tmp_path):
     out = tmp_path / "a[1]"
     if exists:
         out.mkdir()
@@ -60,7 +63,7 @@ def test_the_next_export_clears_away_a_killed_ones_draft(exists, tmp_path):
     assert contents(tmp_path) == ["a[1]", "a[1]/config.json"]
 
 
-def test_a_folder_that_only_looks_like_a_draft_is_named_and_kept(tmp_path, caplog):
+def test_a_folder_that_only_looks_unfinished_is_named_and_kept(tmp_path, caplog):
     (mine := tmp_path / ".out.20240131").mkdir()
     (mine / "model.safetensors").write_text("mine")
     write(tmp_path / "out")
@@ -68,9 +71,9 @@ def test_a_folder_that_only_looks_like_a_draft_is_named_and_kept(tmp_path, caplo
     assert str(mine) in caplog.text
 
 
-def test_a_running_exports_draft_is_left_alone(tmp_path):
-    with drafting(tmp_path / "out") as draft:
-        (draft / "config.json").write_text("first")
+def test_a_running_exports_folder_is_left_alone(tmp_path):
+    with writing_folder(tmp_path / "out") as folder:
+        (folder / "config.json").write_text("first")
         with pytest.raises(UserError, match="Another export is writing"):
             write(tmp_path / "out")
     assert (tmp_path / "out/config.json").read_text() == "first"
@@ -81,8 +84,8 @@ def test_what_the_user_writes_meanwhile_is_kept(exists, tmp_path):
     out = tmp_path / "out"
     if exists:
         out.mkdir()
-    with pytest.raises(UserError, match="exists already"), drafting(out) as draft:
-        (draft / "config.json").write_text("ours")
+    with pytest.raises(UserError, match="exists already"), writing_folder(out) as folder:
+        (folder / "config.json").write_text("ours")
         out.mkdir(exist_ok=True)
         (out / "config.json").write_text("mine")
     assert contents(tmp_path) == ["out", "out/config.json"]
@@ -98,9 +101,9 @@ def test_a_failure_while_an_empty_folder_is_filled_leaves_it_empty(tmp_path, mon
         rename(source, target)
 
     monkeypatch.setattr(os, "rename", rename_all_but_the_config)
-    with pytest.raises(UserError, match="quota"), drafting(tmp_path) as draft:
+    with pytest.raises(UserError, match="quota"), writing_folder(tmp_path) as folder:
         for name in ("config.json", "model.safetensors", "tokenizer_config.json"):
-            (draft / name).write_text("whole")
+            (folder / name).write_text("whole")
     assert contents(tmp_path) == []
 
 

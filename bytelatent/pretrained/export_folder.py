@@ -19,18 +19,18 @@ from bytelatent.system import locks
 
 logger = logging.getLogger(__name__)
 
-# This file tells a draft from a user's folder. Its writer holds a lock on it while it lives.
-DRAFT_MARK = ".unfinished-export"
+# This file tells an export from a user's folder. Its writer holds a lock on it while it lives.
+UNFINISHED_MARK = ".unfinished-export"
 
 
 @contextmanager
-def drafting(out: Path) -> Iterator[Path]:
+def writing_folder(out: Path) -> Iterator[Path]:
     """Yields a folder whose files become `out` if the block ends well. Otherwise nothing stays."""
     try:
         with _cleaning_up_when_terminated(), ExitStack() as cleanup:
             target = out.resolve()
             for folder in filter(Path.is_dir, (target.parent, target)):
-                _remove_dead_drafts(folder, target.name)
+                _remove_killed_exports(folder, target.name)
             _check_is_free(target)
             for parent in reversed(target.parents):
                 if not parent.exists():
@@ -39,56 +39,58 @@ def drafting(out: Path) -> Iterator[Path]:
 
             # An empty folder is filled rather than replaced, since it may be a mount point.
             home = target if target.exists() else target.parent
-            draft = home / f".{target.name}.{uuid.uuid4().hex[:8]}"
-            draft.mkdir()
-            cleanup.callback(shutil.rmtree, draft, ignore_errors=True)
-            with locks.hold(draft / DRAFT_MARK) or nullcontext():
-                yield draft
-                _publish(draft, target)
-            (target / DRAFT_MARK).unlink(missing_ok=True)
+            unfinished = home / f".{target.name}.{uuid.uuid4().hex[:8]}"
+            unfinished.mkdir()
+            cleanup.callback(shutil.rmtree, unfinished, ignore_errors=True)
+            with locks.hold(unfinished / UNFINISHED_MARK) or nullcontext():
+                yield unfinished
+                _publish(unfinished, target)
+            (target / UNFINISHED_MARK).unlink(missing_ok=True)
     except (OSError, SafetensorError) as error:
         raise UserError(
             f"Cannot write {out}: {error}. Choose another out=, or make room."
         ) from None
 
 
-def _publish(draft: Path, out: Path) -> None:
-    _check_is_free(out, draft)  # Somebody may have written there in the meantime.
+def _publish(unfinished: Path, out: Path) -> None:
+    _check_is_free(out, unfinished)  # Somebody may have written there in the meantime.
     if not out.exists():
-        draft.rename(out)
+        unfinished.rename(out)
         return
     # Readers know a model by its config, so that comes last.
-    names = {file.name for file in draft.iterdir()} - {DRAFT_MARK}
+    names = {file.name for file in unfinished.iterdir()} - {UNFINISHED_MARK}
     with ExitStack() as undo:
         for name in sorted(names, key=lambda name: name in ("config.json", PEFT_SETTINGS)):
-            (draft / name).rename(out / name)
-            undo.callback((out / name).rename, draft / name)
+            (unfinished / name).rename(out / name)
+            undo.callback((out / name).rename, unfinished / name)
         undo.pop_all()
 
 
-def _check_is_free(out: Path, own_draft: Path | None = None) -> None:
-    if out.exists() and (not out.is_dir() or set(out.iterdir()) - {own_draft}):
+def _check_is_free(out: Path, own: Path | None = None) -> None:
+    if out.exists() and (not out.is_dir() or set(out.iterdir()) - {own}):
         raise UserError(f"{out} exists already. Choose another out=, or delete it first.")
 
 
-def _remove_dead_drafts(folder: Path, name: str) -> None:
-    draft_name = re.compile(rf"\.{re.escape(name)}\.[0-9a-f]{{8}}")
-    for draft in folder.iterdir():
-        if not draft_name.fullmatch(draft.name) or draft.is_symlink() or not draft.is_dir():
+def _remove_killed_exports(folder: Path, name: str) -> None:
+    hidden_name = re.compile(rf"\.{re.escape(name)}\.[0-9a-f]{{8}}")
+    for unfinished in folder.iterdir():
+        if not hidden_name.fullmatch(unfinished.name):
             continue
-        mark = draft / DRAFT_MARK
+        if unfinished.is_symlink() or not unfinished.is_dir():
+            continue
+        mark = unfinished / UNFINISHED_MARK
         if locks.is_held(mark):
             raise UserError(
-                f"Another export is writing {name}, in {draft}. "
+                f"Another export is writing {name}, in {unfinished}. "
                 "Wait for it, or choose another out=."
             )
         if mark.is_file() and (lock := locks.hold(mark)):
             lock.close()  # NFS cannot remove a folder that has an open file.
-            logger.info("Removing %s, which an export left when it was killed.", draft)
-            shutil.rmtree(draft)
+            logger.info("Removing %s, which an export left when it was killed.", unfinished)
+            shutil.rmtree(unfinished)
         else:  # Without the mark, or without locks, there is no telling.
             logger.warning(
-                "%s may be left from an export that was killed. If so, delete it.", draft
+                "%s may be left from an export that was killed. If so, delete it.", unfinished
             )
 
 
