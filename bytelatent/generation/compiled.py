@@ -17,11 +17,11 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from bytelatent.models.block import Block
-from bytelatent.models.cache import Cached
+from bytelatent.models.caches.cache import Cached
+from bytelatent.models.caches.slot_cache import SlotLayer
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.positions import Rotation
 from bytelatent.models.shortcuts import ShortcutInputs
-from bytelatent.models.slot_cache import SlotLayer
 from bytelatent.system.compilers import allow_many_graphs, compiles_for_gpu
 
 # An operation takes only tensors and numbers, so it finds the running block's cache here.

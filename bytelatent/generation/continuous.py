@@ -12,14 +12,14 @@ from torch import Tensor
 from bytelatent.core.transfers import to_device
 from bytelatent.generation.prefix_tree import PrefixMemory, grow_tree
 from bytelatent.generation.rows import Row
+from bytelatent.models.caches.masked_rows import MaskedRows, can_share_a_trunk
+from bytelatent.models.caches.prefix_cache import PrefixCache
+from bytelatent.models.caches.prefixes import Prefix
+from bytelatent.models.caches.ranged_rows import RangedRows
+from bytelatent.models.caches.row_cache import RowCache
+from bytelatent.models.caches.slot_cache import reads_ranges
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import VocabularyHead
-from bytelatent.models.masked_rows import MaskedRows, can_share_a_trunk
-from bytelatent.models.prefix_cache import PrefixCache
-from bytelatent.models.prefixes import Prefix
-from bytelatent.models.ranged_rows import RangedRows
-from bytelatent.models.row_cache import RowCache
-from bytelatent.models.slot_cache import reads_ranges
 
 # A pass over prompts is at full speed with so many tokens, and more would only take memory.
 _CPU_PASS_TOKENS, _GPU_PASS_TOKENS = 1024, 4096

@@ -17,8 +17,8 @@ from bytelatent.generation.continuous import ContinuousBatch
 from bytelatent.generation.padded import PaddedBatch
 from bytelatent.generation.rows import DecodingOptions, Row, Watch
 from bytelatent.generation.sampling import choose, log_probs_of
+from bytelatent.models.caches.prefixes import Prefix
 from bytelatent.models.decoder import Decoder
-from bytelatent.models.prefixes import Prefix
 
 # A GPU takes so many steps before the host waits to read their tokens. A row that has finished
 # meanwhile wastes half as many on average.

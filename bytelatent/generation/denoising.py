@@ -17,7 +17,7 @@ from bytelatent.generation.compiled import compiled_steps
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.padded import in_batches, read_prompts
 from bytelatent.generation.rows import Watch
-from bytelatent.models.cache import StackCache
+from bytelatent.models.caches.cache import StackCache
 from bytelatent.models.diffusion.denoiser import Denoiser
 from bytelatent.models.head import VocabularyHead
 

@@ -11,7 +11,7 @@ from bytelatent.core.transfers import to_device
 from bytelatent.generation.batching import batches_by_length
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.rows import DecodingOptions, Row, Watch
-from bytelatent.models.cache import BatchCache
+from bytelatent.models.caches.cache import BatchCache
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import VocabularyHead
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import groupby
 from os.path import commonprefix
 
-from bytelatent.models.prefixes import Page, Prefix
+from bytelatent.models.caches.prefixes import Page, Prefix
 
 
 class PrefixMemory:

@@ -16,9 +16,9 @@ from bytelatent.generation.config import Sampling
 from bytelatent.generation.decoding import decode
 from bytelatent.generation.padded import in_batches
 from bytelatent.generation.rows import DecodingOptions, Watch
+from bytelatent.models.caches.slot_cache import new_stack_cache
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.head import VocabularyHead
-from bytelatent.models.slot_cache import new_stack_cache
 
 
 @DECODINGS.register("speculative")

@@ -8,7 +8,7 @@ from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.models import positions
 from bytelatent.models.block import Block
-from bytelatent.models.cache import Cache
+from bytelatent.models.caches.cache import Cache
 from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.mixers.mixer import MixFromCache, MixWholeRows, starts_in
 from bytelatent.models.ops import kernels

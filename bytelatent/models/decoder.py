@@ -14,7 +14,8 @@ from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import compute_weight
 from bytelatent.models.attention_context import AttentionContext
 from bytelatent.models.block import Block
-from bytelatent.models.cache import BatchCache, Cache
+from bytelatent.models.caches.cache import BatchCache, Cache
+from bytelatent.models.caches.slot_cache import new_stack_cache
 from bytelatent.models.config import AttentionBackend, ModelConfig
 from bytelatent.models.feed_forward import TokenInfo
 from bytelatent.models.flops import attention_flops, matmul_flops
@@ -25,7 +26,6 @@ from bytelatent.models.ops.chunked import Vocabulary
 from bytelatent.models.ops.cross_entropy import LossKernel, loss_in_place
 from bytelatent.models.previous_tokens import BigramEmbedding, Smear, previous_tokens
 from bytelatent.models.shortcuts import ShortcutInputs
-from bytelatent.models.slot_cache import new_stack_cache
 from bytelatent.models.splits import ContextSplit, TensorSplit
 from bytelatent.models.stage import Stage
 

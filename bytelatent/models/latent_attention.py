@@ -6,7 +6,7 @@ from torch import Tensor, nn
 
 from bytelatent.core.built_ins import LAYERS
 from bytelatent.core.shards import compute_weight
-from bytelatent.models.cache import Cached
+from bytelatent.models.caches.cache import Cached
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.layers import Linear, new_norm
 from bytelatent.models.ops.kernels import Attend

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.roles import Role
 from bytelatent.core.shards import compute_weight
-from bytelatent.models.cache import Cache
+from bytelatent.models.caches.cache import Cache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.initial_values import Constant
 from bytelatent.models.layers import Embedding

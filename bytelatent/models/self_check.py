@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from bytelatent.core.errors import UserError
 from bytelatent.core.randomness import seeded
 from bytelatent.core.shards import fill
-from bytelatent.models.cache import KVCache
+from bytelatent.models.caches.cache import KVCache
 from bytelatent.models.config import SECTIONS, ModelConfig
 from bytelatent.models.decoder import Decoder
 from bytelatent.models.initial_values import initial_values

@@ -9,7 +9,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import bytelatent as bl
 from bytelatent.core.randomness import uniform
-from bytelatent.models.cache import KVCache
+from bytelatent.models.caches.cache import KVCache
 from bytelatent.models.moe.routing import TokenInfo
 from bytelatent.models.ops import grouped
 from tests.helpers import column, debug_config, fit, logits_of, random_decoder

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from bytelatent.generation import compiled, continuous, decoding
-from bytelatent.models import slot_cache
+from bytelatent.models.caches import slot_cache
 from bytelatent.models.ops.kernels import varlen
 
 

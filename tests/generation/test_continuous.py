@@ -13,8 +13,8 @@ from bytelatent.generation import continuous
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.conversation import Conversation
 from bytelatent.generation.text_model import TextModel
-from bytelatent.models.masked_rows import MaskedRows
-from bytelatent.models.ranged_rows import RangedRows
+from bytelatent.models.caches.masked_rows import MaskedRows
+from bytelatent.models.caches.ranged_rows import RangedRows
 from tests.generation.gpu_path import take_the_gpu_path
 from tests.generation.models import KINDS, small_model
 from tests.helpers import logits_of

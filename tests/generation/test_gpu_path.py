@@ -12,7 +12,7 @@ from bytelatent.core.masks import MaskSpec
 from bytelatent.generation import decoding, denoising, speculation
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.rows import DecodingOptions
-from bytelatent.models import slot_cache
+from bytelatent.models.caches import slot_cache
 from bytelatent.models.ops import kernels
 from tests.generation.gpu_path import take_the_gpu_path
 from tests.generation.models import KINDS, small_model

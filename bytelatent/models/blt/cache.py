@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from bytelatent.core.transfers import to_device
-from bytelatent.models.cache import BatchCache, Cached
+from bytelatent.models.caches.cache import BatchCache, Cached
+from bytelatent.models.caches.slot_cache import new_stack_cache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.ops.kernels import Scores
-from bytelatent.models.slot_cache import new_stack_cache
 
 
 class PatchCache(BatchCache):

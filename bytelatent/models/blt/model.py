@@ -14,7 +14,7 @@ from bytelatent.models.blt.cache import PatchCache
 from bytelatent.models.blt.crossing import Pooling, Reading
 from bytelatent.models.blt.patcher import Patcher
 from bytelatent.models.blt.patching import Sample, entropy_of, hashes, offsets_in, patch_ends
-from bytelatent.models.cache import BatchCache, Cache
+from bytelatent.models.caches.cache import BatchCache, Cache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder, Result, Unit
 from bytelatent.models.flops import attention_flops, matmul_flops

@@ -13,7 +13,7 @@ from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import compute_weight
 from bytelatent.models.attention import KeysAndValues
 from bytelatent.models.attention_context import AttentionContext
-from bytelatent.models.cache import Cache
+from bytelatent.models.caches.cache import Cache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.decoder import Decoder, Result
 from bytelatent.models.feed_forward import FeedForward, TokenInfo

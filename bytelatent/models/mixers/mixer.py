@@ -11,7 +11,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.core.groups import Group
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.shards import compute_weight
-from bytelatent.models.cache import Cache
+from bytelatent.models.caches.cache import Cache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.splits import ContextSplit, TensorSplit
 

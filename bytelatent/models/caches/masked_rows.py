@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from bytelatent.core.transfers import to_device
-from bytelatent.models.cache import Cached, without_plans
+from bytelatent.models.caches.cache import Cached, without_plans
+from bytelatent.models.caches.prefixes import KeyTable, Prefix
+from bytelatent.models.caches.row_cache import RowCache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.ops.kernels import Attend, Scores, Sdpa
-from bytelatent.models.prefixes import KeyTable, Prefix
-from bytelatent.models.row_cache import RowCache
 
 # Unlike SDPA, it also returns the log of each softmax's denominator. It also reads its inputs as
 # if their last dimension were contiguous, without checking that.

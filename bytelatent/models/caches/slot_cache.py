@@ -10,7 +10,7 @@ from torch import Tensor
 
 from bytelatent.core.masks import MaskSpec
 from bytelatent.core.transfers import to_device
-from bytelatent.models.cache import Cached, KVCache, StackCache
+from bytelatent.models.caches.cache import Cached, KVCache, StackCache
 from bytelatent.models.config import ModelConfig
 from bytelatent.models.ops.kernels import Attend, FlexRanges, Scores, Varlen
 from bytelatent.models.ops.kernels.flex_ranges import FEWEST_KEYS

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map, tree_map_only
 
 from bytelatent.core.transfers import to_device
-from bytelatent.models.cache import Recurrence
+from bytelatent.models.caches.cache import Recurrence
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 
 from bytelatent.core.transfers import to_device
-from bytelatent.models.cache import Cache, Recurrence
-from bytelatent.models.prefixes import KeyTable, Page, Prefix
-from bytelatent.models.row_states import RowStates, gather_states
+from bytelatent.models.caches.cache import Cache, Recurrence
+from bytelatent.models.caches.prefixes import KeyTable, Page, Prefix
+from bytelatent.models.caches.row_states import RowStates, gather_states
 
 
 class RowCache(Cache):

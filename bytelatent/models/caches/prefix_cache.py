@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from bytelatent.core.transfers import to_device
-from bytelatent.models.cache import Cache, Cached, Recurrence, without_plans
+from bytelatent.models.caches.cache import Cache, Cached, Recurrence, without_plans
+from bytelatent.models.caches.prefixes import KeyTable, Page, Prefix
+from bytelatent.models.caches.row_states import RowStates, gather_states
 from bytelatent.models.ops.kernels import Attend, FlexRanges, Scores, Sdpa, Varlen
-from bytelatent.models.prefixes import KeyTable, Page, Prefix
-from bytelatent.models.row_states import RowStates, gather_states
 
 # Under a mask, short nodes attend together until they have this many tokens. More would pay for
 # too many scores that the mask then drops.

@@ -14,7 +14,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
-from bytelatent.models.row_states import RowStates
+from bytelatent.models.caches.row_states import RowStates
 
 
 @dataclass(frozen=True, eq=False)

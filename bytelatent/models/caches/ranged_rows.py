@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.transfers import to_device
+from bytelatent.models.caches.row_cache import RowCache
+from bytelatent.models.caches.slot_cache import SlotLayer
 from bytelatent.models.ops.kernels import Attend, FlexRanges, Scores, Varlen
 from bytelatent.models.ops.kernels.flex_ranges import FEWEST_KEYS
 from bytelatent.models.ops.kernels.scores import widen_heads
-from bytelatent.models.row_cache import RowCache
-from bytelatent.models.slot_cache import SlotLayer
 
 _ROWS_IN_A_TILE = 8
 

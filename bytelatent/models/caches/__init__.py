@@ -1,0 +1,1 @@
+"""What a model remembers of earlier tokens while it generates."""
