@@ -21,7 +21,8 @@ from bytelatent.models.config import ModelConfig
 from bytelatent.system.files import read_json, write_file, write_json
 from bytelatent.system.plugins import PluginRecord
 
-FORMAT_VERSION = 1
+# Version 2 has more keys in the model's config, and packs the lanes' counters in data.json.
+FORMAT_VERSION = 2
 RUNNING_AVERAGE = "optim.average"  # Its tensors are stored as those of a callback of this name.
 _STEP = "[0-9]" * 10
 _UNFINISHED = ".unfinished"
@@ -128,6 +129,8 @@ class Checkpoint:
         """`left_out` names files in its folder that are no part of it."""
         tokenizer.save(self.path / "tokenizer")
         write_json(self.path / "data.json", data)
+        # An export takes over the manifest of its origin, which may be of an earlier version.
+        manifest = manifest.model_copy(update={"format_version": FORMAT_VERSION})
         write_file(self.manifest_file, manifest.model_dump_json(indent=2))
         files = filter(Path.is_file, self.path.rglob("*"))
         others = [file for file in files if file.name not in (*shards, *left_out)]

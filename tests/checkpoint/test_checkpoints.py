@@ -130,7 +130,7 @@ def test_a_diverged_run_does_not_replace_its_good_checkpoints(tmp_path):
 
 def test_a_later_format_is_refused(newest):
     manifest = json.loads((newest / "manifest.json").read_text())
-    assert manifest["format_version"] == 1
+    assert manifest["format_version"] == 2
     (newest / "manifest.json").write_text(json.dumps(manifest | {"format_version": 99}))
     sign_again(newest)
     with pytest.raises(bl.UserError, match=r"version 99.*Upgrade"):
