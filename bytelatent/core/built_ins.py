@@ -139,8 +139,8 @@ def register_optimizer(name: str) -> Callable[[Registered], Registered]:
 def register_objective(name: str) -> Callable[[Registered], Registered]:
     """Decorates a subclass of `Objective`, which `objective.name` may then name.
 
-    It is built as `cls(**objective.options)`, and is also given any of `config`, `model_config`,
-    `tokenizer` and `seed` that its constructor names.
+    It is built as `cls(**objective.options)`, and is also given any of `model_config`, `tokenizer`
+    and `seed` that its constructor names.
     """
     return OBJECTIVES.register(name)
 

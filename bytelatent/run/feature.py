@@ -32,21 +32,11 @@ class Feature:
     alarms: ClassVar[Mapping[str, Alarm]] = {}
     """By the name of a metric."""
 
-    def adapt(self, model: Decoder, run: Preflight) -> None:
-        """Changes the whole model while it has no storage yet."""
-
-    def validations(self, run: Preflight) -> list[Validation]:
-        """What is measured on held-out data."""
-        return []
-
-    def validations_of_stored(
-        self, stored: Pretrained, run: RunConfig, source: Source, config: EvalConfig
-    ) -> list[Validation]:
-        """The same for apps.eval, which has only a checkpoint and the config in it."""
-        return []
-
     def check_validation(self, run: Preflight) -> None:
         """Reads the held-out data, or a bad record would show only at the first evaluation."""
+
+    def adapt(self, model: Decoder, run: Preflight) -> None:
+        """Changes the whole model while it has no storage yet."""
 
     def before_building(self, run: Preflight, world: World) -> Preflight:
         """Work that needs a device, and whose results the run's model depends on."""
@@ -84,6 +74,16 @@ class Feature:
 
     def callbacks(self, loop: Loop, run: Preflight) -> Iterable[Callback]:
         return ()
+
+    def validations(self, run: Preflight) -> list[Validation]:
+        """What is measured on held-out data."""
+        return []
+
+    def validations_of_stored(
+        self, stored: Pretrained, run: RunConfig, source: Source, config: EvalConfig
+    ) -> list[Validation]:
+        """The same for apps.eval, which has only a checkpoint and the config in it."""
+        return []
 
 
 def features_of(config: RunConfig) -> list[Feature]:
