@@ -158,7 +158,10 @@ class Translation:
         elif holds_text(RunConfig, ours):
             self.put(ours, self.text(key), key)
         else:
-            self.put(ours, as_number(self.theirs[key]), key)
+            match value := as_number(self.theirs[key]):
+                case [int() | float(), str(), *_] if self.table.prefix:  # a stray word after it
+                    raise self._mistake(key, "one number")
+            self.put(ours, value, key)
 
     def choose(self, ours: str, key: str, choices: Mapping[str, Any], default: str = "") -> Any:
         """`choices` turns their values into ours. Any other is unsupported."""

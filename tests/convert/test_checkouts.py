@@ -95,10 +95,13 @@ def test_a_scripts_model_has_as_many_parameters_as_the_published_one(script, con
     # The routers' selection biases are buffers, and transformers builds no MTP module.
     biases = sum(x.numel() for name, x in theirs.named_buffers() if "correction_bias" in name)
     without_mtp = ["model.mtp.depth=0", "model.mtp.loss_weight=null"]
-    model = converted(published(script), *without_mtp).model
-    if model.vocab_size is None:  # The script leaves it to the tokenizer.
-        model = model.model_copy(update={"vocab_size": config.vocab_size})
-    assert count_parameters(model) == theirs.num_parameters() + biases
+    ours = converted(published(script), *without_mtp)
+    # A run takes these from its tokenizer and its rows, if the script leaves them open.
+    sizes = {
+        "vocab_size": ours.model.vocab_size or config.vocab_size,
+        "max_seqlen": ours.model.max_seqlen or ours.data.seq_len,
+    }
+    assert count_parameters(ours.model.model_copy(update=sizes)) == theirs.num_parameters() + biases
 
 
 @pytest.mark.parametrize("recipe", [*SCRIPTS, *OTHER_RECIPES])

@@ -191,6 +191,7 @@ def test_flags_become_our_keys(script, flags, expected):
         ("--seed 1 $MORE", "MORE.*which flags this holds"),
         ("--min-lr 1,5", "--min-lr takes one number"),
         ("--swiglu 3", "--swiglu takes no value"),
+        ("--hidden-dropout 0.0 s", "--hidden-dropout takes one number"),
         ("--hidden-size 90", r"does not divide model\.dim=90"),
         ("\n --swiglu", "A command starts with --swiglu"),
     ],
@@ -256,6 +257,10 @@ def test_samples_are_counted_through_the_ramp_up(script, flags, expected):
     # The ramp takes 34 updates of 2 rows, 33 of 4 and 33 of 6.
     ramp = "--rampup-batch-size 2 2 400 --train-samples 1000"
     assert expected.items() <= script(f"{ramp} {flags}", "ignore=[train-iters]").items()
+
+
+def test_a_script_may_prepare_its_data_before_it_trains(script):
+    assert script(before="python preprocess_data.py --seq-length 64")["data.seq_len"] == 128
 
 
 def test_a_scripts_arguments_reach_its_command(script):

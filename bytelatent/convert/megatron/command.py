@@ -1,6 +1,7 @@
 """Finds the training command in a script, and translates its flags."""
 
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from bytelatent.convert.megatron import (
@@ -44,7 +45,7 @@ def translate(text: str, request: Request, job: Translation | None = None) -> Tr
         return t
     words = _training_command(script)
     start = next((n + 1 for n, word in enumerate(words) if word.endswith(".py")), 0)
-    program = words[start - 1].rpartition("/")[2] if start else ""
+    program = _program(words)
     if _OTHER_JOBS.search(program):
         raise UserError(f"{program} does not train a decoder, so there is no run to convert.")
     arguments, notes = words[start:], list[str]()
@@ -74,6 +75,11 @@ def translate(text: str, request: Request, job: Translation | None = None) -> Tr
     return t
 
 
+def _program(words: Sequence[str]) -> str:
+    """The name of the Python file that a command starts."""
+    return next((word.rpartition("/")[2] for word in words if word.endswith(".py")), "")
+
+
 def _notes_on(script: Script) -> list[str]:
     notes = []
     if script.unread:
@@ -93,6 +99,8 @@ def _name_what_is_lacking(t: Translation) -> None:
 
 def _training_command(script: Script) -> list[str]:
     found = {tuple(words) for words in script.commands if _SIGNS.search(" ".join(words))}
+    # A script may convert weights or tokenize data first, with some of the same flags.
+    found = {words for words in found if not _OTHER_JOBS.search(_program(words))} or found
     if len(found) > 1:
         raise UserError(f"The script has {len(found)} training commands. Keep one of them.")
     if not found:
