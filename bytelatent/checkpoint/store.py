@@ -16,7 +16,7 @@ from bytelatent.checkpoint.config import CheckpointConfig
 from bytelatent.core.errors import UserError
 from bytelatent.core.nested import look_up
 from bytelatent.data.config import TokenizerName
-from bytelatent.data.tokenizers import TEMPLATE_FILE, Tokenizer, load_tokenizer
+from bytelatent.data.tokenizers import TEMPLATE_FILE, ByteTokenizer, Tokenizer, load_tokenizer
 from bytelatent.models.config import ModelConfig
 from bytelatent.system.files import read_json, write_file, write_json
 from bytelatent.system.plugins import PluginRecord
@@ -102,6 +102,9 @@ class Checkpoint:
             ) from None
 
     def tokenizer(self) -> Tokenizer:
+        # Bytes need no file, so loading them reads none. A chat model of bytes still has this one.
+        if self.manifest.tokenizer == "bytes" and self.template_file.exists():
+            return ByteTokenizer({TEMPLATE_FILE: self.template_file.read_bytes()})
         return load_tokenizer(self.manifest.tokenizer, self.path / "tokenizer")
 
     @property

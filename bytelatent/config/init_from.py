@@ -142,7 +142,8 @@ def _vocab_size(
 
 
 def starting_tokenizer(config: RunConfig) -> Tokenizer | None:
-    """That of a PEFT adapter that a new run starts from, which data.tokenizer cannot spell out."""
+    """That of a new run's start, where data.tokenizer cannot spell it out: a PEFT adapter's, or
+    bytes with a chat template."""
     if not config.init_from:
         return None
     start = locate(config.init_from)
@@ -150,7 +151,8 @@ def starting_tokenizer(config: RunConfig) -> Tokenizer | None:
         return None
     if config.lora.load and (loaded := locate(config.lora.load)).open_tokenizer:
         start = loaded
-    return start.tokenizer if start.open_tokenizer else None
+    is_a_chat_model_of_bytes = config.data.tokenizer.name == "bytes" and start.chat_template
+    return start.tokenizer if start.open_tokenizer or is_a_chat_model_of_bytes else None
 
 
 def _may_go_on(saved: Manifest, origin: str) -> bool:

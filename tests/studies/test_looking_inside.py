@@ -112,8 +112,10 @@ def test_a_branch_shows_its_own_steps_and_its_parents(shown, parent, tmp_path):
     assert shown(tmp_path, 8) == shown(parent, 8)
 
 
-def test_examples_are_shown_with_their_places(shown, tmp_path):
+@pytest.mark.parametrize("tokenizer", ["tiktoken", "bytes"])
+def test_examples_are_shown_with_their_places(tokenizer, shown, tmp_path):
     settings = ["+experiment=sft", "+scale=tiny", "steps=3", "eval=none", f"dump_dir={tmp_path}"]
+    settings += [f"data.tokenizer.name={tokenizer}"]
     assert_shows(shown, tmp_path, fit_and_see(bl.load_config([*settings, "eval.enabled=false"])))
     assert ", line " in shown(tmp_path, 2)[0]["documents"][0]["document"]
 
