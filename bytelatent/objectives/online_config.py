@@ -255,7 +255,10 @@ class GrpoConfig(PolicyGradientConfig):
         if self.whiten_over != "group" and not self.whiten:
             raise ValueError("objective.whiten_over needs objective.whiten=true.")
         if self.loss == "cispo" and self.changed_keys({"clip", "clip_high"}):
-            raise ValueError("cispo does not clip. Its bound is objective.ratio_cap.")
+            raise ValueError(
+                "cispo does not clip. Its bound is objective.ratio_cap. "
+                "Set objective.clip=0.2 and objective.clip_high=null, which are the defaults."
+            )
         if self.loss != "cispo" and self.changed_keys({"ratio_cap"}):
             raise ValueError("objective.ratio_cap needs objective.loss=cispo.")
         if self.importance_sampling.changed_keys() and not self.needs_sampler_log_probs:

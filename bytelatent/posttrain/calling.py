@@ -12,7 +12,8 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any, NamedTuple, NoReturn
+from types import FrameType
+from typing import Any, NamedTuple
 
 from bytelatent.objectives.online_config import CallingConfig
 
@@ -20,6 +21,10 @@ Call = Callable[[], Any]
 
 # An event loop that takes longer than this to do nothing is held by a call that never awaits.
 _SECONDS_OF_A_STUCK_LOOP = 1.0
+# A user's own code can raise anything. Ctrl-C is the one that must get through.
+_ERRORS = (Exception, SystemExit, asyncio.CancelledError)
+# The outcome of a call that was given up because another had failed.
+UNFINISHED = object()
 
 
 class Failure(NamedTuple):
@@ -50,7 +55,7 @@ def call_all(
 ) -> list[Any]:
     """What each returns, awaited if need be, or its `Failure`.
 
-    With `stops_at_failure`, one failure stands for all the calls that have not yet finished.
+    With `stops_at_failure`, the first failure leaves the calls that are still to come `UNFINISHED`.
     """
     seconds = config.timeout_seconds
     if (config.concurrency or 1) == 1 and threading.current_thread() is threading.main_thread():
@@ -60,17 +65,19 @@ def call_all(
         outcomes = _at_once(starts, config.concurrency or 1, seconds, stops_at_failure)
 
     # So far, an async function has only made its coroutine.
-    awaited = {number: each for number, each in outcomes.items() if inspect.isawaitable(each)}
-    starts = {number: partial(_on_the_loop, each) for number, each in awaited.items()}
-    outcomes |= _at_once(starts, config.concurrency or len(starts), seconds, stops_at_failure)
-    if awaited and any(isinstance(outcomes[number], Failure) for number in awaited):
-        _replace_loop_if_stuck()
+    awaitables = {number: each for number, each in outcomes.items() if inspect.isawaitable(each)}
+    outcomes = {number: each for number, each in outcomes.items() if number not in awaitables}
 
-    failure = next((each for each in outcomes.values() if isinstance(each, Failure)), None)
-    for number, each in awaited.items():
-        if outcomes[number] is each:
-            del outcomes[number]
-    return [outcomes.get(number, failure) for number in range(len(calls))]
+    def start_awaiting(number: int) -> Future[Any]:
+        return _on_the_loop(awaitables.pop(number))
+
+    if not (stops_at_failure and any(isinstance(each, Failure) for each in outcomes.values())):
+        starts = {number: partial(start_awaiting, number) for number in awaitables}
+        outcomes |= _at_once(starts, config.concurrency or len(starts), seconds, stops_at_failure)
+    for never_started in awaitables.values():
+        if inspect.iscoroutine(never_started):
+            never_started.close()  # Python would warn of each, and bury the error.
+    return [outcomes.get(number, UNFINISHED) for number in range(len(calls))]
 
 
 def _in_turn(calls: Sequence[Call], seconds: float, stops_at_failure: bool) -> dict[int, Any]:
@@ -89,23 +96,31 @@ def _in_turn(calls: Sequence[Call], seconds: float, stops_at_failure: bool) -> d
 
 @contextmanager
 def _alarm_after(seconds: float) -> Iterator[None]:
-    def ring(*signal_and_frame: object) -> NoReturn:
-        raise _TimeIsUp
+    """A call may set a shorter alarm of its own. That goes to the handler that it expects."""
+    deadline = time.monotonic() + seconds
+    earlier_handler = signal.getsignal(signal.SIGALRM)
 
-    earlier_handler = signal.signal(signal.SIGALRM, ring)
+    def ring(number: int, frame: FrameType | None) -> None:
+        if time.monotonic() < deadline and callable(earlier_handler):
+            earlier_handler(number, frame)
+        else:
+            raise _TimeIsUp
+
+    signal.signal(signal.SIGALRM, ring)
     # It rings again and again, in case a bare `except` swallows it.
     earlier_timer = signal.setitimer(signal.ITIMER_REAL, seconds, 1.0)
     try:
         yield
     finally:
         signal.setitimer(signal.ITIMER_REAL, *earlier_timer)
-        signal.signal(signal.SIGALRM, earlier_handler or signal.SIG_DFL)
+        if signal.getsignal(signal.SIGALRM) is ring:  # One that the call has installed stays.
+            signal.signal(signal.SIGALRM, earlier_handler or signal.SIG_DFL)
 
 
 def _attempt(call: Call) -> Any:
     try:
         return call()
-    except (Exception, SystemExit) as error:  # A user's own code can raise anything.
+    except _ERRORS as error:
         return Failure.of(error)
 
 
@@ -130,8 +145,9 @@ def _at_once(
             if future.done():
                 outcomes[number] = future.result()
             elif time.monotonic() >= deadline:
-                future.cancel()
                 outcomes[number] = Failure.of_timeout(seconds)
+                if future.cancel():  # Only a coroutine can be.
+                    _replace_loop_if_stuck()
             else:
                 continue
             del running[future]
@@ -153,7 +169,7 @@ def _on_the_loop(awaitable: Awaitable[Any]) -> Future[Any]:
     async def attempt() -> Any:
         try:
             return await awaitable
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except _ERRORS as error:
             return Failure.of(error)
 
     return asyncio.run_coroutine_threadsafe(attempt(), _event_loop(os.getpid()))

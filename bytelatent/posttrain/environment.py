@@ -17,7 +17,7 @@ class Environment:
     """
 
     stop: Sequence[str] = ()
-    """Strings that end a turn, as the tokenizer's end tokens do. They stay in its text."""
+    """Strings that end a turn, and stay in its text. It is read from the class."""
 
     def __init__(self, prompt: str | Sequence[Message], record: Mapping[str, Any]) -> None:
         self.prompt = prompt

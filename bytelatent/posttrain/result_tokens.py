@@ -4,8 +4,9 @@ Rendering the whole conversation again would tokenize the model's words anew, an
 rewrite earlier turns. So the results are rendered behind a stand-in for the model's turn.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from os.path import commonprefix
+from typing import Any
 
 from bytelatent.core.errors import UserError
 from bytelatent.data.chat import ChatRenderer, Message
@@ -16,7 +17,12 @@ _CALL_ID = "call00000"  # Mistral's template insists on nine letters and digits.
 
 
 def tokens_between_turns(
-    tokenizer: Tokenizer, results: Sequence[Message], thinking: bool | None, has_terminator: bool
+    tokenizer: Tokenizer,
+    results: Sequence[Message],
+    thinking: bool | None,
+    has_terminator: bool,
+    tools: Any = None,
+    variables: Mapping[str, Any] | None = None,
 ) -> list[int]:
     """Up to the opening of the next turn. `has_terminator`: the model has written its own."""
 
@@ -28,7 +34,7 @@ def tokens_between_turns(
             turn = {"role": "assistant", "content": "", "tool_calls": [call]}
             messages = [{"tool_call_id": _CALL_ID, **each} for each in messages]
         conversation = [{"role": "user", "content": "Hi"}, turn, *messages]
-        return ChatRenderer(tokenizer, conversation, None, thinking).prompt_tokens()
+        return ChatRenderer(tokenizer, conversation, tools, thinking, variables).prompt_tokens()
 
     as_call = False
     try:

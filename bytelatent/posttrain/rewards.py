@@ -4,6 +4,7 @@ import inspect
 import math
 import runpy
 from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -82,7 +83,9 @@ class Reward:
 
     def call_for(self, question: Question, text: str, turns: Sequence[Message]) -> Call:
         extras = {"turns": turns} if self.wants_turns else {}
-        return partial(self.function, question.prompt, text, question.record, **extras)
+        # A group shares these, and a reward may change them, as by appending the reply to the chat.
+        prompt, record = deepcopy((question.prompt, question.record))
+        return partial(self.function, prompt, text, record, **extras)
 
 
 def fault_of(outcome: Any, may_abstain: bool = True) -> str | None:

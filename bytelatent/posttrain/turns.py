@@ -14,6 +14,8 @@ from typing import Any
 from bytelatent.core.errors import UserError
 from bytelatent.core.seeds import derive_seed
 from bytelatent.data.chat.messages import Message, is_message
+from bytelatent.data.examples import shapes
+from bytelatent.data.examples.shapes import Chat
 from bytelatent.generation.config import Sampling
 from bytelatent.generation.text_model import TextModel
 from bytelatent.objectives.online_config import EnvironmentConfig
@@ -100,7 +102,9 @@ def complete_in_turns(
     model all sample it, and the first of them alone holds its environment.
     """
     kind = environment_class(config)
-    sampling = sampling.model_copy(update={"stop": list(kind.stop)})
+    # Decoding leaves special tokens out of a text, so those are watched for by their ids.
+    special_stops = [id_ for id_, each in model.tokenizer.specials.items() if each in kind.stop]
+    sampling = sampling.model_copy(update={"stop": list(kind.stop), "end_tokens": special_stops})
     episodes = [_Episode(order) for order in orders[world.data_rank :: world.layout.data]]
     host = _Host(config, model, sampling.max_new_tokens)
     try:
@@ -132,10 +136,13 @@ def _sample_turns(
     limits = [sampling.max_new_tokens - len(each.tokens) for each in going]
     prompts = [each.order.tokens + each.tokens for each in going]
     seeds = [each.next_seed for each in going]
+    # In training all of a prompt fits. An evaluation with a shorter context cuts it, and warns.
     rows = model.go_on(prompts, sampling, seeds, limits=limits, with_log_probs=with_log_probs)
-    for episode, prompt, row in zip(going, prompts, rows, strict=True):
-        assert len(row.prompt) == len(prompt), "the trainer would see more than the sampler did"
-        episode.add_turn(completion_of(row, with_log_probs))
+    for episode, row in zip(going, rows, strict=True):
+        turn = completion_of(row, with_log_probs)
+        if row.end_token is not None and row.end_token in sampling.end_tokens:
+            turn = turn._replace(text=turn.text + model.tokenizer.specials[row.end_token])
+        episode.add_turn(turn)
 
 
 @dataclass
@@ -148,21 +155,25 @@ class _Host:
     environments: list[Environment] = field(default_factory=list)
 
     def open(self, kind: type[Environment], episodes: Sequence[_Episode]) -> None:
-        # Each gets copies, since a group shares its record and an environment may change it.
-        calls = [
-            partial(
-                kind, *deepcopy((each.task["prompt"], each.task["record"])), **self.config.options
-            )
-            for each in episodes
-        ]
+        def build(task: Mapping[str, Any]) -> Environment:
+            # Each gets copies, since it may change what it would share with the others.
+            options = deepcopy(self.config.options)
+            return kind(deepcopy(task["prompt"]), deepcopy(task["record"]), **options)
+
+        calls = [partial(build, episode.task) for episode in episodes]
         outcomes = call_all(calls, self.config, stops_at_failure=True)
-        self.environments = [each for each in outcomes if not isinstance(each, Failure)]
+        self.environments = [each for each in outcomes if isinstance(each, Environment)]
         for episode, outcome in zip(episodes, outcomes, strict=True):
             if isinstance(outcome, Failure):
                 raise UserError(
                     f"The environment {self.config.name} {outcome.description} when it was built "
                     f"for {episode.task['place']}. Mend it, and run the command again."
                 )
+        if any(set(each.stop) != set(kind.stop) for each in self.environments):
+            raise UserError(
+                f"The environment {self.config.name} sets `stop` when it is built. Turns are "
+                "sampled together, and all end at the same strings. Set `stop` on the class."
+            )
 
     def answer(self, episodes: Sequence[_Episode]) -> None:
         going = [number for number, each in enumerate(episodes) if not each.is_over]
@@ -226,7 +237,13 @@ class _Host:
         if is_text and not (is_chat and has_terminator):
             return tokenizer.encode(messages[0]["content"]), messages
         thinking = self.model.reading.get("enable_thinking")
-        return tokens_between_turns(tokenizer, messages, thinking, has_terminator), messages
+        # The record's tools and variables choose the template and its wording, as for the prompt.
+        chat = shapes.prompt(episode.task["record"], as_chat=True)
+        tools, variables = (chat.tools, chat.variables) if isinstance(chat, Chat) else (None, None)
+        tokens = tokens_between_turns(
+            tokenizer, messages, thinking, has_terminator, tools, variables
+        )
+        return tokens, messages
 
 
 @cache

@@ -10,7 +10,7 @@ from bytelatent.core.errors import UserError
 from bytelatent.generation.text_model import TextModel
 from bytelatent.objectives.online_config import PENALTIES, Online
 from bytelatent.parallel.world import World
-from bytelatent.posttrain.calling import call_all
+from bytelatent.posttrain.calling import UNFINISHED, call_all
 from bytelatent.posttrain.environment import gives_reward
 from bytelatent.posttrain.judging import outcome_rewards
 from bytelatent.posttrain.rewards import Question, Reward, fault_of
@@ -86,6 +86,8 @@ class Judge:
         ]
 
     def _opinion(self, function: Reward, outcome: Any, case: Case) -> Opinion:
+        if outcome is UNFINISHED:  # The call that failed is among the others, and ends the run.
+            return Opinion(None)
         if fault := fault_of(outcome, function.may_abstain):
             return self._failed(f"The reward function {function.title} {fault}", case)
         return Opinion(None if outcome is None else float(outcome))

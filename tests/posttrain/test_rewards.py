@@ -21,7 +21,7 @@ from tests.helpers import on_ranks
 from tests.posttrain.runs import source, tiny
 
 PLUGIN = """
-import time
+import asyncio, time
 import bytelatent as bl
 
 @bl.register_reward("spread")
@@ -39,6 +39,16 @@ def fragile(prompt, completion, record):
     if record.get("fault") == "hangs":
         time.sleep(3600)
     return 2
+
+@bl.register_reward("patient")
+async def patient(prompt, completion, record):
+    await asyncio.sleep(0.01 if record.get("fault") else 3600)
+    raise OSError("the judge is away")
+
+@bl.register_reward("meddling")
+def meddling(prompt, completion, record):
+    prompt.append({"role": "assistant", "content": completion})
+    return len(prompt) + record["tests"].pop()
 """
 
 
@@ -110,6 +120,46 @@ def first_rows(configs):
     return list(map(first_row, configs))
 
 
+def test_the_call_that_failed_is_named_and_not_one_that_was_under_way(tmp_path):
+    records = [{"prompt": "a"}, {"prompt": "b", "fault": "raises"}]
+    error = first_row(config_of(tmp_path, "objective.reward.functions=[patient]", records))
+    assert re.search("patient raised OSError.*records.jsonl, line 2", error)
+    error = first_row(config_of(tmp_path, "objective.reward.functions=[silent,fragile]", records))
+    assert re.search("fragile raised OSError.*records.jsonl, line 2", error)
+
+
+def test_a_reward_that_changes_its_arguments_changes_no_other_calls(tmp_path):
+    chat = [{"role": "user", "content": "Hi"}]
+    records = [{"prompt": chat, "tests": [10]}] * 2
+    row = first_row(config_of(tmp_path, "objective.reward.functions=[meddling]", records))
+    assert row["reward"] == 12
+    assert read_rows(tmp_path / "run/rollouts.jsonl")[0]["prompt"] == chat
+
+
+def test_a_reward_keeps_its_own_alarm():
+    """Graders of maths and code bound their time in this way, with a handler that is set once."""
+
+    def give_up(*_):
+        raise TimeoutError
+
+    def install():
+        signal.signal(signal.SIGALRM, give_up)
+
+    def grade():
+        try:
+            signal.setitimer(signal.ITIMER_REAL, 0.01)
+            spins()
+        except TimeoutError:
+            return 0
+
+    handler = signal.getsignal(signal.SIGALRM)
+    try:
+        assert call_all([install, grade, grade], CallingConfig()) == [None, 0, 0]
+        assert call_all([spins], CallingConfig(timeout_seconds=0.01)) == [Failure.of_timeout(0.01)]
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+
+
 def spins():
     while True:
         pass
@@ -147,9 +197,8 @@ def test_async_calls_work_again_after_one_has_blocked_their_loop():
     async def blocks():
         release.wait()
 
-    config = CallingConfig(timeout_seconds=0.3)
-    assert call_all([blocks], config) == [Failure.of_timeout(0.3)]
-    assert call_all([partial(gives, 2)], config) == [2]
+    config = CallingConfig(timeout_seconds=0.3, concurrency=1)
+    assert call_all([blocks, partial(gives, 2)], config) == [Failure.of_timeout(0.3), 2]
     release.set()
 
 
@@ -199,6 +248,7 @@ def test_a_stored_run_is_validated_by_its_rewards_only_if_their_file_is_named(tm
         ("reward={functions:[spread],options:{spread:{base:2}}}", "does not fit spread"),
         ("environment.name=shell", "no environment is registered as shell"),
         ("environment.max_turns=2", "needs objective.environment.name"),
+        ("loss=cispo objective.clip_high=0.28", "objective.clip_high=null"),
         ("ratio_cap=2", "needs objective.loss=cispo"),
         ("importance_sampling.max=2", "need objective.importance_sampling.mode"),
     ],
