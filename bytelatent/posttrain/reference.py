@@ -3,9 +3,8 @@
 import gc
 import logging
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import torch
@@ -19,6 +18,7 @@ from bytelatent.core.transfers import to_device
 from bytelatent.data.examples.loader import PlannedRows
 from bytelatent.data.examples.plan import Key, Plan
 from bytelatent.parallel.world import World
+from bytelatent.posttrain.annotated import AnnotatedSource
 from bytelatent.system.files import replacing
 
 logger = logging.getLogger(__name__)
@@ -39,24 +39,12 @@ def with_reference(batch: Batch, scores: Tensor) -> Batch:
     return replace(batch, extras=batch.extras | {"reference": spread})
 
 
-@dataclass(frozen=True)
-class WithReference:
-    source: BatchSource
-    score: Scorer
+def scored_by(score: Scorer, source: BatchSource) -> BatchSource:
+    def annotate(batches: Sequence[Batch]) -> list[Batch]:
+        scores = score(batches)
+        return list(batches if scores is None else map(with_reference, batches, scores))
 
-    def next_update(self) -> list[Batch]:
-        batches = self.source.next_update()
-        scores = self.score(batches)
-        return batches if scores is None else list(map(with_reference, batches, scores))
-
-    def state(self) -> dict[str, Any]:
-        return self.source.state()
-
-    def statistics(self) -> dict[str, float]:
-        return self.source.statistics()
-
-    def close(self) -> None:
-        self.source.close()
+    return AnnotatedSource(source, annotate)
 
 
 def cached_scorer(

@@ -2,8 +2,10 @@
 
 import logging
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from itertools import islice
 from typing import Any
 
 from bytelatent.core.seeds import derive_seed
@@ -49,6 +51,8 @@ class RolloutQueue:
     seed: int
     ahead: int = 0
     _lots: deque[Lot] = field(default_factory=deque)
+    _taken: list[Lot] = field(default_factory=list)
+    """By the rollout that is in the making."""
 
     def take(self, sampler: Sampler) -> tuple[Lot, list[Completion]]:
         """Collective. The oldest lot, with the completions of each of its prompts in turn."""
@@ -56,14 +60,37 @@ class RolloutQueue:
             rows = self.cursor.take(self.prompts_in_a_lot)
             plan, as_chat = self.cursor.plan, self.prompts_as_chat
             self._lots.append(Lot({row: question_in(plan, row, as_chat) for row in rows}))
-        for lot in self._lots:
-            if lot.promise is None:
-                lot.promise = sampler.start(self._orders(lot))
-                lot.age = 0
+        due = [lot for lot in islice(self._lots, self.ahead + 1) if lot.promise is None]
+        if lost := sum(lot.age > 0 for lot in due):
+            logger.warning(
+                "%d rollout(s) that were under way are sampled anew, by newer weights.", lost
+            )
+        for lot in due:
+            lot.promise = sampler.start(self._orders(lot))
+            lot.age = 0
         oldest = self._lots[0]
         assert oldest.promise is not None
         completions = oldest.promise.result()
-        return self._lots.popleft(), completions
+        self._taken.append(self._lots.popleft())
+        return oldest, completions
+
+    @contextmanager
+    def taking_back_on_error(self) -> Iterator[None]:
+        """So that a step which is interrupted, and then tried again, has the same lots."""
+        try:
+            yield
+        except BaseException:
+            self._lots.extendleft(reversed(self._taken))
+            self._drop_failed()
+            raise
+        finally:
+            self._taken.clear()
+
+    def drop_unfinished(self) -> None:
+        """For a sampler that closes, and will never deliver those. Their prompts stay."""
+        for lot in self._lots:
+            if lot.promise and lot.promise.completions is None:
+                lot.promise = None
 
     def note_update(self) -> None:
         for lot in self._lots:
@@ -91,10 +118,17 @@ class RolloutQueue:
             if each["completions"] is not None and each["settings"] == self._settings:
                 lot.promise = Fulfilled([Completion(*fields) for fields in each["completions"]])
             self._lots.append(lot)
-        if lost := sum(lot.promise is None for lot in self._lots):
-            logger.warning(
-                "%d rollout(s) that were under way are sampled anew, by newer weights.", lost
-            )
+        self._drop_failed()
+
+    def _drop_failed(self) -> None:
+        """A failure of an environment's reward stays with its completion, and would end the run
+        at every try, even after its cause has gone."""
+        if self.config.reward.on_error != "stop":
+            return
+        for lot in self._lots:
+            completions = (lot.promise and lot.promise.completions) or []
+            if any(each.episode and each.episode["reward_failure"] for each in completions):
+                lot.promise = None
 
     @property
     def _settings(self) -> list[Any]:

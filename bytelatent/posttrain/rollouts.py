@@ -86,7 +86,8 @@ class Rollouts:
 
     def next_update(self) -> list[Batch]:
         if self._is_used_up:
-            self.samples, self.updates = self._roll_out(), 0
+            with self._queue.taking_back_on_error():
+                self.samples, self.updates = self._roll_out(), 0
         start = self.updates % self.config.rollout.minibatches * self._per_update
         self.updates += 1
         self._queue.note_update()
@@ -111,6 +112,7 @@ class Rollouts:
 
     def close(self) -> None:
         self.sample.close()
+        self._queue.drop_unfinished()
 
     @property
     def _per_update(self) -> int:

@@ -55,7 +55,11 @@ Completer = Callable[[TextModel, World, Sampling, Sequence[Order]], list[Complet
 
 
 class Promise(Protocol):
-    """Of completions that may still be under way. Both methods are collective."""
+    """Of completions that may still be under way. The two results are collective."""
+
+    @property
+    def completions(self) -> list[Completion] | None:
+        """Those that have been collected already."""
 
     def result(self) -> list[Completion]: ...
 

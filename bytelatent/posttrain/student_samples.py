@@ -38,10 +38,12 @@ class StudentSamples:
     sampled_share: float = 0.0
     """Of the last update's rows."""
     shown: list[Row] = field(default_factory=list)
+    _waiting: range | None = None
+    """The rows of an update whose sampling was interrupted."""
 
     def next_update(self) -> list[Batch]:
         cursor, collate = self.rows.cursor, self.rows.collate
-        numbers = cursor.take(collate.config.rows_per_update)
+        self._waiting = numbers = self._waiting or cursor.take(collate.config.rows_per_update)
         coin = random.Random(derive_seed(self.seed, "on policy", numbers.start))
         samples = self._sample_replies(numbers) if coin.random() < self.config.on_policy else {}
         self.sampled_share = len(samples) / len(numbers)
@@ -52,6 +54,7 @@ class StudentSamples:
             [example] = [samples[number]] if is_sampled else cursor.plan.examples_of(number)
             flags = [float(is_sampled)] * int(example.is_scored.sum())
             examples[number] = [example.with_scores({IS_SAMPLED: flags})]
+        self._waiting = None
         return collate(examples)
 
     def state(self) -> dict[str, Any]:

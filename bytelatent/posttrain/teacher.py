@@ -5,15 +5,15 @@ logits of both models, one chunk at a time.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, cast
+from dataclasses import replace
+from typing import cast
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from bytelatent.core.batch import Batch, SoftTargets
 from bytelatent.core.precision import to_compute_dtype
-from bytelatent.core.protocols import BatchSource, Head, Reading
+from bytelatent.core.protocols import Head, Reading
 from bytelatent.models.head import VocabularyHead
 
 # Runs the teacher on batches, and returns what is read of each. None on a pipeline's ranks that do
@@ -74,21 +74,3 @@ class Teacher:
             softcap=head.vocabulary.softcap,
             vocab_size=min(self._own_size, self._student_size),
         )
-
-
-@dataclass(frozen=True)
-class WithTeacher:
-    source: BatchSource
-    teacher: Teacher
-
-    def next_update(self) -> list[Batch]:
-        return self.teacher.teach(self.source.next_update())
-
-    def state(self) -> dict[str, Any]:
-        return self.source.state()
-
-    def statistics(self) -> dict[str, float]:
-        return self.source.statistics()
-
-    def close(self) -> None:
-        self.source.close()

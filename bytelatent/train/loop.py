@@ -97,8 +97,8 @@ class Loop:
 
     @property
     def holds_batches(self) -> bool:
-        """Of a step that was interrupted."""
-        return bool(self._batches)
+        """Of a step that was interrupted. A source that works on its batches may hold them."""
+        return bool(self._batches) or getattr(self.source, "holds_batches", False)
 
     def data_state(self) -> dict[str, Any]:
         """Collective. What all ranks together have consumed."""

@@ -9,16 +9,17 @@ import torch
 import transformers
 
 import bytelatent as bl
+from bytelatent.config.layouts import changed
 from bytelatent.core.registry import recording_registrations
 from bytelatent.data.chat.renderer import with_template
 from bytelatent.data.tokenizers import ByteTokenizer, download_tokenizer, load_tokenizer
 from bytelatent.posttrain.result_tokens import tokens_between_turns
 from bytelatent.system.files import read_rows
 from tests.helpers import ROOT, as_witness, column, fit, on_ranks, run_app, saved_steps
-from tests.posttrain.runs import QUIET, tiny
+from tests.posttrain.runs import QUIET, source, tiny
 
 PLUGIN = """
-import asyncio
+import asyncio, os
 import bytelatent as bl
 
 @bl.register_environment("partner")
@@ -28,6 +29,8 @@ class Partner(bl.Environment):
     def __init__(self, prompt, record, way="text"):
         super().__init__(prompt, record)
         self.way, self.heard = way, []
+        if way == "own_stop":
+            self.stop = ["a"]
 
     async def step(self, text):
         self.heard.append(text)
@@ -42,7 +45,23 @@ class Partner(bl.Environment):
 
     def reward(self, completion):
         assert completion.startswith("\\n".join(self.heard))
+        if "JUDGE_IS_AWAY" in os.environ:
+            raise OSError
         return sum(map(ord, completion)) % 3
+
+@bl.register_environment("clerk")
+class Clerk(bl.Environment):
+    stop = ["<|begin_of_text|>"]
+
+    def __init__(self, prompt, record, answers):
+        super().__init__(prompt, record)
+        self.answers = answers
+
+    def step(self, text):
+        return [{"role": "tool", "content": self.answers.pop()}] if self.answers else None
+
+    def reward(self, completion):
+        return completion.count("<|begin_of_text|>")
 """
 STUCK_AND_INTERRUPTED = """
 import itertools, os, signal, time
@@ -132,9 +151,36 @@ def test_a_failing_step_becomes_its_result(way, result, base, tmp_path):
     assert turns[1] == {"role": "tool", "content": result}
 
 
-def test_a_step_that_returns_something_else_ends_the_run(base, tmp_path):
-    with pytest.raises(bl.UserError, match=r"partner returned 7 from `step` for .*line"):
-        fit(config_of(tmp_path, f"init_from={base} objective.environment.options.way=number"))
+@pytest.mark.parametrize(
+    ("way", "message"),
+    [("number", "partner returned 7 from `step` for .*line"), ("own_stop", "on the class")],
+)
+def test_a_mistake_in_an_environment_ends_the_run(way, message, base, tmp_path):
+    with pytest.raises(bl.UserError, match=message):
+        fit(config_of(tmp_path, f"init_from={base} objective.environment.options.way={way}"))
+
+
+def test_validation_in_a_shorter_context_cuts_earlier_turns(base, tmp_path, capsys):
+    settings = f"init_from={base} steps=1 eval.generator.max_seqlen=16 eval.validation.max_steps=2"
+    run = bl.Trainer(config_of(tmp_path, settings)).fit()
+    assert "turns" in set(run.evals["metric"])
+    assert "Cutting" in capsys.readouterr().out
+
+
+def test_a_special_token_ends_a_turn_and_the_next_opens_as_the_record_asks(tmp_path):
+    template = "{% for m in messages %}{{ m.content }}|{% endfor %}{{ tools | length }}{{ mood }}"
+    (tmp_path / "chat.jinja").write_text(template)
+    record = {"messages": [{"role": "user", "content": "Hi"}], "tools": [{"name": "add"}]}
+    record["chat_template_kwargs"] = {"mood": "!"}
+    settings = f"{source(tmp_path, [record] * 2)} data.chat_template={tmp_path}/chat.jinja"
+    settings += " objective.environment.name=clerk objective.environment.options={answers:[ok]}"
+    settings += " model.n_layers=1 model.logit_bias=true"
+    with bl.Trainer(config_of(tmp_path, settings)) as trainer:
+        trainer.model.logit_bias.data[ByteTokenizer.bos_id] = 100
+        row = trainer.step()
+    expected = [ByteTokenizer.bos_id, *ByteTokenizer({}).encode("|ok|1!"), ByteTokenizer.bos_id]
+    assert [sample.completion for sample in trainer._loop.source.samples] == [expected] * 8
+    assert row["reward"] == 2
 
 
 def test_results_are_spelt_as_transformers_spells_the_whole_chat():
@@ -200,6 +246,28 @@ def test_staleness_is_bounded_and_a_stale_run_resumes_exactly(stale, base, tmp_p
     config = config_of(tmp_path, f"init_from={base} {STALE} stop.every_steps=3")
     fit_each([config] * 3)
     assert curve(config) == curve(stale)
+
+
+def test_a_failed_reward_that_was_saved_does_not_end_every_resume(base, tmp_path, monkeypatch):
+    config = config_of(tmp_path, f"init_from={base} objective.max_staleness=1 steps=3")
+    config = changed(config, {"checkpoint.dump.every": 1})
+    with bl.Trainer(config) as trainer:
+        trainer.step()
+        monkeypatch.setenv("JUDGE_IS_AWAY", "yes")
+        trainer.step()
+        with pytest.raises(bl.UserError, match="environment partner raised OSError"):
+            trainer.step()
+    monkeypatch.delenv("JUDGE_IS_AWAY")
+    fit(config)
+    assert column(tmp_path / "run", "staleness") == [0, 1, 0]
+
+
+@pytest.mark.slow
+def test_a_trainer_goes_on_after_it_has_closed_its_sampling_job(base, tmp_path):
+    settings = f"init_from={base} objective.max_staleness=1 objective.rollout.gpus=1 steps=2"
+    with bl.Trainer(config_of(tmp_path, settings)) as trainer:
+        trainer.step()
+    assert list(trainer.fit().metrics["examples"]) == [4, 6]
 
 
 @pytest.mark.slow

@@ -17,8 +17,9 @@ from bytelatent.models.decoder import Decoder
 from bytelatent.objectives.next_token import NextToken
 from bytelatent.parallel.passes import parallelize
 from bytelatent.parallel.world import World
+from bytelatent.posttrain.annotated import AnnotatedSource
 from bytelatent.posttrain.student_samples import SampleLog, StudentSamples
-from bytelatent.posttrain.teacher import Teacher, WithTeacher
+from bytelatent.posttrain.teacher import Teacher
 from bytelatent.pretrained.base import Pretrained
 from bytelatent.run.distillation.layouts import teacher_pipeline
 from bytelatent.run.distillation.resolving import section_of, teacher_of
@@ -73,10 +74,10 @@ class Distilling(Feature):
             sampler = build_sampler(run, objective.rollout.as_rollout(), model, world)
             tokenizer = run.corpus.tokenizer
             source = StudentSamples(objective, source, sampler, tokenizer, run.config.seed)
-        return WithTeacher(source, build_teacher(run, model.vocab_size, world))
+        return AnnotatedSource(source, build_teacher(run, model.vocab_size, world).teach)
 
     def callbacks(self, loop: Loop, run: Preflight) -> Iterable[Callback]:
-        assert isinstance(loop.source, WithTeacher)
+        assert isinstance(loop.source, AnnotatedSource)
         if loop.world.is_main and isinstance(samples := loop.source.source, StudentSamples):
             yield SampleLog(samples, run.config.logging.freq, run.folder.rollouts)
 

@@ -3,8 +3,8 @@
 from bytelatent.config.schema import RunConfig
 from bytelatent.core.built_ins import STAND_INS
 from bytelatent.objectives.distillation_config import UNTRAINED
+from bytelatent.posttrain.annotated import AnnotatedSource
 from bytelatent.posttrain.student_samples import StudentSamples
-from bytelatent.posttrain.teacher import WithTeacher
 from bytelatent.run.distillation.resolving import section_of
 from bytelatent.run.posttrain.stand_ins import full_length_sampler
 from bytelatent.run.stand_in import StandIn, words
@@ -34,7 +34,7 @@ class UntrainedTeacher(StandIn):
         return changes
 
     def after_building(self, loop: Loop, vocab_size: int) -> None:
-        assert isinstance(loop.source, WithTeacher)
+        assert isinstance(loop.source, AnnotatedSource)
         if isinstance(samples := loop.source.source, StudentSamples):
             length = samples.config.rollout.max_new_tokens
             samples.sample = full_length_sampler(samples.sample, length, vocab_size)

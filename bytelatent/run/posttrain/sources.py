@@ -19,7 +19,7 @@ from bytelatent.objectives.online_config import Online
 from bytelatent.parallel.device import device_name
 from bytelatent.parallel.world import World
 from bytelatent.posttrain.parts import build_judge, completer_of
-from bytelatent.posttrain.reference import WithReference, cached_scorer, log_probs
+from bytelatent.posttrain.reference import cached_scorer, log_probs, scored_by
 from bytelatent.posttrain.rollouts import Rollouts
 from bytelatent.pretrained.references import reference_of
 from bytelatent.pretrained.starting import fill_from, load_adapters
@@ -58,8 +58,8 @@ def prepare_source(run: Preflight, world: World) -> SourceMaker:
     if not objective.needs_reference:
         return lambda model, policy: rows
     if objective.holds_reference:
-        return lambda model, policy: WithReference(
-            rows, partial(build_reference(run, world).score_on_device, read=log_probs)
+        return lambda model, policy: scored_by(
+            partial(build_reference(run, world).score_on_device, read=log_probs), rows
         )
     build = partial(build_reference, run, world)
     if not (updates := config.steps - run.manifest.step):
@@ -68,7 +68,7 @@ def prepare_source(run: Preflight, world: World) -> SourceMaker:
     count = min(len(run.plan), cursor.rows + updates * config.data.rows_per_update)
     count = len(run.plan) if config.optim.spikes.max_rollbacks else count
     scorer = cached_scorer(rows, count, build, _reference_cache(run, count, world), world)
-    return lambda model, policy: WithReference(rows, scorer)
+    return lambda model, policy: scored_by(scorer, rows)
 
 
 def build_reference(run: Preflight, world: World) -> Executor:
