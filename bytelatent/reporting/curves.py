@@ -68,6 +68,9 @@ class Curves:
         metric = self.comparison.metric
         is_evaluated = any(metric in each.evaluation_curves for each in self.comparison.records)
         charts = [self.of_evaluation(metric) if is_evaluated else self.of_metric(metric, metric)]
+        n_points = sum(len(series.points) for series in charts[0].series)
+        if len(self.comparison.records) == 1 and n_points == 1:
+            return []  # The page opens with that figure, and one dot would push the loss from view.
         return [*filter(None, [*charts, *list(self._against_keys())[:_MOST_SWEPT_KEYS]])]
 
     @cached_property

@@ -44,6 +44,16 @@ def test_a_run_ends_with_a_page_that_needs_nothing_else_and_keeps_text_as_text(t
     } <= set(page.texts)
 
 
+@pytest.mark.parametrize(("steps", "first"), [([20], "Loss"), ([10, 20], "t/acc")])
+def test_a_run_opens_with_its_figures_curve_only_if_there_is_one(
+    steps, first, finished_run, tmp_path
+):
+    folder = shutil.copytree(finished_run.path, tmp_path / "run")
+    rows = [{"task": "t", "metric": "acc", "step": step, "value": 0.5} for step in steps]
+    write_rows(folder / "evals.jsonl", rows)
+    assert re.findall("<h2>(.*?)</h2>", bl.Report(folder, metric="t/acc").html)[0] == first
+
+
 def test_error_bars_span_the_standard_error_and_gaps_do_no_harm(finished_run, tmp_path):
     folder = shutil.copytree(finished_run.path, tmp_path / "run")
     rows = [{"step": 10, "value": 0.5, "stderr": 0.1}, {"step": 20, "value": 0.7, "stderr": 0.05}]
