@@ -7,6 +7,7 @@ os.environ["MPLBACKEND"] = "agg"
 os.environ["HF_DATASETS_OFFLINE"] = "1"
 os.environ |= {"WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 
+import gc
 import signal
 from pathlib import Path
 
@@ -35,6 +36,12 @@ def pytest_configure(config):
     # The other tests check CPU arithmetic, on more ranks than a machine may have GPUs.
     if config.option.markexpr != "gpu" and not is_emulated():
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        gc.set_threshold(20_000)  # Hydra makes so many objects that the default costs seconds.
+
+
+def pytest_collection_finish():
+    # Each full collection would walk through all of torch and transformers again.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,3 +1,4 @@
+import gc
 import hashlib
 import importlib
 import json
@@ -155,6 +156,7 @@ def on_ranks(count, function, *arguments):
 
 
 def _rank(rank, count, folder, environment, function, arguments):
+    gc.freeze()  # A collection would copy every page that this rank shares with its parent.
     os.environ.update(environment)
     try:
         if torch.cuda.is_available():
