@@ -132,7 +132,8 @@ def _held_out(command: EvalCommand, stored: Pretrained) -> list[Source]:
         try:
             if not (source := Source.find(name, data)).has_validation:
                 raise UserError(
-                    f"The source {name} has no *.val.* file. Add one, or set data.split."
+                    f"The source {name} has no *.val.* file. Add one, or set data.split: "
+                    "0,100 scores all of it."
                 )
             held_out.append(source)
         except UserError as error:

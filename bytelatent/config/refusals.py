@@ -46,6 +46,10 @@ REFUSED = (
         "data.sources_after, n_views, text_field and text_unit are for objective=next_token.",
     ),
     Rule(
+        lambda c: c.data.split is not None and not c.data.split[0],
+        "data.split leaves nothing for training. Raise its first share.",
+    ),
+    Rule(
         lambda c: c.objective.reads != "text" and bool(c.tokens or c.flops),
         "tokens and flops are for objective=next_token. Give epochs or steps instead.",
     ),

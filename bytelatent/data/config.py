@@ -71,8 +71,8 @@ class SourcesConfig(ReadingConfig):
 
     @model_validator(mode="after")
     def _check_split(self) -> Self:
-        if self.split and not self.split[0]:
-            raise ValueError("data.split leaves nothing for training. Raise its first share.")
+        if self.split and not any(self.split):
+            raise ValueError("All shares of data.split are 0. Give some, as in 95,5.")
         return self
 
 

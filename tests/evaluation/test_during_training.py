@@ -10,7 +10,15 @@ import torch.nn.functional as F
 from filelock import FileLock
 
 import bytelatent as bl
-from tests.helpers import debug_config, fit, on_ranks, saved_steps, wait_until, write_jsonl
+from tests.helpers import (
+    debug_config,
+    fit,
+    on_ranks,
+    run_here,
+    saved_steps,
+    wait_until,
+    write_jsonl,
+)
 
 HELD_OUT = {"five": ["naïve", "b" * 9, "c d e", "ff", "the end"], "one": ["alone"]}
 
@@ -79,3 +87,22 @@ def test_a_killed_evaluation_harms_nothing_and_is_made_up_on_resume(sources, tmp
     assert "The evaluation of step 2 failed" in capsys.readouterr().out
     assert (len(run.metrics), len(run.evals)) == (2, 0)
     assert len(bl.Trainer(config).fit().evals) == 4
+
+
+def test_a_split_without_a_training_share_scores_a_whole_file_but_does_not_train(
+    finished_run, tmp_path
+):
+    texts = ["Once upon a time", "there was a file", "that nobody trained on."]
+    write_jsonl(tmp_path / "whole.jsonl", texts)
+    write_jsonl(tmp_path / "witness.jsonl", ["Only its neighbour is scored."])
+    write_jsonl(tmp_path / "witness.val.jsonl", texts)
+    data = [f"data.root_dir={tmp_path}", "data.sources={whole.jsonl:1,witness.jsonl:1}"]
+    data += ["data.split=0,100"]
+    run_here("eval", f"model_path={finished_run.path}", f"dump_dir={tmp_path / 'scores'}", *data)
+    losses = bl.Run(tmp_path / "scores").evals.query("metric == 'loss'")
+    whole, witness = losses["value"]
+    assert whole == pytest.approx(witness)
+    with pytest.raises(bl.UserError, match="leaves nothing for training"):
+        debug_config(tmp_path / "run", *data)
+    with pytest.raises(bl.UserError, match="All shares"):
+        debug_config(tmp_path / "run", "data.split=0,0")
