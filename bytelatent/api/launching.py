@@ -24,6 +24,7 @@ from bytelatent.launchers.local import BackgroundProcess
 from bytelatent.launchers.restarts import forget_restarts, restart_command
 from bytelatent.launchers.side_jobs import side_request
 from bytelatent.launchers.slurm import Request, check_log_folder
+from bytelatent.launchers.slurm_jobs import SlurmJob
 from bytelatent.launchers.snapshot import snapshot
 from bytelatent.launchers.tasks import failing_hard, run_task
 from bytelatent.reporting.logs import logging_to_console
@@ -32,6 +33,7 @@ from bytelatent.run.preflight import Preflight, check_own_tasks, preflight
 from bytelatent.run.process import command_for, train_here, train_locally
 from bytelatent.run.publishing import write_report
 from bytelatent.run.status import claiming, is_being_written, is_finished, training_job
+from bytelatent.system.display import last_lines
 from bytelatent.system.ranks import is_main_process, own_place
 from bytelatent.system.run_folder import RunFolder
 from bytelatent.system.silence import breaking_silence
@@ -163,6 +165,8 @@ def _files_for_azureml(config: RunConfig) -> dict[str, bytes]:
 
 
 def _submit(configs: Sequence[RunConfig]) -> dict[str, Handle]:
+    for config in configs:
+        _warn_of_an_early_end(RunFolder.at(config.dump_dir))
     launcher, folders = configs[0].launcher, _prepare_folders(configs)
     assert isinstance(launcher, SlurmLauncher)
     home = _home_of(folders)
@@ -174,6 +178,16 @@ def _submit(configs: Sequence[RunConfig]) -> dict[str, Handle]:
         job.record(folder.logs)
         logger.info("Submitted job %s for %s\n  log: %s", job.id, folder.path, job.log)
     return {config.dump_dir: job for config, job in zip(configs, jobs, strict=True)}
+
+
+def _warn_of_an_early_end(folder: RunFolder) -> None:
+    """A job that fails just leaves the queue, and its successor would fail as quietly."""
+    job = SlurmJob.last(folder.logs)
+    if job and not folder.planned_end.exists():
+        logger.warning(
+            "Job %s of %s ended before the run did. Its log is %s\n%s",
+            *(job.id, folder.path, job.log, folder.first_failure() or last_lines(job.log)),
+        )
 
 
 def _start_in_background(configs: Sequence[RunConfig]) -> dict[str, Handle]:

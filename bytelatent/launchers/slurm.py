@@ -94,7 +94,7 @@ class Request:
             answer = call("sbatch", "--test-only", *flags, "--wrap=true")
         if answer.returncode:
             address = [flag for flag in flags if flag.startswith("--clusters=")]
-            columns = "--format=%R (%D nodes, %c CPUs, %G, %l)"
+            columns = "--format=%R (%D nodes, %c CPUs, %m MB, %G, time limit %l)"
             partitions = call("sinfo", *address, "--noheader", columns)
             listing = "; ".join(partitions.stdout.splitlines())
             raise UserError(

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from bytelatent.system.files import read_json, write_json
 from bytelatent.system.run_folder import JOB_RECORD
@@ -90,11 +90,15 @@ class SlurmJob:
         write_json(path, {"id": self.id, "log": str(self.log), "at": str(path.resolve()), **place})
 
     @classmethod
+    def last(cls, logs: Path) -> Self | None:
+        """The recorded job, whatever became of it."""
+        saved = _read_record(logs)
+        return cls(saved["id"], Path(saved["log"]), saved.get("cluster")) if saved else None
+
+    @classmethod
     def alive(cls, logs: Path) -> Self | None:
-        """The recorded job, if it is queued or running. A copy of a run has no claim on it."""
-        record = logs / JOB_RECORD
-        saved = read_json(record) if record.exists() else {}
-        if saved.get("at") != str(record.resolve()):
+        """The recorded job, if it is queued or running."""
+        if not (saved := _read_record(logs)):
             return None
         cluster, home = saved.get("cluster"), saved.get("submitted_on")
         if cluster is None and home and local_cluster() not in (home, None):
@@ -104,3 +108,10 @@ class SlurmJob:
             return None if job.state in (*_FINAL_STATES, "UNKNOWN") else job
         job = cls(saved["id"], Path(saved["log"]), cluster)
         return None if job.is_done() else job
+
+
+def _read_record(logs: Path) -> dict[str, Any]:
+    """It is empty for a copy of a run, which has no claim on the original's job."""
+    record = logs / JOB_RECORD
+    saved = read_json(record) if record.exists() else {}
+    return saved if saved.get("at") == str(record.resolve()) else {}

@@ -233,6 +233,17 @@ def test_a_rank_that_dies_or_raises_fails_the_job_within_a_minute(
         job.wait(60)
 
 
+def test_submitting_again_tells_why_the_last_job_ended_early(tmp_path, capsys):
+    config = debug_config(tmp_path, "launcher=slurm", "launcher.setup=[no-such-command]")
+    first = bl.launch(config)
+    assert "ended before the run did" not in capsys.readouterr().out
+    until(first.done)
+    second = bl.launch(config)
+    said = " ".join(capsys.readouterr().out.split())
+    assert f"Job {first.id} of" in said and "no-such-command: command not found" in said
+    until(second.done)
+
+
 def test_a_killed_evaluation_is_reported_harms_nothing_and_is_made_up(tmp_path, finished_run):
     settings = ["launcher=slurm", "async_eval_gpus=1", "launcher.env.OMP_NUM_THREADS=1"]
     config = debug_config(tmp_path, *settings, "checkpoint.dump.keep=1", "checkpoint.eval.keep=1")
@@ -288,7 +299,7 @@ def test_the_job_runs_the_code_and_gets_the_text_that_it_was_submitted_with(tmp_
         ("model.n_heads=4,5", "n_heads=5"),
         ("launcher.gpus_per_node=2,3", "does not divide among 3 ranks"),
         ("launcher.partition=main,mian", "invalid partition specified: mian"),
-        ("async_eval_gpus=1,9", "SLURM refuses"),
+        ("async_eval_gpus=1,9", "main (2 nodes, 16 CPUs, 32000 MB, gpu:4, time limit infinite)"),
         ("dump_dir=100%", "'%'"),
     ],
 )
