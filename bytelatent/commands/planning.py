@@ -160,8 +160,10 @@ def _tried(config: RunConfig, ranks: int, split: Changes) -> Iterator[tuple[Sett
 
 def _show(figures: dict[str, Any], console: Console) -> None:
     verdict = "fits" if figures["fits"] else "does NOT fit (layouts=5 lists those that do)"
+    is_sparse = figures["active_parameters"] != figures["parameters"]
+    active = ", of which {active_parameters:,} are active for a token" if is_sparse else ""
     lines = {
-        "Parameters": "{parameters:,}, of which {active_parameters:,} are active for a token",
+        "Parameters": "{parameters:,}" + active,
         "Tokens": "{tokens:,}, {tokens_per_step:,} in each of {steps:,} steps",
         "Note": "epochs={epochs:g} needs the data, so steps stands in" if figures["epochs"] else "",
         "FLOPs": "{flops:.3g}, {flops_per_token:.4g} for a token",
@@ -176,8 +178,10 @@ def _show(figures: dict[str, Any], console: Console) -> None:
     for label, line in lines.items():
         if line:
             summary.add_row(label, Text(line.format(**figures)))
-    kinds = list(figures["memory_by_stage"][0])
-    memory = Table("pipeline rank", *kinds, "total", title="Estimated GiB at the peak", box=None)
+    # With a word on each line, the headings fit 80 columns uncut.
+    kinds = ["pipeline rank", *figures["memory_by_stage"][0], "total"]
+    headings = [kind.replace(" ", "\n") for kind in kinds]
+    memory = Table(*headings, title="Estimated GiB at the peak", box=None, pad_edge=False)
     for rank, sizes in enumerate(figures["memory_by_stage"]):
         memory.add_row(str(rank), *(f"{n:,.2f}" for n in [*sizes.values(), sum(sizes.values())]))
     console.print(summary, "", memory)

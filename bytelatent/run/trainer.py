@@ -37,6 +37,7 @@ from bytelatent.run.preflight import preflight
 from bytelatent.run.publishing import write_report
 from bytelatent.run.records import locking_folder, record_start
 from bytelatent.system import signals
+from bytelatent.system.compilers import missing_build_tool
 from bytelatent.system.files import Row
 from bytelatent.train.callbacks.checkpoints import find_damage
 from bytelatent.train.loop import Callback
@@ -266,6 +267,11 @@ class Trainer:
             logger.info("Branching from %s after step %d.", config.branch_from, loop.step)
         elif loop.step:
             logger.info("Resuming after step %d.", loop.step)
+        if config.distributed.compile and loop.step < config.steps and not missing_build_tool():
+            logger.info(
+                "The first step compiles the model, which can take minutes. "
+                "distributed.compile=false skips that."
+            )
         for step, cause in self._run.damaged.items():
             logger.error(
                 "The checkpoint of step %d is damaged (%s). It is set aside as "

@@ -22,7 +22,7 @@ from bytelatent.parallel.config import DistributedConfig, Schedule
 from bytelatent.parallel.passes import parallelize
 from bytelatent.parallel.stages import plan_pipeline
 from bytelatent.parallel.world import World
-from tests.helpers import debug_config, on_ranks, run_app
+from tests.helpers import debug_config, on_ranks, run_app, run_here
 from tests.parallel.layouts import spelt
 
 LARGE_LM = ["+experiment=large_lm", "model.vocab_size=128256"]
@@ -38,6 +38,17 @@ def test_the_command_prints_one_object_without_the_data():
     assert figures["tokens"] == 60_000 * 256 * 4096
     assert figures["hours"] == pytest.approx(figures["flops"] / (64 * 989e12 * 0.4 * 3600))
     assert figures["fits"] and "memory_gib" in figures["estimates"]
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_the_printed_plan_fits_80_columns_and_names_active_parameters_only_for_experts(
+    has_experts, monkeypatch, capsys
+):
+    monkeypatch.setenv("COLUMNS", "80")
+    run_here("plan", *LARGE_LM, "world_size=8", *["model.moe.n_experts=8"] * has_experts)
+    printed = capsys.readouterr().out
+    assert "activations" in printed and "…" not in printed
+    assert ("active for" in " ".join(printed.split())) == has_experts
 
 
 def test_bloom_has_its_published_size_and_does_not_fit_one_node():

@@ -99,4 +99,11 @@ def test_without_a_compiler_training_says_so_and_goes_on(
     monkeypatch.setenv("CXX", "no-such-compiler")
     with bl.Trainer(debug_config(tmp_path, "distributed.compile=true")) as trainer:
         assert trainer.step()["loss"] == column(finished_run.path)[0]
-    assert "needs a C++ compiler" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "needs a C++ compiler" in said and "first step compiles" not in said
+
+
+@pytest.mark.parametrize("compiles", [False, True])
+def test_a_run_says_that_its_first_step_will_compile(compiles, tmp_path, capsys):
+    bl.Trainer(debug_config(tmp_path, f"distributed.compile={compiles}")).close()
+    assert ("The first step compiles" in capsys.readouterr().out) == compiles
