@@ -47,6 +47,7 @@ def users_files(tmp_path_factory):
     texts = [text[:600] for text in embedded.texts("python_docs", "*.chunk.*")]
     write_jsonl(home / "my_texts/a.jsonl", texts)
     (home / "my_text.txt").write_text("\n\n".join(texts))
+    (home / "unseen.txt").write_text("def f(x):\n    return x\n\nOnce upon a time")
     pandas.DataFrame({"text": texts}).to_parquet(home / "more.parquet")
     turns = [
         [{"role": "user", "content": t[:9]}, {"role": "assistant", "content": t[9:19]}]
