@@ -149,7 +149,8 @@ class Preparation:
                 table.add_row(
                     Text(job.name), documents, held_out, size, tokens, summary["tokenizer"]["name"]
                 )
-                if skipped := Skipped(**summary["skipped"]):
+                counts = {"headers": summary.get("repeated_headers", 0), **summary["skipped"]}
+                if skipped := Skipped(**counts):
                     logger.warning("%s: skipped %s", job.name, skipped)
         if self.jobs:
             console.print(table)

@@ -238,6 +238,9 @@ class SourceJob:
                 if path.exists():
                     path.rename(unfinished / path.name)
             tokens = sum(s["tokens"] * s["bytes"] / max(1, s["tokenized"]) for s in shards)
+            # The first release reads this version too, and knows no count of headers in `skipped`.
+            skipped = asdict(self._read[2])
+            repeated_headers = skipped.pop("headers")
             summary = {
                 "format_version": SUMMARY_VERSION,
                 "plan": self.plan,
@@ -249,7 +252,8 @@ class SourceJob:
                 "tokenizer": self.config.final_tokenizer.model_dump(),
                 "ids_of": tokenizer.fingerprint if self.config.format == "megatron" else None,
                 MARKER_KEY: marker and marker.description,
-                "skipped": asdict(self._read[2]),
+                "skipped": skipped,
+                "repeated_headers": repeated_headers,
                 "files": {
                     path.name: path.stat().st_size
                     for path in sorted(unfinished.iterdir())

@@ -206,3 +206,13 @@ def test_a_job_array_shares_the_work_and_gives_the_same_result(raw, tmp_path):
     assert ["1,900" in log for log in logs] == [True] * 3
     assert sum(log.count("web, writing") for log in logs) == 61
     assert run(raw, tmp_path / "out", "shards=60") == run(raw, tmp_path / "here", "shards=60")
+
+
+def test_repeated_headers_are_reported_and_stored_where_the_first_release_ignores_them(
+    tmp_path, capsys
+):
+    (tmp_path / "joined.csv").write_text("id,text\n1,one\n2,two\nid,text\n3,three\n4,four\n")
+    run(tmp_path / "joined.csv", tmp_path / "out", "shards=1")
+    assert "1 repeated header(s)" in capsys.readouterr().out
+    summary = json.loads((tmp_path / "out/joined" / SUMMARY).read_text())
+    assert summary["skipped"] == {"empty": 0, "bad": 0, "examples": []}
