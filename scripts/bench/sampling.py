@@ -23,6 +23,7 @@ from transformers import (
     AutoModelForCausalLM,
     ContinuousBatchingConfig,
     GenerationConfig,
+    PreTrainedTokenizerFast,
     StoppingCriteriaList,
 )
 
@@ -128,7 +129,10 @@ def gsm8k(ours: TextModel, data_dir: str, rounds: int, limit: int, sizes: list[i
     task = TaskLoader(config).load("gsm8k")["tasks"]["gsm8k"]
     task.sampler = FirstNSampler(list(task.fewshot_docs()))
     task.build_all_requests(limit=limit)
-    peer = HFLM(MODEL, dtype="float32", device="cpu")
+    # AutoTokenizer drops the rule for digits from SmolLM2's tokenizer.json, and so asks one of
+    # these questions in other tokens than the model was trained on. This class reads all the file.
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(MODEL)
+    peer = HFLM(MODEL, tokenizer=tokenizer, dtype="float32", device="cpu")
 
     def with_batch(size: int) -> list[str]:
         peer.batch_size_per_gpu = size
@@ -139,8 +143,10 @@ def gsm8k(ours: TextModel, data_dir: str, rounds: int, limit: int, sizes: list[i
         **{f"lm-eval hf, batch {size}": partial(with_batch, size) for size in sizes},
     }
     seconds, answers = take_turns(contenders, rounds)
-    if any(each != answers[OURS] for each in answers.values()):
-        sys.exit("The answers differ: they do not do the same work.")
+    for name, theirs in answers.items():
+        differing = [number for number in range(limit) if theirs[number] != answers[OURS][number]]
+        if differing:
+            sys.exit(f"{name} answers {differing} otherwise: they do not do the same work.")
     print_rates("gsm8k", seconds, 60 * limit, "questions/min")
 
 
