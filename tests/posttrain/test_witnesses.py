@@ -15,6 +15,7 @@ import bytelatent as bl
 from bytelatent.commands.model_commands import export
 from bytelatent.config.commands import ExportCommand
 from bytelatent.posttrain.rollouts import Rollouts
+from bytelatent.posttrain.sampling import Order
 from bytelatent.pretrained.hf.families import FAMILIES
 from bytelatent.pretrained.hf.weights import stacks
 from tests.helpers import as_witness, fit
@@ -288,7 +289,8 @@ def test_the_replica_samples_from_the_distribution_that_is_trained(base, tmp_pat
         rollouts: Rollouts = trainer._loop.source
         prompt = rollouts.samples[0].prompt + rollouts.samples[0].completion[:6]
         rollouts.sample.sampling.__dict__["max_new_tokens"] = 1
-        drawn = [each.tokens[0] for each in rollouts.sample([(prompt, n) for n in range(2000)])]
+        orders = [Order(prompt, seed) for seed in range(2000)]
+        drawn = [each.tokens[0] for each in rollouts.sample(orders)]
     logits = as_witness(trainer.model)(torch.tensor([prompt])).logits[0, -1].detach()
     shares = torch.tensor(drawn).bincount(minlength=260) / 2000
     torch.testing.assert_close(shares, (logits / 1.3).softmax(0), rtol=0, atol=0.03)
