@@ -246,9 +246,7 @@ class ModelConfig(Section):
 
     @property
     def attention_layers(self) -> list[int]:
-        """Those that may attend. A user's own mixer may be an attention."""
-        others = {NO_MIXER, *MIXER_OPTIONS}
-        return [layer for layer in range(self.n_layers) if self.mixer_of(layer) not in others]
+        return [layer for layer in range(self.n_layers) if self.may_attend(layer)]
 
     @property
     def has_plain_scores(self) -> bool:
@@ -379,6 +377,11 @@ class ModelConfig(Section):
 
     def mixer_of(self, layer: int) -> str:
         return self.mixers[layer % len(self.mixers)]
+
+    def may_attend(self, layer: int) -> bool:
+        """A user's own mixer may be an attention."""
+        mixer = self.mixer_of(layer)
+        return mixer != NO_MIXER and mixer not in MIXER_OPTIONS
 
     def has_feed_forward(self, layer: int) -> bool:
         return self.feed_forwards[layer % len(self.feed_forwards)]

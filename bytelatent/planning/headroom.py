@@ -22,8 +22,8 @@ def spend_headroom(setting: Setting, device_bytes: float) -> Setting:
     for key in unset:
         spending = _with(setting, {key: SPENDING[key]})
         stages = range(setting.layout.pipeline)
-        peak = max(sum(peak_memory(spending, stage).values()) for stage in stages)
-        if peak <= _SPENDABLE * device_bytes:
+        peaks = (sum(peak_memory(spending, stage).values()) for stage in stages)
+        if all(peak <= _SPENDABLE * device_bytes for peak in peaks):
             setting = spending
     return setting
 

@@ -120,7 +120,7 @@ def saved_by_stage(setting: Setting, stage: Stage) -> float:
 def _joined_weights(setting: Setting, layer: int) -> float:
     """The copies that a fused block keeps of its projections, where it has the tokens for them."""
     model, tensor = setting.model, setting.layout.tensor
-    joins_qkv = model.mla is None and layer in model.attention_layers
+    joins_qkv = model.mla is None and model.may_attend(layer)
     qkv = (model.n_heads + 2 * model.kv_heads) * model.head_width * joins_qkv
     gate_and_up = 2 * model.shared_width * model.ffn_gated * model.has_feed_forward(layer)
     widths = [qkv / tensor, gate_and_up / tensor]
@@ -140,7 +140,7 @@ def _saved_by_block(setting: Setting, layer: int) -> float:
     around_a_branch, own_tokens = streams * setting.stream_bytes, setting.tokens / tensor
 
     saved = 0.0
-    if layer in model.attention_layers:
+    if model.may_attend(layer):
         heads = (model.n_heads + model.kv_heads) * (2 + norm * bool(model.qk_norm))
         heads += model.n_heads * ((setting.layout.ulysses > 1) + model.attention_gate)
         saved += around_a_branch + own_tokens * value * heads * model.head_width
@@ -157,7 +157,7 @@ def _saved_by_block(setting: Setting, layer: int) -> float:
 
 def _saved_selectively(setting: Setting, layer: int) -> float:
     model, tensor = setting.model, setting.layout.tensor
-    also, attends = setting.distributed.recompute_operations, layer in model.attention_layers
+    also, attends = setting.distributed.recompute_operations, model.may_attend(layer)
     widths = model.n_heads * model.head_width * (attends and "attention" not in also)
     if "matmul" not in also:
         if attends:
@@ -199,8 +199,10 @@ def _block_workspace(setting: Setting) -> float:
     for options in model.mixer_options.values():  # A scan's gradients are as large as it is.
         of_a_token = options.saved_bytes(setting.value_bytes, config.compile)
         widest = max(widest, setting.tokens * of_a_token / setting.layout.tensor)
-    fullest = max(_saved_by_block(setting, layer) for layer in range(model.n_layers))
-    return fullest * is_rebuilt + max(widest, _scores(setting))
+    rebuilt = 0.0
+    if is_rebuilt:
+        rebuilt = max(_saved_by_block(setting, layer) for layer in range(model.n_layers))
+    return rebuilt + max(widest, _scores(setting))
 
 
 def _transfers(setting: Setting, rank: int) -> float:
