@@ -15,6 +15,7 @@ from torch import Tensor
 
 from bytelatent.core.errors import UserError
 from bytelatent.parallel.layout import Layout
+from bytelatent.parallel.leaving import leave_process_groups
 from bytelatent.system.ranks import MEETING_FILE, Place, own_place
 
 Value = TypeVar("Value")
@@ -141,7 +142,7 @@ def _start_process_group(place: Place, timeout: timedelta) -> None:
         rank=place.rank,
         device_id=device,
     )
-    atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    atexit.register(leave_process_groups)
 
 
 @cache
