@@ -26,6 +26,12 @@ LINGUA = (
     "data: {root_dir: data, sources: {web: 1.0}, batch_size: 2, seq_len: 4096, "
     "tokenizer: {name: tiktoken, path: tokenizer.model}}\n"
 )
+MEGATRON = """
+torchrun --nproc_per_node 8 pretrain_gpt.py --num-layers 2 --hidden-size 64 --num-experts 8 \\
+    --num-attention-heads 4 --seq-length 128 --max-position-embeddings 128 --disable-bias-linear \\
+    --micro-batch-size 1 --global-batch-size 8 --train-iters 100 --lr 1e-4 --swiglu \\
+    --save $1 --tokenizer-type Llama2Tokenizer --tokenizer-model $2 --data-path $3
+"""
 
 
 def blocks_of(page, languages):
@@ -60,6 +66,8 @@ def users_files(tmp_path_factory):
     (home / "prompts.txt").write_text("def f(\nOnce upon\n")
     (home / "my_run.yaml").write_text("defaults: [debug, _self_]\n")
     (home / "llama_7B.yaml").write_text(LINGUA)
+    (home / "examples/mixtral").mkdir()
+    (home / "examples/mixtral/train_mixtral_8x7b_distributed.sh").write_text(MEGATRON)
     for name, settings in [("hub", "+experiment=sft"), ("runs/quickstart", "")]:
         overrides = [*settings.split(), *SHRINKING, f"dump_dir={home / name}"]
         bl.Trainer(bl.load_config(overrides)).fit()
