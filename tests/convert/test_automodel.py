@@ -133,6 +133,15 @@ def test_lora_patterns_become_targets(converted, name, peft, targets):
     assert (lora.rank, lora.targets) == (8, targets.split())
 
 
+@pytest.mark.parametrize(
+    ("keys", "is_noted"),
+    [({}, True), ({"lora_A_init": "xavier"}, True), ({"lora_A_init": "uniform"}, False)],
+)
+def test_adapters_that_start_larger_in_automodel_get_a_note(converted, capsys, keys, is_noted):
+    assert converted(recipe(peft={"dim": 8} | keys)).lora.alpha == 32
+    assert ("xavier is about 2.4 times" in capsys.readouterr().out) == is_noted
+
+
 def test_mambas_excluded_output_learns_nothing_while_attentions_does(converted, out):
     model = pretrained("nvidia/NVIDIA-Nemotron-Nano-9B-v2")
     converted(recipe(model=model, peft={"exclude_modules": ["*.out_proj"]}))

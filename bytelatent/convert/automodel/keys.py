@@ -83,7 +83,7 @@ TABLE = Table(
             lr_scheduler.wsd_decay_steps lr_scheduler.lr_wsd_decay_style""",
         "optim.warmup": "lr_scheduler.lr_warmup_steps lr_scheduler.init_lr",
         "optim.lr_min_ratio": "lr_scheduler.min_lr",
-        "lora.rank": "peft._target_ peft.moe_rank_scaling",
+        "lora.rank": "peft._target_ peft.moe_rank_scaling peft.lora_A_init",
         "lora.dropout": "peft.dropout_position",
         "lora.targets": "peft.target_modules peft.exclude_modules peft.match_all_linear",
         "lora.quantize": "quantization.load_in_4bit",
@@ -173,7 +173,7 @@ TABLE = Table(
         ),
         "A source is read whole. Cut the file instead.": "packed_sequence.max_packs",
         "Packed examples are never split.": "packed_sequence.split_across_pack=false",
-        "LoRA is plain, and starts as PEFT's does.": "peft.use_dora=false peft.lora_A_init=xavier",
+        "LoRA is plain.": "peft.use_dora=false",
         "Frozen weights are quantized to NF4 only.": """quantization.load_in_8bit=false
             quantization.bnb_4bit_quant_type=nf4""",
         "Automodel's checkpoints are not read. Give the weights in Hugging Face's format as "

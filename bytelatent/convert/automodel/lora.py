@@ -26,6 +26,7 @@ def translate(t: Translation, family: str | None) -> None:
         t.put("lora.quantize", "nf4", "quantization.load_in_4bit")
     if t.number("peft.dropout") and t.text("peft.dropout_position", "post") != "pre":
         t.notes.append("lora.dropout drops an adapter's inputs, and Automodel's its outputs.")
+    _initial_values(t)
     if family in ("gpt2", "bloom"):
         t.need("lora.targets", f"The modules of {family} are not converted.", _PATTERNS)
     elif "lora.targets" not in t.overrides:
@@ -34,6 +35,18 @@ def translate(t: Translation, family: str | None) -> None:
     if t.is_on("peft.moe_rank_scaling") and "experts" in targets:
         reason = "All adapters have one rank, and this gives the experts a smaller one."
         t.refuse(reason, "peft.moe_rank_scaling")
+
+
+def _initial_values(t: Translation) -> None:
+    """Ours have PEFT's deviation, 1 / sqrt(3 inputs). Xavier's is sqrt(2 / (inputs + rank))."""
+    key = "peft.lora_A_init"
+    t.skip("An adapter starts at PEFT's scale here.", key)
+    if t.text(key, "xavier") == "xavier":  # Automodel takes any other name for PEFT's.
+        t.notes.append(
+            "An adapter's matrix A starts at PEFT's scale, and Automodel's xavier is about 2.4 "
+            "times that. So at the same rate, the first updates change the model less here. "
+            "2.4 times lora.alpha makes up for that."
+        )
 
 
 def _modules_of(family: str | None) -> Modules:
