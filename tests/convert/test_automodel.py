@@ -142,6 +142,14 @@ def test_adapters_that_start_larger_in_automodel_get_a_note(converted, capsys, k
     assert ("xavier is about 2.4 times" in capsys.readouterr().out) == is_noted
 
 
+def test_distillation_rescales_a_weight_decay_that_joins_the_gradient(converted):
+    adam = {"_target_": "torch.optim.Adam", "lr": 1e-4, "weight_decay": 0.1}
+    keys = {"teacher_model": pretrained("Qwen/Qwen2.5-32B"), "kd_ratio": 0.25, "optimizer": adam}
+    optim = converted(recipe(recipe=DISTILLATION, **keys)).optim
+    assert (optim.name, optim.clip) == ("adam_l2", 4)
+    assert (optim.weight_decay, optim.options["eps"]) == (0.4, 4e-8)
+
+
 def test_mambas_excluded_output_learns_nothing_while_attentions_does(converted, out):
     model = pretrained("nvidia/NVIDIA-Nemotron-Nano-9B-v2")
     converted(recipe(model=model, peft={"exclude_modules": ["*.out_proj"]}))

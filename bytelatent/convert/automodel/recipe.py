@@ -98,13 +98,24 @@ def _distillation(t: Translation) -> None:
     scale = ratio * temperature**2
     t.put("objective.label_weight", (1 - ratio) / scale, "kd_ratio")
     if scale != 1:
-        # A loss's scale reaches Adam's update only through these two.
-        t.put("optim.clip", t.number("clip_grad_norm.max_norm", 1) / scale, "kd_ratio")
-        t.put("optim.epsilon", t.number("optimizer.eps", 1e-8) / scale, "kd_ratio")
-        t.notes.append(
-            f"The loss is {1 / scale:g} times Automodel's. So are optim.clip and optim.epsilon, "
-            "which leaves AdamW's updates the same."
-        )
+        _rescale_optimizer(t, scale)
+
+
+def _rescale_optimizer(t: Translation, scale: float) -> None:
+    """A loss's scale reaches Adam's update only through what its gradient is set against."""
+    theirs = {"optim.clip": t.number("clip_grad_norm.max_norm", 1)}
+    epsilon = t.number("optimizer.eps", 1e-8)
+    if t.ours.get("optim.name") == "adam_l2":  # Its weight decay is added to the gradient.
+        theirs["optim.weight_decay"] = t.ours["optim.weight_decay"]
+        theirs["optim.options.eps"] = epsilon
+    else:
+        theirs["optim.epsilon"] = epsilon
+    for key, value in theirs.items():
+        t.put(key, value / scale, "kd_ratio")
+    t.notes.append(
+        f"The loss is {1 / scale:g} times Automodel's. So are {' and '.join(theirs)}, "
+        "which leaves the updates the same."
+    )
 
 
 def _benchmark(t: Translation) -> None:
