@@ -281,6 +281,14 @@ def test_what_differs_from_megatron_gets_a_note(script, capsys, flags, rest, not
     assert note not in capsys.readouterr().out
 
 
+def test_masks_that_mindspeed_has_no_eod_token_for_get_a_note(script, capsys):
+    flags = "--handler-name GeneralPretrainHandler --reset-attention-mask"
+    assert script(flags)["data.doc_masking"]
+    assert "its attention crosses documents" in capsys.readouterr().out
+    script(f"{flags} --append-eod")
+    assert "its attention crosses documents" not in capsys.readouterr().out
+
+
 def test_only_what_the_recipe_has_can_be_ignored(script, out):
     with pytest.raises(bl.UserError, match=r"ignore= names swiglo.*Did you mean swiglu"):
         script("--swiglu", "ignore=[swiglo]")
