@@ -26,6 +26,15 @@ from bytelatent.models.decoder import Decoder
 from bytelatent.system.files import read_rows
 
 ROOT = Path(__file__).parents[1]
+# Ranks are forked from a process that has imported these, so that none spends its time on them.
+PRELOADED = [
+    "bytelatent.run.trainer",
+    "bytelatent.config.compose",
+    "pytest",
+    "torch._dynamo",
+    "torch.distributed.pipelining",
+    "tests.helpers",
+]
 
 
 def debug_arguments(folder, *overrides):
@@ -128,7 +137,7 @@ def wait_until(condition, seconds=120, pause=0.01):
 
 def start_ranks(count, folder, function, *arguments):
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["bytelatent.run.trainer", "torch._dynamo", "tests.helpers"])
+    context.set_forkserver_preload(PRELOADED)
     job = (count, folder, dict(os.environ), function, arguments)
     processes = [context.Process(target=_rank, args=(rank, *job)) for rank in range(count)]
     for process in processes:
