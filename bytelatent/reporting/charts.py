@@ -81,7 +81,8 @@ class Axis:
     @classmethod
     def over(cls, values: Sequence[float], is_log: bool, start: float, stop: float) -> "Axis":
         low, high = min(values), max(values)
-        if high - low <= 1e-9 * abs(high):
+        # A figure that only rounding moves, such as a ratio of 1, is drawn flat.
+        if high - low <= 1e-5 * abs(high):
             low, high = low - (abs(low) / 10 or 1), high + (abs(high) / 10 or 1)
         return cls(low, high, is_log and low > 0, start, stop)
 

@@ -174,3 +174,8 @@ def test_a_long_run_makes_a_short_line_and_a_torn_row_is_left_out(finished_run, 
     with (folder / "metrics.jsonl").open("a") as file:
         file.write(json.dumps({"step": 21})[:-3])
     assert bl.Report(folder).table["step"].item() == 20
+
+
+def test_rounding_is_not_drawn_as_a_curve():
+    axis = Axis.over([1 - 1e-7, 1 + 2e-7], False, 0, 100)
+    assert axis(1 - 1e-7) == axis(1 + 2e-7) == 50
