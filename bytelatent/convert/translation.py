@@ -125,9 +125,13 @@ class Translation:
         found = "nothing" if self.theirs.get(key) is True else repr(self.theirs.get(key))
         return UserError(f"{self.table.prefix}{key} takes {expected}, and has {found}.")
 
+    def final_value(self, ours: str, default: Any = None) -> Any:
+        """Of one of our keys: the user's override, or else what the recipe has given it so far."""
+        return self.overrides.get(ours, self.ours.get(ours, default))
+
     def size(self, ours: str, default: int = 1) -> int:
         """One of our sizes, as the user's overrides leave it."""
-        value = self.overrides.get(ours, self.ours.get(ours))
+        value = self.final_value(ours)
         if value is not None and (type(value) is not int or value < 1):
             raise UserError(f"{ours}={value!r} must be a positive whole number.")
         return value or default
@@ -169,7 +173,7 @@ class Translation:
             self.put(ours, choices[value], key)
         elif value:
             self.need(ours, f"There is no {value} here, only {', '.join(choices)}.", key)
-        return self.overrides.get(ours, self.ours.get(ours))
+        return self.final_value(ours)
 
     def skip(self, reason: str, *keys: str) -> None:
         self._findings |= {key: Finding(Status.IDLE, reason) for key in keys if key in self._recipe}

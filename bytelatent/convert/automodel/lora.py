@@ -31,7 +31,7 @@ def translate(t: Translation, family: str | None) -> None:
         t.need("lora.targets", f"The modules of {family} are not converted.", _PATTERNS)
     elif "lora.targets" not in t.overrides:
         _targets(t, _modules_of(family))
-    targets = t.overrides.get("lora.targets", t.ours.get("lora.targets", []))
+    targets = t.final_value("lora.targets", [])
     if t.is_on("peft.moe_rank_scaling") and "experts" in targets:
         reason = "All adapters have one rank, and this gives the experts a smaller one."
         t.refuse(reason, "peft.moe_rank_scaling")

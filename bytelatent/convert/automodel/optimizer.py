@@ -45,7 +45,7 @@ def _adam(t: Translation, kind: str) -> None:
     betas = as_number(t.words("optimizer.betas")) or [0.9, 0.999]
     if len(betas) != 2:
         t.refuse("Adam takes two of them.", "optimizer.betas")
-    decay = t.overrides.get("optim.weight_decay", t.ours["optim.weight_decay"])
+    decay = t.final_value("optim.weight_decay")
     is_decoupled = kind != "Adam" and t.is_on("optimizer.adam_w_mode", True)
     if decay and not is_decoupled and "optim.name" not in t.overrides:
         t.put("optim.name", "adam_l2", "optimizer._target_", "optimizer.adam_w_mode")

@@ -52,7 +52,7 @@ def _ramp_up(t: Translation) -> None:
 
 def _ramp(t: Translation) -> list[int]:
     """The rows taken after 0, 1, ... updates, up to the end of the ramp-up."""
-    ramp = t.overrides.get("data.ramp_up", t.ours.get("data.ramp_up")) or {}
+    ramp = t.final_value("data.ramp_up") or {}
     rows, steps = (t.size(f"data.ramp_up.{key}", ramp.get(key, 0)) for key in ("rows", "steps"))
     data = DataConfig.model_construct(
         global_batch_size=t.size("data.global_batch_size"),

@@ -147,7 +147,7 @@ def _masks(t: Translation) -> None:
             "data.doc_masking stops attention, positions and the loss at each document's end, so "
             f"the run acts as if the recipe also had {' and '.join(absent)}."
         )
-    has_no_ends = not t.overrides.get("data.add_eos", t.ours.get("data.add_eos", True))
+    has_no_ends = not t.final_value("data.add_eos", True)
     if is_masked and has_no_ends and "data.doc_masking" not in t.overrides:
         t.notes.append(
             "MindSpeed finds a document's end by its EOD token, and without --append-eod gives "
